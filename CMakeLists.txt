@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(memstow LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "memstow runs on Linux only")
+endif()
+
+option(MEMSTOW_WERROR "Treat warnings as errors" OFF)
+set(MEMSTOW_SANITIZE "" CACHE STRING "Sanitizers for the C++ tests, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(MEMSTOW_SANITIZE)
+  add_compile_options(-fsanitize=${MEMSTOW_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  add_link_options(-fsanitize=${MEMSTOW_SANITIZE})
+endif()
+
+function(memstow_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wconversion -Wshadow
+                                           $<$<BOOL:${MEMSTOW_WERROR}>:-Werror>)
+endfunction()
+
+find_package(Threads REQUIRED)
+
+add_library(memstow_core STATIC
+  csrc/alloc/allocator.cpp
+  csrc/alloc/extents.cpp
+  csrc/alloc/fork_aware.cpp
+  csrc/alloc/heap.cpp
+  csrc/alloc/page_pool.cpp
+  csrc/alloc/slabs.cpp
+  csrc/alloc/ticker.cpp
+  csrc/device/host_device.cpp
+  csrc/device/host_memory.cpp
+  csrc/device/host_range.cpp
+  csrc/hooks/process_heap.cpp)
+target_include_directories(memstow_core PUBLIC csrc)
+target_link_libraries(memstow_core PUBLIC Threads::Threads)
+memstow_warnings(memstow_core)
+
+# pip builds the extension; a plain CMake run builds the C++ tests.
+if(NOT SKBUILD)
+  add_subdirectory(tests/cpp)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
+  csrc/bindings/heap.cpp
+  csrc/bindings/module.cpp)
+target_link_libraries(_core PRIVATE memstow_core)
+memstow_warnings(_core)
+
+install(TARGETS _core LIBRARY DESTINATION memstow)
+install(FILES csrc/hooks/hook_api.h csrc/hooks/torch_cpu_hook.cpp DESTINATION memstow/_hooks)
+install(FILES src/startup/memstow.pth src/startup/_memstow_startup.py DESTINATION .)

@@ -1,0 +1,1 @@
+"""The heap beside glibc, jemalloc, tcmalloc and mimalloc."""

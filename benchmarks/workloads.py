@@ -1,0 +1,183 @@
+"""Real PyTorch programs. Each loads a model and returns a step that takes the step's number."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Step = Callable[[int], Tensor]
+
+LSTM_BUCKETS = (30, 10, 60, 20, 50, 40)
+ENCODER_LENGTHS = (64, 256, 40, 180, 120, 96)
+
+
+@dataclass(frozen=True)
+class Workload:
+    load: Callable[[], Step]
+    steps_a_turn: int = 1
+    """Enough to pass through every shape, so that all turns do the same work."""
+
+
+def _resident(model: nn.Module) -> Any:
+    """Reads every weight, so that mapped files count as part of the loaded model."""
+    with torch.no_grad():
+        for tensor in chain(model.parameters(), model.buffers()):
+            tensor.sum()
+    return model
+
+
+def _pretrained(class_name: str, name: str) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    return _resident(getattr(transformers, class_name).from_pretrained(name))
+
+
+def _training(model: nn.Module, loss_of: Step) -> Step:
+    model.train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step(number: int) -> Tensor:
+        loss = loss_of(number)
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _inference(model: nn.Module, output_of: Step) -> Step:
+    model.eval()
+    return torch.inference_mode()(output_of)
+
+
+def lstm_training() -> Step:
+    vocabulary, width, batch = 10_000, 200, 32
+    embed, decode = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+    lstm = nn.LSTM(width, width, num_layers=2)
+    tokens = torch.randint(vocabulary, (max(LSTM_BUCKETS) + 1, batch))
+
+    def loss_of(number: int) -> Tensor:
+        length = LSTM_BUCKETS[number % len(LSTM_BUCKETS)]
+        hidden, _ = lstm(embed(tokens[:length]))
+        targets = tokens[1 : length + 1].flatten()
+        return functional.cross_entropy(decode(hidden).flatten(0, 1), targets)
+
+    return _training(nn.ModuleList([embed, lstm, decode]), loss_of)
+
+
+def neural_style() -> Step:
+    """VGG-19 up to conv5_1, with five Gram losses and one content loss. The weights are random."""
+    layers: list[nn.Module] = []
+    style_layers, channels = [], 3
+    for width, convolutions in ((64, 2), (128, 2), (256, 4), (512, 4), (512, 1)):
+        style_layers.append(len(layers) + 1)
+        for _ in range(convolutions):
+            convolution = nn.Conv2d(channels, width, 3, padding=1)
+            nn.init.kaiming_normal_(convolution.weight)
+            layers += [convolution, nn.ReLU(inplace=True)]
+            channels = width
+        layers.append(nn.MaxPool2d(2))
+    network = nn.Sequential(*layers[:-1]).requires_grad_(False)
+    content_layer = style_layers[3] + 2
+
+    def features(activation: Tensor) -> list[Tensor]:
+        found = []
+        for index, layer in enumerate(network):
+            activation = layer(activation)
+            if index in style_layers:
+                flat = activation.flatten(2)[0]
+                found.append(flat @ flat.T / flat.numel())
+            elif index == content_layer:
+                found.append(activation)
+        return found
+
+    image = torch.rand(1, 3, 400, 400, requires_grad=True)
+    optimizer = torch.optim.Adam([image], lr=0.01)
+    targets: list[Tensor] = []
+
+    def step(number: int) -> Tensor:
+        if not targets:
+            targets.extend(features(torch.rand_like(image)))
+        loss = torch.stack(list(map(functional.mse_loss, features(image), targets))).sum()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def resnet50(*, train: bool, pretrained: bool = True) -> Step:
+    if pretrained:
+        model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
+    else:
+        model = _random_resnet()
+    images = torch.randn(8 if train else 16, 3, 224, 224)
+    labels = torch.randint(1000, (len(images),))
+    if train:
+        return _training(model, lambda _: model(images, labels=labels).loss)
+    return _inference(model, lambda _: model(images).logits)
+
+
+def _random_resnet(**layout: Any) -> Any:
+    import transformers
+
+    config = transformers.ResNetConfig(**{"num_labels": 1000, **layout})
+    return transformers.ResNetForImageClassification(config)  # type: ignore[no-untyped-call]
+
+
+def minilm(*, train: bool) -> Step:
+    model = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+    tokens = torch.randint(1000, 30_000, (8 if train else 32, 256))
+    if train:
+        return _training(model, lambda _: model(tokens).last_hidden_state.square().mean())
+
+    def embed(number: int) -> Tensor:
+        length = ENCODER_LENGTHS[number % len(ENCODER_LENGTHS)]
+        hidden: Tensor = model(tokens[:, :length]).last_hidden_state
+        return hidden.mean(1)
+
+    return _inference(model, embed)
+
+
+def distilgpt2_training() -> Step:
+    model = _pretrained("AutoModelForCausalLM", "distilbert/distilgpt2")
+    tokens = torch.randint(50_000, (4, 128))
+    return _training(model, lambda _: model(tokens, labels=tokens, use_cache=False).loss)
+
+
+def varying_images() -> Step:
+    """ResNet-18 on one image of 160 by 100 to 1,600 pixels, a new width nearly every step."""
+    model = _random_resnet(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+
+    def classify(number: int) -> Tensor:
+        width = random.Random(number).randint(100, 1600)
+        logits: Tensor = model(torch.randn(1, 3, 160, width)).logits
+        return logits
+
+    return _inference(model, classify)
+
+
+MODELS = {
+    "LSTM training": Workload(lstm_training, len(LSTM_BUCKETS)),
+    "Neural Style": Workload(neural_style),
+    "ResNet-50 inference": Workload(partial(resnet50, train=False)),
+    "ResNet-50 training": Workload(partial(resnet50, train=True)),
+    "MiniLM inference": Workload(partial(minilm, train=False), len(ENCODER_LENGTHS)),
+    "MiniLM training": Workload(partial(minilm, train=True)),
+    "distilgpt2 training": Workload(distilgpt2_training),
+}
+WORKLOADS = {
+    **MODELS,
+    "varying images": Workload(varying_images, 10),
+    "demo": Workload(partial(resnet50, train=False, pretrained=False)),
+}

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "util/runs.h"
+
+namespace memstow {
+
+// Best fit with coalescing over plain offsets; it knows nothing of memory. Not thread-safe.
+class Extents {
+ public:
+  // Extents start and end on multiples of `unit`.
+  Extents(Run offsets, std::size_t unit);
+
+  bool covers(std::size_t offset) const { return offset - offsets_.first < offsets_.size(); }
+
+  // The smallest free extent that fits, lowest first. May throw std::bad_alloc, changing nothing.
+  std::optional<Run> take(std::size_t bytes, std::size_t alignment);
+
+  struct Returned {
+    Run extent;
+    std::size_t requested_bytes;
+  };
+  // Empty if no taken extent starts at `offset`.
+  std::optional<Returned> give_back(std::size_t offset) noexcept;
+
+  template <typename Visit>
+  void for_each_free(std::size_t least_bytes, Visit visit) const {
+    for (auto it = free_.lower_bound({least_bytes, 0}); it != free_.end(); ++it) {
+      visit(Run{it->second, it->second + it->first});
+    }
+  }
+
+ private:
+  using FreeSet = std::set<std::pair<std::size_t, std::size_t>>;  // (size, offset)
+  struct Extent {
+    std::size_t size = 0;
+    std::size_t requested_bytes = 0;
+    // A taken extent keeps its node of the free set, so that giving it back never allocates.
+    FreeSet::node_type parked;
+    FreeSet::iterator listed;  // valid while free
+
+    bool is_free() const { return parked.empty(); }
+  };
+  using ExtentMap = std::map<std::size_t, Extent>;
+
+  ExtentMap::iterator split(ExtentMap::iterator whole, std::size_t at);
+  void list_as_free(ExtentMap::iterator extent, FreeSet::node_type node);
+  void coalesce(ExtentMap::iterator extent, FreeSet::node_type node);
+
+  Run offsets_;
+  std::size_t unit_;
+  ExtentMap extents_;
+  FreeSet free_;
+};
+
+}  // namespace memstow

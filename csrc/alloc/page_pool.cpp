@@ -1,0 +1,316 @@
+#include "alloc/page_pool.h"
+
+#include <algorithm>
+
+namespace memstow {
+namespace {
+
+// From this size a block may be mostly unwritten, and a huge page would round each touch up.
+constexpr std::size_t kProbationBytes = 16 * MiB;
+
+// Headroom left for the rest of the process: the interpreter, thread stacks, kernel scratch.
+std::size_t safety_margin(std::size_t total_bytes) {
+  return std::clamp(total_bytes / 16, 32 * MiB, 512 * MiB);
+}
+
+Run pages_touched(Run bytes) {
+  return {bytes.first / kPageBytes, round_up(bytes.end, kPageBytes) / kPageBytes};
+}
+
+// Where `bytes` overlap a page, as offsets within it.
+Run within_page(std::size_t page, Run bytes) {
+  const std::size_t start = page * kPageBytes;
+  return {subtract_or_zero(bytes.first, start), std::min(bytes.end - start, kPageBytes)};
+}
+
+}  // namespace
+
+PagePool::PagePool(Device& device, std::size_t address_bytes)
+    : device_(device),
+      range_(device.reserve(address_bytes)),
+      trim_unit_(range_->trim_unit()),
+      pages_(range_->page_count()) {}
+
+Shortage PagePool::acquire(Run block) {
+  const Run pages = pages_touched(block);
+  pages_.prepare(pages.first, pages.end);
+  if (const Shortage shortage = admit(block); shortage != Shortage::kNone) return shortage;
+
+  bool ready = true;
+  for (std::size_t i = pages.first; i < pages.end; ++i) {
+    Page& page = pages_[i];
+    if (page.is_idle()) {
+      idle_.remove(&page);
+      --idle_pages_;
+    }
+    page.index = i;
+    ++page.uses;
+    ready &= page.backed && !(page.fine_grained && page.uses == 1);
+  }
+  if (!ready && !back(block)) {
+    drop_uses(pages);
+    return Shortage::kDevice;
+  }
+  // Only a block's first and last page can be shared, and only shared pages are trimmed.
+  for (const std::size_t i : {pages.first, pages.end - 1}) untrim(i, units_touched(i, block));
+  peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
+  return Shortage::kNone;
+}
+
+Shortage PagePool::admit(Run block) {
+  if (policy_.limit_bytes == kUnlimited && !policy_.heed_headroom) return Shortage::kNone;
+  std::size_t unused_pages = 0, refilled_bytes = 0;
+  const Run pages = pages_touched(block);
+  for (std::size_t i = pages.first; i < pages.end; ++i) {
+    const Page& page = pages_[i];
+    unused_pages += page.uses == 0;
+    if (page.trimmed_units == 0) continue;
+    const Run units = units_touched(i, block);
+    for (std::size_t unit = units.first; unit < units.end; ++unit) {
+      refilled_bytes += page.trimmed[unit] ? trim_unit_ : 0;
+    }
+  }
+  if (unused_pages == 0 && refilled_bytes == 0) return Shortage::kNone;
+  const std::size_t growth =
+      subtract_or_zero(unused_pages, idle_pages_) * kPageBytes + refilled_bytes;
+  if (reserved_bytes() + growth > policy_.limit_bytes) return Shortage::kLimit;
+  if (policy_.heed_headroom && growth > 0 && growth > headroom(growth)) return Shortage::kHeadroom;
+  return Shortage::kNone;
+}
+
+// The system counts a page only once it is written, so pages that are promised but untouched come
+// off what it reports. Finding them takes time, which is saved while `wanted_bytes` fit anyway.
+std::size_t PagePool::headroom(std::size_t wanted_bytes) {
+  const MemoryInfo info = device_.memory_info();
+  const std::size_t spare = subtract_or_zero(info.free_bytes, safety_margin(info.total_bytes));
+  if (subtract_or_zero(spare, reserved_bytes()) >= wanted_bytes) return spare - reserved_bytes();
+  std::size_t untouched = 0;
+  pages_.for_each_chunk([&](std::size_t first, std::size_t end) {
+    for (std::size_t i = first; i < end; ++i) {
+      Page& page = pages_[i];
+      if (!page.backed || page.seen_resident) continue;
+      const std::size_t resident = range_->resident_bytes(i);
+      page.seen_resident = resident == kPageBytes;
+      untouched += subtract_or_zero(kPageBytes - page.trimmed_units * trim_unit_, resident);
+    }
+  });
+  // Read again: other threads may have written pages since the first reading.
+  const std::size_t free_bytes = std::min(info.free_bytes, device_.memory_info().free_bytes);
+  return subtract_or_zero(free_bytes, safety_margin(info.total_bytes) + untouched);
+}
+
+std::size_t PagePool::effective_limit() {
+  if (!policy_.heed_headroom) return policy_.limit_bytes;
+  return std::min(policy_.limit_bytes, reserved_bytes() + headroom(kUnlimited));
+}
+
+bool PagePool::back(Run block) {
+  const Run pages = pages_touched(block);
+  const auto lacks_memory = [&](std::size_t i) { return !pages_[i].backed; };
+  for (Run gap = first_run(pages, lacks_memory); !gap.empty() && idle_pages_ > 0;
+       gap = first_run({gap.first, pages.end}, lacks_memory)) {
+    const std::size_t offered = move_idle_pages_to(gap);
+    // Where the move failed, the idle pages were unmapped, and fresh ones take their place.
+    if (lacks_memory(gap.first) && !map_fresh({gap.first, gap.first + offered}, false)) {
+      return false;
+    }
+  }
+  bool backed = promote(pages);
+  const auto map_missing = [&](Run part, bool on_probation) {
+    for_each_run(part, lacks_memory,
+                 [&](Run gap) { backed = backed && map_fresh(gap, on_probation); });
+  };
+  if (block.size() >= kProbationBytes) {
+    map_missing({round_up(block.first, kPageBytes) / kPageBytes, block.end / kPageBytes}, true);
+  }
+  map_missing(pages, false);
+  return backed;
+}
+
+// Takes the pages freed last: the processor's cache may still hold them, and any surplus is left
+// alone to grow old. Returns how many pages left the idle list.
+std::size_t PagePool::move_idle_pages_to(Run target) {
+  const Page* newest = idle_.back();
+  Run source{newest->index, newest->index + 1};
+  for (const Page* page = newest->previous;
+       page && page->index + 1 == source.first && source.size() < target.size();
+       page = page->previous) {
+    --source.first;
+  }
+  ++device_calls_;
+  const bool moved = range_->move(source, target.first);
+  for (std::size_t i = 0; i < source.size(); ++i) {
+    Page& from = pages_[source.first + i];
+    idle_.remove(&from);
+    if (!moved) continue;
+    Page& to = pages_[target.first + i];
+    to.backed = true;
+    to.fine_grained = from.fine_grained;
+    to.seen_resident = from.seen_resident;
+    ++backed_pages_;
+    ++page_moves_;
+  }
+  idle_pages_ -= source.size();
+  forget(source);
+  return source.size();
+}
+
+bool PagePool::map_fresh(Run pages, bool on_probation) {
+  ++device_calls_;
+  if (!range_->map(pages, policy_.huge_pages && !on_probation)) return false;
+  const bool fine_grained = on_probation && policy_.huge_pages && range_->offers_huge_pages();
+  for (std::size_t i = pages.first; i < pages.end; ++i) {
+    pages_[i].backed = true;
+    pages_[i].on_probation = on_probation;
+    pages_[i].fine_grained = fine_grained;
+  }
+  backed_pages_ += pages.size();
+  return true;
+}
+
+// Swaps the small system pages of reused pages for huge ones, while no block has data in them.
+bool PagePool::promote(Run pages) {
+  bool backed = true;
+  for_each_run(
+      pages, [&](std::size_t i) { return pages_[i].fine_grained && pages_[i].uses == 1; },
+      [&](Run run) {
+        forget(run);
+        backed &= map_fresh(run, false);
+      });
+  return backed;
+}
+
+void PagePool::relinquish(Run block) noexcept {
+  const Run pages = pages_touched(block);
+  // A page that is mostly holes is not worth keeping: in other hands it would fill up.
+  const auto is_hollow = [&](std::size_t i) {
+    const Page& page = pages_[i];
+    if (page.uses > 1) return false;
+    return page.trimmed_units > 0 ||
+           (page.on_probation && range_->resident_bytes(i) < kPageBytes / 2);
+  };
+  for_each_run(pages, is_hollow, [&](Run run) { unmap(run); });
+  drop_uses(pages);
+  for (const std::size_t most = range_->idle_allowance() / kPageBytes; idle_pages_ > most;) {
+    const Run oldest = idle_run_from(idle_.front(), Clock::time_point::max());
+    unmap_idle({oldest.end - std::min(oldest.size(), idle_pages_ - most), oldest.end});
+  }
+}
+
+void PagePool::drop_uses(Run pages) noexcept {
+  Clock::time_point now{};
+  for (std::size_t i = pages.first; i < pages.end; ++i) {
+    Page& page = pages_[i];
+    --page.uses;
+    if (!page.is_idle()) continue;
+    if (now == Clock::time_point{}) now = Clock::now();
+    page.on_probation = false;
+    page.idle_since = now;
+    idle_.push_back(&page);
+    ++idle_pages_;
+  }
+}
+
+void PagePool::release_idle(Clock::time_point cutoff) noexcept {
+  const std::size_t idle_before = idle_pages_;
+  while (idle_.front() && idle_.front()->idle_since <= cutoff) {
+    unmap_idle(idle_run_from(idle_.front(), cutoff));
+  }
+  if (idle_pages_ < idle_before) range_->tidy();
+}
+
+void PagePool::trim(Run free_bytes) noexcept {
+  const Run pages = pages_touched(free_bytes);
+  for (const std::size_t i : {pages.first, pages.end - 1}) {
+    Page* page = pages_.find(i);
+    if (!page || page->uses == 0) continue;
+    const Run part = within_page(i, free_bytes);
+    for_each_run(
+        {round_up(part.first, trim_unit_) / trim_unit_, part.end / trim_unit_},
+        [&](std::size_t unit) { return !page->trimmed[unit]; },
+        [&](Run units) {
+          ++device_calls_;
+          const std::size_t bytes = units.size() * trim_unit_;
+          if (!range_->trim(i * kPageBytes + units.first * trim_unit_, bytes)) return;
+          for (std::size_t unit = units.first; unit < units.end; ++unit) page->trimmed.set(unit);
+          page->trimmed_units += static_cast<std::uint32_t>(units.size());
+          page->fine_grained = policy_.huge_pages && range_->offers_huge_pages();
+          page->seen_resident = false;
+          trimmed_bytes_ += bytes;
+        });
+  }
+}
+
+Run PagePool::units_touched(std::size_t page, Run bytes) const {
+  if (pages_[page].trimmed_units == 0) return {0, 0};
+  const Run part = within_page(page, bytes);
+  return {part.first / trim_unit_, round_up(part.end, trim_unit_) / trim_unit_};
+}
+
+void PagePool::untrim(std::size_t index, Run units) noexcept {
+  Page& page = pages_[index];
+  for (std::size_t unit = units.first; unit < units.end && page.trimmed_units > 0; ++unit) {
+    if (!page.trimmed[unit]) continue;
+    page.trimmed.reset(unit);
+    --page.trimmed_units;
+    trimmed_bytes_ -= trim_unit_;
+  }
+}
+
+void PagePool::unmap(Run pages) noexcept {
+  ++device_calls_;
+  range_->unmap(pages);
+  forget(pages);
+}
+
+// Records that `pages` have lost their memory.
+void PagePool::forget(Run pages) noexcept {
+  for (std::size_t i = pages.first; i < pages.end; ++i) {
+    Page& page = pages_[i];
+    untrim(i, {0, page.trimmed.size()});
+    page.backed = page.fine_grained = page.on_probation = page.seen_resident = false;
+  }
+  backed_pages_ -= pages.size();
+}
+
+// The pages that follow `oldest` both in the idle list and in address.
+Run PagePool::idle_run_from(const Page* oldest, Clock::time_point cutoff) const {
+  Run run{oldest->index, oldest->index + 1};
+  for (const Page* page = oldest->next; page && page->index == run.end && page->idle_since <= cutoff;
+       page = page->next) {
+    ++run.end;
+  }
+  return run;
+}
+
+void PagePool::unmap_idle(Run pages) noexcept {
+  for (std::size_t i = pages.first; i < pages.end; ++i) idle_.remove(&pages_[i]);
+  idle_pages_ -= pages.size();
+  unmap(pages);
+}
+
+void PagePool::add_stats(AllocatorStats& stats) const {
+  stats.reserved_bytes = reserved_bytes();
+  stats.peak_reserved_bytes = std::max(peak_reserved_bytes_, reserved_bytes());
+  stats.device_calls = device_calls_;
+  stats.page_moves = page_moves_;
+}
+
+void PagePool::before_fork() noexcept {
+  for (const Page* page = idle_.front(); page;) {
+    const Run run = idle_run_from(page, Clock::time_point::max());
+    page = pages_[run.end - 1].next;
+    range_->set_inherited(run, false);
+  }
+}
+
+void PagePool::after_fork_in_parent() noexcept {
+  for (const Page* page = idle_.front(); page;) {
+    const Run run = idle_run_from(page, Clock::time_point::max());
+    page = pages_[run.end - 1].next;
+    // A page that the next child would not get must never hold a block.
+    if (!range_->set_inherited(run, true)) unmap_idle(run);
+  }
+}
+
+}  // namespace memstow

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <bitset>
+#include <chrono>
+#include <memory>
+
+#include "alloc/allocator.h"
+#include "device/device.h"
+#include "util/linked_list.h"
+#include "util/sparse_table.h"
+
+namespace memstow {
+
+using Clock = std::chrono::steady_clock;
+
+struct PagePolicy {
+  std::size_t limit_bytes = kUnlimited;
+  bool heed_headroom = false;  // refuse growth that the device, or the cgroup, cannot bear
+  bool huge_pages = true;
+};
+
+// Keeps memory behind the pages that blocks use, and as little else as it can. Not thread-safe.
+//
+// No page gets fresh memory while another is idle: the idle one's memory moves there. So holes
+// between blocks cost addresses alone, and reserved bytes never pass the peak of used pages.
+//
+//   before   | A | idle | idle | B |  -  |  -  |  -  |     C needs three pages
+//   after    | A |  -   |  -   | B |  C  |  C  |  C  |     two moved, one is fresh
+class PagePool {
+ public:
+  PagePool(Device& device, std::size_t address_bytes);
+
+  std::uintptr_t base() const { return range_->base(); }
+  std::size_t address_bytes() const { return range_->page_count() * kPageBytes; }
+  const PagePolicy& policy() const { return policy_; }
+  void set_policy(const PagePolicy& policy) { policy_ = policy; }
+
+  // Backs the bytes of a new block. May throw std::bad_alloc. On any failure nothing is held.
+  Shortage acquire(Run block);
+  void relinquish(Run block) noexcept;
+
+  // Unmaps the pages that have been idle since `cutoff` or longer.
+  void release_idle(Clock::time_point cutoff = Clock::time_point::max()) noexcept;
+  // Returns the parts of `free_bytes` that share a page with a block.
+  void trim(Run free_bytes) noexcept;
+
+  std::size_t reserved_bytes() const { return backed_pages_ * kPageBytes - trimmed_bytes_; }
+  void add_stats(AllocatorStats& stats) const;
+  void reset_peak() { peak_reserved_bytes_ = reserved_bytes(); }
+  // The most that may be reserved now.
+  std::size_t effective_limit();
+
+  // A child would share idle pages until the parent wrote to them, and then hold copies.
+  void before_fork() noexcept;
+  void after_fork_in_parent() noexcept;
+  void after_fork_in_child() noexcept { release_idle(); }
+
+ private:
+  struct Page {
+    Page* previous;  // in the idle list
+    Page* next;
+    std::size_t index;
+    Clock::time_point idle_since;
+    std::uint32_t uses;  // blocks that touch it
+    bool backed;
+    bool fine_grained;   // backed by small system pages, though huge ones are wanted
+    bool on_probation;   // fresh inside a big block, which may never be written
+    bool seen_resident;  // all of it is known to count against the headroom
+    std::uint32_t trimmed_units;
+    std::bitset<kPageBytes / (4 * KiB)> trimmed;  // one bit for each trim unit
+
+    bool is_idle() const { return backed && uses == 0; }
+  };
+
+  Shortage admit(Run block);
+  std::size_t headroom(std::size_t wanted_bytes);
+  bool back(Run block);
+  std::size_t move_idle_pages_to(Run target);
+  bool map_fresh(Run pages, bool on_probation);
+  bool promote(Run pages);
+  void drop_uses(Run pages) noexcept;
+  Run units_touched(std::size_t page, Run bytes) const;
+  void untrim(std::size_t page, Run units) noexcept;
+  void unmap(Run pages) noexcept;
+  void forget(Run pages) noexcept;
+  Run idle_run_from(const Page* oldest, Clock::time_point cutoff) const;
+  void unmap_idle(Run pages) noexcept;
+
+  Device& device_;
+  std::unique_ptr<AddressRange> range_;
+  const std::size_t trim_unit_;
+  PagePolicy policy_;
+  SparseTable<Page, 128> pages_;
+  LinkedList<Page> idle_;  // oldest first
+  std::size_t idle_pages_ = 0;
+  std::size_t backed_pages_ = 0;
+  std::size_t trimmed_bytes_ = 0;
+  std::size_t peak_reserved_bytes_ = 0;
+  std::uint64_t device_calls_ = 0;
+  std::uint64_t page_moves_ = 0;
+};
+
+}  // namespace memstow

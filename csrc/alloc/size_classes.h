@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "alloc/allocator.h"
+#include "util/bytes.h"
+
+namespace memstow {
+
+// Blocks below this size come from slabs, through a cache for each thread.
+inline constexpr std::size_t kSmallLimit = 64 * KiB;
+inline constexpr std::size_t kClassCount = 64;
+
+// Classes rise by 64 bytes to 1 KiB, then by eight steps to each doubling: at most 12.5% is waste.
+constexpr std::size_t size_class_of(std::size_t bytes) {
+  const std::size_t last = bytes - 1;
+  const std::size_t shift = static_cast<std::size_t>(std::bit_width(last | 512)) - 4;
+  return (shift - 6) * 8 + (last >> shift);
+}
+
+inline constexpr std::array<std::uint32_t, kClassCount> kClassBytes = [] {
+  std::array<std::uint32_t, kClassCount> sizes{};
+  for (std::uint32_t bytes = kMinAlignment; bytes <= kSmallLimit; bytes += kMinAlignment) {
+    sizes[size_class_of(bytes)] = bytes;
+  }
+  return sizes;
+}();
+
+static_assert(size_class_of(1) == 0 && size_class_of(kSmallLimit - 1) == kClassCount - 1);
+
+// A slot in a slab.
+struct SmallBlock {
+  void* data;
+  std::uint16_t* requested_bytes;  // kept outside the block, which may be on another device
+};
+
+}  // namespace memstow

@@ -1,0 +1,109 @@
+#include "alloc/slabs.h"
+
+#include <algorithm>
+
+namespace memstow {
+namespace {
+
+// Empty slabs are kept up to this, so that a burst of small tensors need not cut new ones.
+constexpr std::size_t kMostEmptyBytes = 2 * MiB;
+
+}  // namespace
+
+Slabs::Slabs(PagePool& pool, std::size_t address_bytes)
+    : base_(pool.base()),
+      zone_(pool, {0, address_bytes}, kUnitBytes),
+      slab_by_unit_(address_bytes / kUnitBytes) {}
+
+Slabs::~Slabs() {
+  slab_by_unit_.for_each_chunk([&](std::size_t first, std::size_t end) {
+    for (std::size_t unit = first; unit < end; ++unit) {
+      const std::unique_ptr<Slab> slab(slab_by_unit_[unit].load());
+      if (slab) point_units_at(*slab, nullptr);
+    }
+  });
+}
+
+// The least that holds four blocks and wastes at most a sixteenth.
+std::size_t Slabs::slab_bytes(std::size_t size_class) {
+  static constexpr auto kSizes = [] {
+    std::array<std::size_t, kClassCount> sizes{};
+    for (std::size_t i = 0; i < kClassCount; ++i) {
+      sizes[i] = round_up(4 * kClassBytes[i], kUnitBytes);
+      while (sizes[i] % kClassBytes[i] > sizes[i] / 16) sizes[i] += kUnitBytes;
+    }
+    return sizes;
+  }();
+  return kSizes[size_class];
+}
+
+Shortage Slabs::add_slab(std::size_t size_class) noexcept {
+  const std::size_t bytes = slab_bytes(size_class);
+  const auto [shortage, offset] = zone_.take(bytes, kUnitBytes);
+  if (shortage != Shortage::kNone) return shortage;
+  std::unique_ptr<Slab> slab;
+  const auto capacity = static_cast<std::uint16_t>(bytes / kClassBytes[size_class]);
+  try {
+    slab_by_unit_.prepare(offset / kUnitBytes, (offset + bytes) / kUnitBytes);
+    slab = std::make_unique<Slab>();
+    slab->slots = std::make_unique<std::uint16_t[]>(2 * std::size_t{capacity});
+  } catch (const std::bad_alloc&) {
+    zone_.give_back(offset);
+    return Shortage::kDevice;
+  }
+  slab->address = base_ + offset;
+  slab->size_class = static_cast<std::uint32_t>(size_class);
+  slab->inverse_size = UINT32_MAX / kClassBytes[size_class] + 1;
+  slab->capacity = slab->free_count = capacity;
+  for (std::uint16_t i = 0; i < capacity; ++i) {
+    slab->free_slots()[i] = static_cast<std::uint16_t>(capacity - 1 - i);
+  }
+  point_units_at(*slab, slab.get());
+  with_room_[size_class].push_back(slab.release());
+  empty_bytes_ += bytes;
+  return Shortage::kNone;
+}
+
+SmallBlock Slabs::take(std::size_t size_class) noexcept {
+  Slab* slab = with_room_[size_class].back();
+  if (slab->free_count == slab->capacity) empty_bytes_ -= slab_bytes(size_class);
+  const std::size_t slot = slab->free_slots()[--slab->free_count];
+  if (slab->free_count == 0) with_room_[size_class].remove(slab);
+  return {reinterpret_cast<void*>(slab->address + slot * kClassBytes[size_class]),
+          &slab->slots[slot]};
+}
+
+void Slabs::give_back(void* data) noexcept {
+  Slab* slab = find(data);
+  if (slab->free_count == 0) with_room_[slab->size_class].push_back(slab);
+  slab->free_slots()[slab->free_count++] = slab->slot_of(data);
+  if (slab->free_count < slab->capacity) return;
+  empty_bytes_ += slab_bytes(slab->size_class);
+  if (empty_bytes_ > kMostEmptyBytes) drop(slab);
+}
+
+void Slabs::drop_empty_slabs() noexcept {
+  for (const LinkedList<Slab>& slabs : with_room_) {
+    for (Slab *slab = slabs.front(), *next = nullptr; slab && empty_bytes_ > 0; slab = next) {
+      next = slab->next;
+      if (slab->free_count == slab->capacity) drop(slab);
+    }
+  }
+}
+
+void Slabs::point_units_at(const Slab& slab, Slab* target) noexcept {
+  const std::size_t first = (slab.address - base_) / kUnitBytes;
+  for (std::size_t i = 0; i < slab_bytes(slab.size_class) / kUnitBytes; ++i) {
+    slab_by_unit_[first + i].store(target, std::memory_order_relaxed);
+  }
+}
+
+void Slabs::drop(Slab* slab) noexcept {
+  with_room_[slab->size_class].remove(slab);
+  empty_bytes_ -= slab_bytes(slab->size_class);
+  point_units_at(*slab, nullptr);
+  zone_.give_back(slab->address - base_);
+  delete slab;
+}
+
+}  // namespace memstow

@@ -1,0 +1,35 @@
+#include "alloc/ticker.h"
+
+#include <csignal>
+#include <system_error>
+
+namespace memstow {
+
+Ticker::Ticker(std::mutex& mutex, Tick tick) : mutex_(mutex), tick_(std::move(tick)) {
+  // The thread inherits a full mask, so the program's signals never land on it.
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  const int error = pthread_create(&thread_, nullptr, &Ticker::run, this);
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  if (error != 0) throw std::system_error(error, std::generic_category());
+}
+
+Ticker::~Ticker() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  pthread_join(thread_, nullptr);
+}
+
+void* Ticker::run(void* self) {
+  pthread_setname_np(pthread_self(), "memstow-idle");
+  Ticker& ticker = *static_cast<Ticker*>(self);
+  std::unique_lock lock(ticker.mutex_);
+  while (!ticker.stopping_) ticker.wake_.wait_for(lock, ticker.tick_());
+  return nullptr;
+}
+
+}  // namespace memstow

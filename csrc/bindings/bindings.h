@@ -1,0 +1,9 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace memstow {
+
+void bind_heap(nanobind::module_& module);
+
+}  // namespace memstow

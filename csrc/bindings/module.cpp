@@ -1,0 +1,5 @@
+#include <nanobind/nanobind.h>
+
+#include "bindings/bindings.h"
+
+NB_MODULE(_core, module) { memstow::bind_heap(module); }

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "util/bytes.h"
+#include "util/runs.h"
+
+namespace memstow {
+
+// The unit in which memory is mapped, moved and counted.
+inline constexpr std::size_t kPageBytes = 2 * MiB;
+
+struct MemoryInfo {
+  std::size_t free_bytes;
+  std::size_t total_bytes;
+};
+
+// Contiguous addresses whose pages get and lose memory one by one. Runs count pages from base().
+// Not thread-safe. Destroying the range unmaps all of it.
+class AddressRange {
+ public:
+  virtual ~AddressRange() = default;
+
+  virtual std::uintptr_t base() const = 0;
+  virtual std::size_t page_count() const = 0;
+
+  // Puts fresh memory behind `pages`, in place of any that they had. On failure they have none.
+  virtual bool map(Run pages, bool huge) noexcept = 0;
+  virtual void unmap(Run pages) noexcept = 0;
+  // Hands the memory of `from` to as many unmapped pages at `to`. Contents are not promised.
+  // `from` always ends up without memory, and on failure so does `to`.
+  virtual bool move(Run from, std::size_t to) noexcept = 0;
+
+  // The unit of trim(), at least 4 KiB; kPageBytes where part of a page cannot be returned.
+  virtual std::size_t trim_unit() const = 0;
+  // Returns part of one page to the system. Touching that part brings memory back.
+  virtual bool trim(std::size_t offset, std::size_t bytes) noexcept = 0;
+  // How much of a mapped page the system has really had to supply.
+  virtual std::size_t resident_bytes(std::size_t page) const noexcept = 0;
+  virtual bool offers_huge_pages() const noexcept = 0;
+
+  // The most idle memory that may stay mapped without starving other users of addresses.
+  virtual std::size_t idle_allowance() const noexcept = 0;
+  // Lets go of addresses that moves have vacated.
+  virtual void tidy() noexcept = 0;
+
+  // Whether a forked child gets these pages. The child must unmap() those that it did not get.
+  virtual bool set_inherited(Run pages, bool inherited) noexcept = 0;
+};
+
+// A source of memory. Thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // A range of `bytes`, or fewer where addresses are scarce. It costs no memory.
+  virtual std::unique_ptr<AddressRange> reserve(std::size_t bytes) = 0;
+  // What this process may still take, and may have in all.
+  virtual MemoryInfo memory_info() const = 0;
+  // What the hardware has, whatever limits apply.
+  virtual std::size_t capacity_bytes() const = 0;
+};
+
+}  // namespace memstow

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <stddef.h>
+
+// What a framework's hook needs from the core. A hook is compiled apart from the core, perhaps with
+// another C++ ABI, so only C crosses this line and nothing throws.
+extern "C" {
+struct MemstowHookApi {
+  // Null for zero bytes, and on failure.
+  void* (*allocate)(size_t bytes);
+  // False for a pointer that memstow did not make.
+  bool (*deallocate)(void* block);
+  // Why this thread's last allocation failed.
+  const char* (*last_error)();
+};
+}

@@ -1,0 +1,64 @@
+// PyTorch's CPU allocator, forwarded to memstow. c10::Allocator is outside PyTorch's stable ABI, so
+// this file ships as source and is compiled against the installed torch.
+
+#include <c10/core/CPUAllocator.h>
+
+#include <cstdint>
+#include <cstring>
+
+#include "hook_api.h"
+
+namespace {
+
+MemstowHookApi core;
+c10::DeleterFnPtr previous_deleter;
+c10::ProfiledCPUMemoryReporter* profiler;
+
+void delete_block(void* data) {
+  if (!data) return;
+  // First, or another thread could report the same address as new before it is reported as freed.
+  profiler->Delete(data);
+  // oneDNN frees through whichever allocator is current, even what an earlier one made.
+  if (!core.deallocate(data)) previous_deleter(data);
+}
+
+[[noreturn]] void throw_out_of_memory(size_t bytes) {
+  profiler->OutOfMemory(bytes);
+  C10_THROW_ERROR(OutOfMemoryError, core.last_error());
+}
+
+struct HeapAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = nullptr;
+    if (bytes > 0) {
+      data = core.allocate(bytes);
+      if (!data) throw_out_of_memory(bytes);
+      profiler->New(data, bytes);
+    }
+    return {data, data, &delete_block, c10::Device(c10::DeviceType::CPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &delete_block; }
+
+  void copy_data(void* destination, const void* source, size_t bytes) const override {
+    default_copy_data(destination, source, bytes);
+  }
+};
+
+}  // namespace
+
+// Returns null on success, or the reason for failure. Once installed, the allocator stays: storages
+// point at it for as long as they live.
+extern "C" __attribute__((visibility("default"))) const char* memstow_install(
+    const MemstowHookApi* api) {
+  static HeapAllocator* const allocator = new HeapAllocator;
+  c10::Allocator* previous = c10::GetCPUAllocator();
+  if (previous == allocator) return nullptr;
+  if (!previous->raw_deleter()) return "the current CPU allocator cannot free by address";
+  core = *api;
+  previous_deleter = previous->raw_deleter();
+  profiler = &c10::profiledCPUMemoryReporter();
+  // The top priority, so that nothing can replace it and then be handed our pointers.
+  c10::SetCPUAllocator(allocator, UINT8_MAX);
+  return c10::GetCPUAllocator() == allocator ? nullptr : "PyTorch kept its current CPU allocator";
+}

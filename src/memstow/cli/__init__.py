@@ -1,0 +1,60 @@
+"""The `memstow` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from memstow._errors import ArgumentError, Error
+from memstow._version import __version__
+
+__all__ = ["main"]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status: 2 for bad input, 1 for a failed check."""
+    from memstow.cli import _build, _info, _run
+
+    parser = _Parser(
+        prog="memstow",
+        description="Run tensor programs in the least memory they can have. "
+        "Start with: memstow run train.py",
+    )
+    parser.add_argument("--version", action="version", version=f"memstow {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (_run, _info, _build):
+        name = command.__name__.rpartition("._")[2]
+        subparser = commands.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(execute=command.execute)
+
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        options = parser.parse_args(_run.mark_program(words) if words else ["--help"])
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status: int = options.execute(options)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"memstow: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    print(f"memstow: warning: {message}", file=sys.stderr)

@@ -1,0 +1,59 @@
+"""Run a Python program, and its Python children, with PyTorch on memstow's heap."""
+
+import argparse
+import os
+import site
+import sys
+from typing import NoReturn
+
+from memstow._errors import ArgumentError, HookError
+from memstow.cli._session import open_session
+from memstow.runtime._heap import parse_limit
+
+_OPTIONS_WITH_VALUE = ("--limit",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "memstow run [--limit SIZE] (script.py | -m module | -c code) [args ...]"
+    parser.add_argument(
+        "--limit",
+        metavar="SIZE",
+        help="raise torch.OutOfMemoryError past this many reserved bytes in a process (such as "
+        "4GiB), or with 'auto' when the container or machine has no more",
+    )
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="whatever would follow `python`")
+
+
+def mark_program(words: list[str]) -> list[str]:
+    """Puts "--" where memstow's options end, so that all the rest is left for python."""
+    if words[0] != "run":
+        return words
+    end = 1
+    while end < len(words) and words[end] != "--" and words[end].startswith(("--", "-h")):
+        end += 2 if words[end] in _OPTIONS_WITH_VALUE else 1
+    if end >= len(words) or words[end] == "--":
+        return words
+    return [*words[:end], "--", *words[end:]]
+
+
+def execute(options: argparse.Namespace) -> NoReturn:
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        raise ArgumentError("nothing to run; try `memstow run train.py` or `memstow run -m module`")
+    if program[0] in ("python", "python3") and not os.path.exists(program[0]):
+        raise ArgumentError(f"leave out `{program[0]}`: `memstow run` stands in its place")
+    parse_limit(options.limit)
+    _require_startup_file()
+    # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
+    os.execve(sys.executable, [sys.executable, *program], open_session(options.limit))
+
+
+def _require_startup_file() -> None:
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
+    if not any(os.path.exists(os.path.join(folder, "memstow.pth")) for folder in folders):
+        raise HookError(
+            "`memstow run` needs memstow installed in this Python's site-packages, not through "
+            "--target or PYTHONPATH; install it there, or call memstow.install() in the program"
+        )

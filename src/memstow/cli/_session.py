@@ -1,0 +1,94 @@
+"""What the processes of one `memstow run` share, and what they do at torch's import and at exit.
+
+Children leave their counters in a nameless file that the first process holds. So their own output
+stays as it was, and a killed run leaves nothing behind.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+
+from memstow._errors import Error
+from memstow.report._run_summary import render_run_summary
+from memstow.runtime._heap import stats
+from memstow.runtime._stats import Stats
+from memstow.torch._install import RUN_LIMIT_VARIABLE, install, is_installed
+
+# The startup files read this one too.
+_PID_VARIABLE = "MEMSTOW_RUN_PID"
+_LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
+
+
+def open_session(limit: str | None) -> dict[str, str]:
+    """The environment for the program that this process is about to become."""
+    environment = {**os.environ, _PID_VARIABLE: str(os.getpid())}
+    if limit is not None:
+        environment[RUN_LIMIT_VARIABLE] = limit
+    with contextlib.suppress(OSError, AttributeError):
+        name = f"memstow-{os.urandom(8).hex()}"
+        environment[_LEDGER_VARIABLE] = f"{os.memfd_create(name, 0)} {name}"
+    return environment
+
+
+def on_torch_import() -> None:
+    try:
+        install()
+    except Error as error:
+        # Going on would silently drop the limit and the savings that the user asked for.
+        print(f"memstow: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    atexit.register(_report_to_first_process)
+    # Workers that multiprocessing forks leave through os._exit, which skips atexit.
+    from multiprocessing import util
+
+    _report_when_worker_ends(None)
+    util.register_after_fork(on_torch_import, _report_when_worker_ends)
+
+
+def print_summary() -> None:
+    children = []
+    if (ledger := _open_ledger(os.O_RDONLY)) is not None:
+        with open(ledger) as lines:
+            # A worker may report twice; its last line counts.
+            for counters in dict(map(json.loads, lines)).values():
+                children.append(Stats(**counters))
+    summary = render_run_summary(stats() if is_installed() else None, children)
+    # The program may have closed or replaced either stream.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        if sys.__stderr__ is not None:
+            sys.__stderr__.write(summary)
+            sys.__stderr__.flush()
+
+
+def _report_when_worker_ends(_: object) -> None:
+    from multiprocessing import util
+
+    util.Finalize(None, _report_to_first_process, exitpriority=0)
+
+
+def _report_to_first_process() -> None:
+    if os.environ.get(_PID_VARIABLE) == str(os.getpid()):
+        return
+    if (ledger := _open_ledger(os.O_WRONLY | os.O_APPEND)) is not None:
+        with contextlib.suppress(OSError), open(ledger, "a") as lines:
+            lines.write(json.dumps([os.getpid(), dataclasses.asdict(stats())]) + "\n")
+
+
+def _open_ledger(flags: int) -> int | None:
+    """None if the first process has ended, or has reused the descriptor for a file of its own."""
+    descriptor, _, name = os.environ.get(_LEDGER_VARIABLE, "").partition(" ")
+    path = f"/proc/{os.environ.get(_PID_VARIABLE)}/fd/{descriptor}"
+    with contextlib.suppress(OSError):
+        # O_PATH pins the file without opening it, so that it cannot change after the check.
+        pinned = os.open(path, os.O_PATH)
+        try:
+            if name and os.readlink(f"/proc/self/fd/{pinned}").startswith(f"/memfd:{name}"):
+                return os.open(f"/proc/self/fd/{pinned}", flags)
+        finally:
+            os.close(pinned)
+    return None

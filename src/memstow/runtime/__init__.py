@@ -1,0 +1,1 @@
+"""Allocators as Python sees them. Knows no framework."""

@@ -1,0 +1,1 @@
+"""Everything that knows PyTorch. Importing this does not import torch."""

@@ -1,0 +1,70 @@
+"""What `memstow run` adds to each Python process: install the heap once torch is imported.
+
+memstow.pth imports this at start-up, and only under `memstow run`. It stands outside the package
+and imports nothing new, so that a process that never imports torch pays for nothing else.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+class _TorchWatcher:
+    """An import finder that finds nothing itself, and acts after torch's own import has run."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name != "torch" or self._searching:
+            return None
+        from importlib.util import find_spec
+
+        # Python holds its import lock while a finder runs, so the flag is safe among threads.
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None or spec.origin is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_then_install(module: "ModuleType") -> None:
+            execute(module)
+            # A user's own module may be called torch too.
+            if module.__name__ == name and hasattr(module, "_C") and self in sys.meta_path:
+                # A new list, since another thread may be walking the old one.
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                from memstow.cli._session import on_torch_import
+
+                on_torch_import()
+
+        spec.loader.exec_module = execute_then_install  # type: ignore[method-assign]
+        return spec
+
+
+def start() -> None:
+    """Safe to call twice: in a virtual environment, Python may read a .pth file twice."""
+    if any(isinstance(finder, _TorchWatcher) for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _TorchWatcher())
+    root_pid = os.getpid()
+    if os.environ["MEMSTOW_RUN_PID"] == str(root_pid):
+        import atexit
+
+        atexit.register(_summarise, root_pid)
+
+
+def _summarise(root_pid: int) -> None:
+    if os.getpid() == root_pid:
+        from memstow.cli._session import print_summary
+
+        print_summary()
