@@ -30,6 +30,7 @@ add_library(memstow_core STATIC
   csrc/alloc/extents.cpp
   csrc/alloc/fork_aware.cpp
   csrc/alloc/heap.cpp
+  csrc/alloc/lazy_blocks.cpp
   csrc/alloc/page_pool.cpp
   csrc/alloc/slabs.cpp
   csrc/alloc/ticker.cpp

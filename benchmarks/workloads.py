@@ -14,7 +14,7 @@ from torch.nn import functional
 Step = Callable[[int], Tensor]
 
 LSTM_BUCKETS = (30, 10, 60, 20, 50, 40)
-ENCODER_LENGTHS = (64, 256, 40, 180, 120, 96)
+ENCODER_LENGTHS = (72, 256, 24, 140)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,8 @@ class Heap final : public Allocator, private ForkAware {
 
   // These need mutex_.
   ThreadCache* enter() noexcept;
-  Shortage place(std::size_t bytes, std::size_t alignment, ThreadCache* cache, void*& data) noexcept;
+  Shortage place(std::size_t bytes, std::size_t alignment, ThreadCache* cache,
+                 void*& data) noexcept;
   void shed(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept;
   void drain(ThreadCache& cache) noexcept;
   void retire(ThreadCache* cache) noexcept;

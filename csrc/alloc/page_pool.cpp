@@ -17,6 +17,12 @@ Run pages_touched(Run bytes) {
   return {bytes.first / kPageBytes, round_up(bytes.end, kPageBytes) / kPageBytes};
 }
 
+// The pages that a big block has to itself; none for other blocks.
+Run interior_pages(Run bytes) {
+  if (bytes.size() < kProbationBytes) return {0, 0};
+  return {round_up(bytes.first, kPageBytes) / kPageBytes, bytes.end / kPageBytes};
+}
+
 // Where `bytes` overlap a page, as offsets within it.
 Run within_page(std::size_t page, Run bytes) {
   const std::size_t start = page * kPageBytes;
@@ -29,7 +35,9 @@ PagePool::PagePool(Device& device, std::size_t address_bytes)
     : device_(device),
       range_(device.reserve(address_bytes)),
       trim_unit_(range_->trim_unit()),
-      pages_(range_->page_count()) {}
+      pages_(range_->page_count()) {
+  lazy_blocks_.reserve(kMostLazyBlocks);
+}
 
 Shortage PagePool::acquire(Run block) {
   const Run pages = pages_touched(block);
@@ -47,12 +55,15 @@ Shortage PagePool::acquire(Run block) {
     ++page.uses;
     ready &= page.backed && !(page.fine_grained && page.uses == 1);
   }
-  if (!ready && !back(block)) {
+  const Run interior = interior_pages(block);
+  if (!(interior.empty() || back_lazily(interior)) || !(ready || back(block))) {
+    learn_from_freed(interior);
     drop_uses(pages);
     return Shortage::kDevice;
   }
   // Only a block's first and last page can be shared, and only shared pages are trimmed.
   for (const std::size_t i : {pages.first, pages.end - 1}) untrim(i, units_touched(i, block));
+  mark_pages_ = std::max(mark_pages_, backed_pages_);
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
   return Shortage::kNone;
 }
@@ -111,20 +122,25 @@ bool PagePool::back(Run block) {
        gap = first_run({gap.first, pages.end}, lacks_memory)) {
     const std::size_t offered = move_idle_pages_to(gap);
     // Where the move failed, the idle pages were unmapped, and fresh ones take their place.
-    if (lacks_memory(gap.first) && !map_fresh({gap.first, gap.first + offered}, false)) {
+    if (lacks_memory(gap.first) && !map_fresh({gap.first, gap.first + offered}, Fresh::kOrdinary)) {
       return false;
     }
   }
   bool backed = promote(pages);
-  const auto map_missing = [&](Run part, bool on_probation) {
-    for_each_run(part, lacks_memory,
-                 [&](Run gap) { backed = backed && map_fresh(gap, on_probation); });
+  const auto map_missing = [&](Run part, Fresh kind) {
+    for_each_run(part, lacks_memory, [&](Run gap) { backed = backed && grow(gap, kind); });
   };
-  if (block.size() >= kProbationBytes) {
-    map_missing({round_up(block.first, kPageBytes) / kPageBytes, block.end / kPageBytes}, true);
-  }
-  map_missing(pages, false);
+  map_missing(interior_pages(block), Fresh::kOnProbation);
+  map_missing(pages, Fresh::kOrdinary);
   return backed;
+}
+
+// Pages that were shed come back huge at once: they were resident before.
+bool PagePool::grow(Run pages, Fresh kind) {
+  grown_pages_ += pages.size();
+  const std::size_t split = pages.first + std::min(shed_pages_, pages.size());
+  shed_pages_ -= split - pages.first;
+  return map_fresh({pages.first, split}, Fresh::kOrdinary) && map_fresh({split, pages.end}, kind);
 }
 
 // Takes the pages freed last: the processor's cache may still hold them, and any surplus is left
@@ -155,13 +171,15 @@ std::size_t PagePool::move_idle_pages_to(Run target) {
   return source.size();
 }
 
-bool PagePool::map_fresh(Run pages, bool on_probation) {
+bool PagePool::map_fresh(Run pages, Fresh kind) {
+  if (pages.empty()) return true;
   ++device_calls_;
-  if (!range_->map(pages, policy_.huge_pages && !on_probation)) return false;
-  const bool fine_grained = on_probation && policy_.huge_pages && range_->offers_huge_pages();
+  const bool huge = policy_.huge_pages && kind != Fresh::kOnProbation;
+  if (!range_->map(pages, huge)) return false;
+  const bool fine_grained = !huge && policy_.huge_pages && range_->offers_huge_pages();
   for (std::size_t i = pages.first; i < pages.end; ++i) {
     pages_[i].backed = true;
-    pages_[i].on_probation = on_probation;
+    pages_[i].on_probation = kind != Fresh::kOrdinary;
     pages_[i].fine_grained = fine_grained;
   }
   backed_pages_ += pages.size();
@@ -171,12 +189,13 @@ bool PagePool::map_fresh(Run pages, bool on_probation) {
 // Swaps the small system pages of reused pages for huge ones, while no block has data in them.
 bool PagePool::promote(Run pages) {
   bool backed = true;
-  for_each_run(
-      pages, [&](std::size_t i) { return pages_[i].fine_grained && pages_[i].uses == 1; },
-      [&](Run run) {
-        forget(run);
-        backed &= map_fresh(run, false);
-      });
+  const auto is_reused = [&](std::size_t i) {
+    return pages_[i].fine_grained && pages_[i].uses == 1 && !pages_[i].on_probation;
+  };
+  for_each_run(pages, is_reused, [&](Run run) {
+    forget(run);
+    backed &= map_fresh(run, Fresh::kOrdinary);
+  });
   return backed;
 }
 
@@ -184,16 +203,22 @@ void PagePool::relinquish(Run block) noexcept {
   const Run pages = pages_touched(block);
   // A page that is mostly holes is not worth keeping: in other hands it would fill up.
   const auto is_hollow = [&](std::size_t i) {
-    const Page& page = pages_[i];
-    if (page.uses > 1) return false;
-    return page.trimmed_units > 0 ||
-           (page.on_probation && range_->resident_bytes(i) < kPageBytes / 2);
+    return pages_[i].uses == 1 && (pages_[i].trimmed_units > 0 || !is_written(i));
   };
+  learn_from_freed(interior_pages(block));
   for_each_run(pages, is_hollow, [&](Run run) { unmap(run); });
   drop_uses(pages);
-  for (const std::size_t most = range_->idle_allowance() / kPageBytes; idle_pages_ > most;) {
-    const Run oldest = idle_run_from(idle_.front(), Clock::time_point::max());
-    unmap_idle({oldest.end - std::min(oldest.size(), idle_pages_ - most), oldest.end});
+  make_room_for_late_writes();
+  shed_idle(subtract_or_zero(idle_pages_, range_->idle_allowance() / kPageBytes));
+}
+
+// Unmaps `count` of the idle pages, oldest first.
+void PagePool::shed_idle(std::size_t count) noexcept {
+  while (count > 0) {
+    Run run = idle_run_from(idle_.front(), Clock::time_point::max());
+    run.first = run.end - std::min(run.size(), count);
+    unmap_idle(run);
+    count -= run.size();
   }
 }
 
@@ -216,7 +241,10 @@ void PagePool::release_idle(Clock::time_point cutoff) noexcept {
   while (idle_.front() && idle_.front()->idle_since <= cutoff) {
     unmap_idle(idle_run_from(idle_.front(), cutoff));
   }
-  if (idle_pages_ < idle_before) range_->tidy();
+  if (idle_pages_ == idle_before) return;
+  range_->tidy();
+  mark_pages_ = backed_pages_;
+  shed_pages_ = 0;
 }
 
 void PagePool::trim(Run free_bytes) noexcept {
@@ -276,8 +304,8 @@ void PagePool::forget(Run pages) noexcept {
 // The pages that follow `oldest` both in the idle list and in address.
 Run PagePool::idle_run_from(const Page* oldest, Clock::time_point cutoff) const {
   Run run{oldest->index, oldest->index + 1};
-  for (const Page* page = oldest->next; page && page->index == run.end && page->idle_since <= cutoff;
-       page = page->next) {
+  for (const Page* page = oldest->next;
+       page && page->index == run.end && page->idle_since <= cutoff; page = page->next) {
     ++run.end;
   }
   return run;

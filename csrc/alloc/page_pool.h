@@ -3,8 +3,10 @@
 #include <bitset>
 #include <chrono>
 #include <memory>
+#include <vector>
 
 #include "alloc/allocator.h"
+#include "alloc/write_forecast.h"
 #include "device/device.h"
 #include "util/linked_list.h"
 #include "util/sparse_table.h"
@@ -72,11 +74,24 @@ class PagePool {
     bool is_idle() const { return backed && uses == 0; }
   };
 
+  enum class Fresh { kOrdinary, kOnProbation, kHugeOnProbation };
+
+  struct LazyBlock {
+    Run pages;  // those that it has to itself
+    WriteForecast::Site site;
+    std::size_t expected_pages;
+    std::size_t pages_to_write;  // when last looked at
+    std::size_t grown_pages;     // grown_pages_, when room was last made for it
+    int payments_left;
+  };
+  static constexpr std::size_t kMostLazyBlocks = 32;
+
   Shortage admit(Run block);
   std::size_t headroom(std::size_t wanted_bytes);
   bool back(Run block);
   std::size_t move_idle_pages_to(Run target);
-  bool map_fresh(Run pages, bool on_probation);
+  bool grow(Run pages, Fresh kind);
+  bool map_fresh(Run pages, Fresh kind);
   bool promote(Run pages);
   void drop_uses(Run pages) noexcept;
   Run units_touched(std::size_t page, Run bytes) const;
@@ -85,6 +100,14 @@ class PagePool {
   void forget(Run pages) noexcept;
   Run idle_run_from(const Page* oldest, Clock::time_point cutoff) const;
   void unmap_idle(Run pages) noexcept;
+  void shed_idle(std::size_t count) noexcept;
+
+  // In lazy_blocks.cpp.
+  bool back_lazily(Run interior);
+  void make_room_for_late_writes() noexcept;
+  void learn_from_freed(Run interior) noexcept;
+  std::size_t written_pages(Run pages) noexcept;
+  bool is_written(std::size_t page) noexcept;
 
   Device& device_;
   std::unique_ptr<AddressRange> range_;
@@ -98,6 +121,12 @@ class PagePool {
   std::size_t peak_reserved_bytes_ = 0;
   std::uint64_t device_calls_ = 0;
   std::uint64_t page_moves_ = 0;
+
+  WriteForecast forecast_;
+  std::vector<LazyBlock> lazy_blocks_;
+  std::size_t mark_pages_ = 0;   // the most that were backed since idle pages were last released
+  std::size_t grown_pages_ = 0;  // all that were ever added for want of an idle one
+  std::size_t shed_pages_ = 0;   // given up for lazy blocks, and not yet taken again
 };
 
 }  // namespace memstow

@@ -24,12 +24,9 @@ void configure(std::optional<std::size_t> limit_bytes, bool heed_headroom, bool 
 
 std::map<std::string, std::uint64_t> stats() {
   const AllocatorStats now = host_heap().stats();
-  return {{"live_bytes", now.live_bytes},
-          {"peak_live_bytes", now.peak_live_bytes},
-          {"reserved_bytes", now.reserved_bytes},
-          {"peak_reserved_bytes", now.peak_reserved_bytes},
-          {"allocations", now.allocations},
-          {"device_calls", now.device_calls},
+  return {{"live_bytes", now.live_bytes},         {"peak_live_bytes", now.peak_live_bytes},
+          {"reserved_bytes", now.reserved_bytes}, {"peak_reserved_bytes", now.peak_reserved_bytes},
+          {"allocations", now.allocations},       {"device_calls", now.device_calls},
           {"page_moves", now.page_moves}};
 }
 

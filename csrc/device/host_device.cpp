@@ -47,7 +47,7 @@ std::unique_ptr<AddressRange> HostDevice::reserve(std::size_t bytes) {
 }
 
 std::size_t HostDevice::capacity_bytes() const {
-  struct sysinfo info {};
+  struct sysinfo info{};
   sysinfo(&info);
   return (info.totalram + info.totalswap) * info.mem_unit;
 }

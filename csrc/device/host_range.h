@@ -61,7 +61,7 @@ class HostRange final : public AddressRange {
   std::size_t claimed_count_ = 0;
   std::size_t idle_allowance_ = kUnlimited;
   bool staked_ = false;
-  bool kernel_keeps_source_ = true;       // MREMAP_DONTUNMAP, from Linux 5.7
+  bool kernel_keeps_source_ = true;        // MREMAP_DONTUNMAP, from Linux 5.7
   bool kernel_moves_across_seams_ = true;  // from Linux 6.17
 };
 

@@ -64,7 +64,15 @@ def start() -> None:
 
 
 def _summarise(root_pid: int) -> None:
-    if os.getpid() == root_pid:
-        from memstow.cli._session import print_summary
+    if os.getpid() != root_pid:
+        return
+    from memstow.cli._session import print_summary
 
-        print_summary()
+    print_summary()
+    # Python dies of SIGINT after an unhandled Ctrl-C, but forgets to once any source text is run,
+    # as the imports above may do. Raising it from source text reminds it.
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        from contextlib import suppress
+
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")

@@ -21,6 +21,8 @@ from memstow.torch._install import RUN_LIMIT_VARIABLE, install, is_installed
 _PID_VARIABLE = "MEMSTOW_RUN_PID"
 _LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
 
+_refused = False
+
 
 def open_session(limit: str | None) -> dict[str, str]:
     """The environment for the program that this process is about to become."""
@@ -34,11 +36,13 @@ def open_session(limit: str | None) -> dict[str, str]:
 
 
 def on_torch_import() -> None:
+    global _refused
     try:
         install()
     except Error as error:
         # Going on would silently drop the limit and the savings that the user asked for.
         print(f"memstow: {error}", file=sys.stderr)
+        _refused = True
         raise SystemExit(2) from None
     atexit.register(_report_to_first_process)
     # Workers that multiprocessing forks leave through os._exit, which skips atexit.
@@ -49,6 +53,8 @@ def on_torch_import() -> None:
 
 
 def print_summary() -> None:
+    if _refused:
+        return
     children = []
     if (ledger := _open_ledger(os.O_RDONLY)) is not None:
         with open(ledger) as lines:

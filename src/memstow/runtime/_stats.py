@@ -37,7 +37,10 @@ class Stats:
         return "\n".join(
             [
                 f"{'':12}{'now':>12}{'peak':>12}",
-                *(f"{name:12}{format_size(now):>12}{format_size(top):>12}" for name, now, top in rows),
+                *(
+                    f"{name:12}{format_size(now):>12}{format_size(top):>12}"
+                    for name, now, top in rows
+                ),
                 f"{self.allocations:,} allocations, {self.device_calls:,} device calls, "
                 f"{self.page_moves:,} pages moved",
             ]

@@ -159,7 +159,9 @@ def _compile(torch: TorchInstallation, destination: Path) -> None:
                 timeout=_COMPILE_SECONDS,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise HookError(f"could not run {compiler[0]} ({error}); name another in CXX") from error
+            raise HookError(
+                f"could not run {compiler[0]} ({error}); name another in CXX"
+            ) from error
         if result.returncode != 0 or not output.exists():
             errors = [line for line in result.stderr.splitlines() if "error" in line]
             raise HookError(

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The hook is built afresh for each test run, and the user's cache is left alone."""
+    os.environ["MEMSTOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,0 +1,9 @@
+add_executable(core_tests
+  harness.cpp
+  test_extents.cpp
+  test_heap_model.cpp
+  test_heap_pages.cpp
+  test_heap_threads.cpp
+  test_host.cpp)
+target_link_libraries(core_tests PRIVATE memstow_core)
+memstow_warnings(core_tests)

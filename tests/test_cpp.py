@@ -1,0 +1,29 @@
+"""Builds the C++ tests with warnings as errors, and runs them plain and under sanitizers."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+import pytest
+
+from processes import ROOT, run, succeed
+
+TOOLS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize("sanitizers", ["", "address,undefined", "thread"])
+def test_core(sanitizers):
+    folder = ROOT / "build" / f"tests-{sanitizers.partition(',')[0] or 'plain'}"
+    succeed(
+        *("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "-DMEMSTOW_WERROR=ON"),
+        f"-DMEMSTOW_SANITIZE={sanitizers}",
+        f"-DCMAKE_BUILD_TYPE={'Debug' if sanitizers else 'Release'}",
+        env=TOOLS,
+    )
+    succeed("cmake", "--build", folder, env=TOOLS, timeout=900)
+    # Older sanitizers cannot start under a recent kernel's address randomisation.
+    fixed_layout = ["setarch", platform.machine(), "-R"]
+    prefix = fixed_layout if sanitizers and run(*fixed_layout, "true").returncode == 0 else []
+    result = succeed(*prefix, folder / "tests" / "cpp" / "core_tests", timeout=900)
+    assert "heap_matches_the_model" in result.stdout
