@@ -31,6 +31,7 @@ add_library(memstow_core STATIC
   csrc/alloc/fork_aware.cpp
   csrc/alloc/heap.cpp
   csrc/alloc/lazy_blocks.cpp
+  csrc/alloc/lopsided_fence.cpp
   csrc/alloc/page_pool.cpp
   csrc/alloc/slabs.cpp
   csrc/alloc/ticker.cpp
@@ -39,6 +40,7 @@ add_library(memstow_core STATIC
   csrc/device/host_range.cpp
   csrc/hooks/process_heap.cpp)
 target_include_directories(memstow_core PUBLIC csrc)
+target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads)
 memstow_warnings(memstow_core)
 

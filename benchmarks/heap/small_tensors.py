@@ -11,6 +11,8 @@ _SOURCE = Path(__file__).with_suffix(".cpp")
 _LIBRARY = Path(__file__).parents[2] / "build" / "small_tensors.so"
 _WINDOW = 64
 
+CASES = [(level, n) for level in ("allocator", "at::empty", "torch.empty") for n in (1, 4)]
+
 
 def build() -> None:
     from memstow.torch._build import compiler_flags, find_compiler, find_torch
@@ -42,11 +44,12 @@ def load_turn() -> Callable[[int], dict[str, object]]:
         return (time.perf_counter_ns() - start) / steps
 
     def turn(number: int) -> dict[str, object]:
-        cases = {}
-        for count, threads in ((1, "1 thread"), (4, "4 threads")):
-            cases[f"allocator, {threads}"] = native(count, 500_000, _WINDOW, False)
-            cases[f"at::empty, {threads}"] = native(count, 100_000, _WINDOW, True)
-            cases[f"torch.empty, {threads}"] = from_python(count, 20_000 // count)
-        return {"nanoseconds": cases}
+        # One short case a turn, so that the contenders meet the machine in the same mood.
+        level, thread_count = CASES[number % len(CASES)]
+        if level == "torch.empty":
+            return {"nanoseconds": from_python(thread_count, 10_000 // thread_count**2)}
+        whole_tensors = level == "at::empty"
+        steps = (80_000 if whole_tensors else 400_000) // thread_count
+        return {"nanoseconds": native(thread_count, steps, _WINDOW, whole_tensors)}
 
     return turn

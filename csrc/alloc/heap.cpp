@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 
 namespace memstow {
 namespace {
@@ -125,6 +126,15 @@ ThreadCache* Heap::enter() noexcept {
   return made.release();
 }
 
+// Until they thaw, other threads take the slow path, and so wait for the lock.
+void Heap::freeze_caches() noexcept {
+  frozen_.store(true, std::memory_order_relaxed);
+  fence_.heavy();
+  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) {
+    while (cache->busy.load(std::memory_order_acquire)) std::this_thread::yield();
+  }
+}
+
 void Heap::on_thread_exit(void* value) {
   auto* cache = static_cast<ThreadCache*>(value);
   Heap& heap = cache->heap;
@@ -137,7 +147,6 @@ void Heap::shed(ThreadCache& cache, std::size_t size_class, std::size_t count) n
 }
 
 void Heap::drain(ThreadCache& cache) noexcept {
-  const std::lock_guard lock(cache);
   tally_.append(std::exchange(cache.tally, {}));
   for (std::size_t i = 0; i < kClassCount; ++i) shed(cache, i, cache.count(i));
 }
@@ -156,7 +165,9 @@ std::size_t Heap::release() {
 }
 
 void Heap::release_all() noexcept {
+  freeze_caches();
   for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) drain(*cache);
+  thaw_caches();
   slabs_.drop_empty_slabs();
   pool_.release_idle();
   slabs_.trim();
@@ -170,12 +181,11 @@ AllocatorStats Heap::stats() {
 }
 
 AllocatorStats Heap::gather_stats() {
-  // All caches are held at once, or a block passed between threads could be counted twice.
-  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) cache->lock();
+  freeze_caches();
   for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) {
     tally_.append(std::exchange(cache->tally, {}));
-    cache->unlock();
   }
+  thaw_caches();
   AllocatorStats stats;
   stats.live_bytes = static_cast<std::size_t>(tally_.live_bytes);
   stats.peak_live_bytes = static_cast<std::size_t>(tally_.peak_live_bytes);
@@ -219,13 +229,13 @@ Clock::duration Heap::release_what_is_due() {
 
 void Heap::before_fork() noexcept {
   mutex_.lock();
-  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) cache->lock();
+  freeze_caches();
   pool_.before_fork();
 }
 
 void Heap::after_fork_in_parent() noexcept {
   pool_.after_fork_in_parent();
-  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) cache->unlock();
+  thaw_caches();
   mutex_.unlock();
 }
 
@@ -233,9 +243,9 @@ void Heap::after_fork_in_child() noexcept {
   pool_.after_fork_in_child();
   for (ThreadCache *cache = caches_.front(), *next = nullptr; cache; cache = next) {
     next = cache->next;
-    cache->unlock();
     if (cache != own_cache()) retire(cache);
   }
+  thaw_caches();
   // Its thread did not come along, so it can be neither joined nor destroyed.
   static_cast<void>(ticker_.release());
   mutex_.unlock();

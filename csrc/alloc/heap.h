@@ -7,6 +7,7 @@
 
 #include "alloc/allocator.h"
 #include "alloc/fork_aware.h"
+#include "alloc/lopsided_fence.h"
 #include "alloc/slabs.h"
 #include "alloc/thread_cache.h"
 #include "alloc/ticker.h"
@@ -36,8 +37,8 @@ class Heap final : public Allocator, private ForkAware {
     if (bytes - 1 < kSmallLimit - 1 && alignment <= kMinAlignment) {
       if (ThreadCache* cache = own_cache()) {
         const std::size_t size_class = size_class_of(bytes);
-        const std::lock_guard lock(*cache);
-        if (cache->count(size_class) > 0) {
+        const Busy busy(*cache);
+        if (may_use_cache() && cache->count(size_class) > 0) {
           return hand_out(cache->pop(size_class), bytes, cache->tally);
         }
       }
@@ -46,30 +47,45 @@ class Heap final : public Allocator, private ForkAware {
   }
 
   bool deallocate(void* data) noexcept override {
-    const Slabs::Slab* slab = slabs_.find(data);
-    if (!slab) return deallocate_extent(data);
-    const SmallBlock block = slab->block_at(data);
-    if (ThreadCache* cache = own_cache()) {
-      const std::lock_guard lock(*cache);
-      if (cache->has_room(slab->size_class)) {
+    ThreadCache* cache = own_cache();
+    const Slabs::Unit* unit = slabs_.find(data);
+    if (!unit) return deallocate_extent(data);
+    const SmallBlock block = unit->block_at(data);
+    const std::size_t size_class = unit->size_class;
+    if (cache) {
+      const Busy busy(*cache);
+      if (may_use_cache() && cache->has_room(size_class)) {
         cache->tally.count_free(*block.requested_bytes);
-        cache->push(slab->size_class, block);
+        cache->push(size_class, block);
         return true;
       }
     }
-    deallocate_small_slowly(block, slab->size_class);
+    deallocate_small_slowly(block, size_class);
     return true;
   }
 
   std::size_t release() override;
-  // Exact, but for peak_live_bytes when several threads allocate: it may be off by 1 MiB a thread.
+  // Exact, but for peak_live_bytes when several threads allocate: it may be off by 4 MiB a thread.
   AllocatorStats stats() override;
   void reset_peak() override;
 
  private:
+  // A thread marks its cache busy and then looks at frozen_; a freezer sets frozen_ and then looks
+  // at the marks. With a fence between the two steps, at least one of them sees the other.
+  struct Busy {
+    explicit Busy(ThreadCache& cache) : flag(cache.busy) {
+      flag.store(true, std::memory_order_relaxed);
+    }
+    ~Busy() { flag.store(false, std::memory_order_release); }
+    std::atomic<bool>& flag;
+  };
+  bool may_use_cache() const {
+    fence_.light();
+    return !frozen_.load(std::memory_order_acquire);
+  }
+
   static void* hand_out(SmallBlock block, std::size_t bytes, Tally& tally) {
-    // Skipping a needless store spares threads that share a slab a shared cache line.
-    if (*block.requested_bytes != bytes) *block.requested_bytes = static_cast<std::uint16_t>(bytes);
+    *block.requested_bytes = static_cast<std::uint16_t>(bytes);
     tally.count_allocation(bytes);
     return block.data;
   }
@@ -83,6 +99,8 @@ class Heap final : public Allocator, private ForkAware {
 
   // These need mutex_.
   ThreadCache* enter() noexcept;
+  void freeze_caches() noexcept;
+  void thaw_caches() noexcept { frozen_.store(false, std::memory_order_release); }
   Shortage place(std::size_t bytes, std::size_t alignment, ThreadCache* cache,
                  void*& data) noexcept;
   void shed(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept;
@@ -103,6 +121,8 @@ class Heap final : public Allocator, private ForkAware {
   Zone large_;
   const std::uintptr_t base_;
   pthread_key_t cache_key_{};
+  LopsidedFence fence_;
+  std::atomic<bool> frozen_ = false;
 
   alignas(64) std::mutex mutex_;
   LinkedList<ThreadCache> caches_;

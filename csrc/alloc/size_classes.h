@@ -14,10 +14,22 @@ inline constexpr std::size_t kSmallLimit = 64 * KiB;
 inline constexpr std::size_t kClassCount = 64;
 
 // Classes rise by 64 bytes to 1 KiB, then by eight steps to each doubling: at most 12.5% is waste.
-constexpr std::size_t size_class_of(std::size_t bytes) {
+constexpr std::size_t compute_size_class(std::size_t bytes) {
   const std::size_t last = bytes - 1;
   const std::size_t shift = static_cast<std::size_t>(std::bit_width(last | 512)) - 4;
   return (shift - 6) * 8 + (last >> shift);
+}
+
+inline constexpr auto kClassByUnits = [] {
+  std::array<std::uint8_t, kSmallLimit / kMinAlignment> classes{};
+  for (std::size_t i = 0; i < classes.size(); ++i) {
+    classes[i] = static_cast<std::uint8_t>(compute_size_class((i + 1) * kMinAlignment));
+  }
+  return classes;
+}();
+
+constexpr std::size_t size_class_of(std::size_t bytes) {
+  return kClassByUnits[(bytes - 1) / kMinAlignment];
 }
 
 inline constexpr std::array<std::uint32_t, kClassCount> kClassBytes = [] {

@@ -12,17 +12,10 @@ constexpr std::size_t kMostEmptyBytes = 2 * MiB;
 
 Slabs::Slabs(PagePool& pool, std::size_t address_bytes)
     : base_(pool.base()),
-      zone_(pool, {0, address_bytes}, kUnitBytes),
-      slab_by_unit_(address_bytes / kUnitBytes) {}
-
-Slabs::~Slabs() {
-  slab_by_unit_.for_each_chunk([&](std::size_t first, std::size_t end) {
-    for (std::size_t unit = first; unit < end; ++unit) {
-      const std::unique_ptr<Slab> slab(slab_by_unit_[unit].load());
-      if (slab) point_units_at(*slab, nullptr);
-    }
-  });
-}
+      address_bytes_(address_bytes),
+      units_(address_bytes / kUnitBytes),
+      slabs_(address_bytes / kUnitBytes),
+      zone_(pool, {0, address_bytes}, kUnitBytes) {}
 
 // The least that holds four blocks and wastes at most a sixteenth.
 std::size_t Slabs::slab_bytes(std::size_t size_class) {
@@ -43,23 +36,28 @@ Shortage Slabs::add_slab(std::size_t size_class) noexcept {
   if (shortage != Shortage::kNone) return shortage;
   std::unique_ptr<Slab> slab;
   const auto capacity = static_cast<std::uint16_t>(bytes / kClassBytes[size_class]);
+  const Run units{offset / kUnitBytes, (offset + bytes) / kUnitBytes};
   try {
-    slab_by_unit_.prepare(offset / kUnitBytes, (offset + bytes) / kUnitBytes);
+    units_.prepare(units.first, units.end);
+    slabs_.prepare(units.first, units.first + 1);
     slab = std::make_unique<Slab>();
     slab->slots = std::make_unique<std::uint16_t[]>(2 * std::size_t{capacity});
   } catch (const std::bad_alloc&) {
     zone_.give_back(offset);
     return Shortage::kDevice;
   }
-  slab->address = base_ + offset;
-  slab->size_class = static_cast<std::uint32_t>(size_class);
-  slab->inverse_size = UINT32_MAX / kClassBytes[size_class] + 1;
+  slab->offset = offset;
+  slab->size_class = size_class;
   slab->capacity = slab->free_count = capacity;
   for (std::uint16_t i = 0; i < capacity; ++i) {
     slab->free_slots()[i] = static_cast<std::uint16_t>(capacity - 1 - i);
   }
-  point_units_at(*slab, slab.get());
-  with_room_[size_class].push_back(slab.release());
+  for (std::uint8_t i = 0; i < units.size(); ++i) {
+    units_[units.first + i] = {slab->slots.get(), UINT32_MAX / kClassBytes[size_class] + 1,
+                               static_cast<std::uint8_t>(size_class), i};
+  }
+  with_room_[size_class].push_back(slab.get());
+  slabs_[units.first] = std::move(slab);
   empty_bytes_ += bytes;
   return Shortage::kNone;
 }
@@ -69,14 +67,15 @@ SmallBlock Slabs::take(std::size_t size_class) noexcept {
   if (slab->free_count == slab->capacity) empty_bytes_ -= slab_bytes(size_class);
   const std::size_t slot = slab->free_slots()[--slab->free_count];
   if (slab->free_count == 0) with_room_[size_class].remove(slab);
-  return {reinterpret_cast<void*>(slab->address + slot * kClassBytes[size_class]),
+  return {reinterpret_cast<void*>(base_ + slab->offset + slot * kClassBytes[size_class]),
           &slab->slots[slot]};
 }
 
 void Slabs::give_back(void* data) noexcept {
-  Slab* slab = find(data);
+  const std::size_t unit = (reinterpret_cast<std::uintptr_t>(data) - base_) / kUnitBytes;
+  Slab* slab = slabs_[unit - units_[unit].index].get();
   if (slab->free_count == 0) with_room_[slab->size_class].push_back(slab);
-  slab->free_slots()[slab->free_count++] = slab->slot_of(data);
+  slab->free_slots()[slab->free_count++] = units_[unit].slot_of(data);
   if (slab->free_count < slab->capacity) return;
   empty_bytes_ += slab_bytes(slab->size_class);
   if (empty_bytes_ > kMostEmptyBytes) drop(slab);
@@ -91,19 +90,14 @@ void Slabs::drop_empty_slabs() noexcept {
   }
 }
 
-void Slabs::point_units_at(const Slab& slab, Slab* target) noexcept {
-  const std::size_t first = (slab.address - base_) / kUnitBytes;
-  for (std::size_t i = 0; i < slab_bytes(slab.size_class) / kUnitBytes; ++i) {
-    slab_by_unit_[first + i].store(target, std::memory_order_relaxed);
-  }
-}
-
 void Slabs::drop(Slab* slab) noexcept {
   with_room_[slab->size_class].remove(slab);
   empty_bytes_ -= slab_bytes(slab->size_class);
-  point_units_at(*slab, nullptr);
-  zone_.give_back(slab->address - base_);
-  delete slab;
+  const std::size_t first = slab->offset / kUnitBytes;
+  for (std::size_t i = 0; i < slab_bytes(slab->size_class) / kUnitBytes; ++i)
+    units_[first + i] = {};
+  zone_.give_back(slab->offset);
+  slabs_[first].reset();
 }
 
 }  // namespace memstow

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 
 #include "alloc/size_classes.h"
@@ -13,32 +12,39 @@ class Slabs {
  public:
   // The zone is the first `address_bytes` of the pool.
   Slabs(PagePool& pool, std::size_t address_bytes);
-  ~Slabs();
 
   struct Slab {
     Slab* previous;  // among the slabs of its class that have room
     Slab* next;
-    std::uintptr_t address;
-    std::uint32_t size_class;
-    std::uint32_t inverse_size;  // turns a division into a multiplication
+    std::size_t offset;
+    std::size_t size_class;
     std::uint16_t capacity;
     std::uint16_t free_count;
     std::unique_ptr<std::uint16_t[]> slots;  // requested sizes, then a stack of free slots
 
     std::uint16_t* free_slots() const { return slots.get() + capacity; }
-    std::uint16_t slot_of(const void* data) const {
-      return static_cast<std::uint16_t>(
-          (reinterpret_cast<std::uintptr_t>(data) - address) * inverse_size >> 32);
-    }
-    SmallBlock block_at(void* data) const { return {data, &slots[slot_of(data)]}; }
   };
 
-  // The slab that holds a live block; null for any other allocator's pointer.
-  Slab* find(const void* data) const {
+  // All that freeing needs to know of 16 KiB of a slab, so that it takes a single load.
+  struct Unit {
+    std::uint16_t* requested_bytes;  // of the slab's slots; null where there is no slab
+    std::uint32_t inverse_size;      // turns a division into a multiplication
+    std::uint8_t size_class;
+    std::uint8_t index;  // within the slab
+
+    std::uint16_t slot_of(const void* data) const {
+      const std::size_t offset =
+          index * kUnitBytes + reinterpret_cast<std::uintptr_t>(data) % kUnitBytes;
+      return static_cast<std::uint16_t>(offset * inverse_size >> 32);
+    }
+    SmallBlock block_at(void* data) const { return {data, requested_bytes + slot_of(data)}; }
+  };
+
+  // The unit that holds a live block; null for any other allocator's pointer.
+  const Unit* find(const void* data) const {
     const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) - base_;
-    if (!zone_.covers(offset)) return nullptr;
-    const auto* entry = slab_by_unit_.find(offset / kUnitBytes);
-    return entry ? entry->load(std::memory_order_relaxed) : nullptr;
+    const Unit* unit = offset < address_bytes_ ? units_.find(offset / kUnitBytes) : nullptr;
+    return unit && unit->requested_bytes ? unit : nullptr;
   }
 
   bool has_room(std::size_t size_class) const { return with_room_[size_class].back() != nullptr; }
@@ -54,12 +60,13 @@ class Slabs {
   static constexpr std::size_t kUnitBytes = 16 * KiB;
 
   static std::size_t slab_bytes(std::size_t size_class);
-  void point_units_at(const Slab& slab, Slab* target) noexcept;
   void drop(Slab* slab) noexcept;
 
   const std::uintptr_t base_;
+  const std::size_t address_bytes_;
+  SparseTable<Unit, 1024> units_;
+  SparseTable<std::unique_ptr<Slab>, 1024> slabs_;  // each at its first unit
   Zone zone_;
-  SparseTable<std::atomic<Slab*>, 2048> slab_by_unit_;
   std::array<LinkedList<Slab>, kClassCount> with_room_;
   std::size_t empty_bytes_ = 0;
 };

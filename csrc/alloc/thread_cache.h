@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <thread>
 #include <utility>
 
 #include "alloc/size_classes.h"
@@ -32,16 +31,11 @@ struct Tally {
 
 // One thread's free small blocks.
 //
-// Its own thread holds this lock or the heap's; any other thread holds both, the heap's first.
-// So the lock is almost never contended, and release() can still empty a sleeping thread's cache.
+// Its own thread uses it while `busy` or under the heap's lock. Any other thread must first freeze
+// the heap's caches, which is how release() empties the cache of a thread that is asleep.
 class alignas(64) ThreadCache {
  public:
   explicit ThreadCache(Heap& owner) : heap(owner) {}
-
-  void lock() {
-    while (locked_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
-  }
-  void unlock() { locked_.store(false, std::memory_order_release); }
 
   // How many blocks of a class to fetch from the slabs, or hand back, at once.
   static std::size_t batch_size(std::size_t size_class) {
@@ -75,12 +69,12 @@ class alignas(64) ThreadCache {
   ThreadCache* previous = nullptr;  // in the heap's list
   ThreadCache* next = nullptr;
   Tally tally;
+  std::atomic<bool> busy = false;
 
  private:
   static constexpr std::size_t kMostBlocks = 64;
-  static constexpr std::size_t kMostBytes = 1 * MiB;
+  static constexpr std::size_t kMostBytes = 4 * MiB;
 
-  std::atomic<bool> locked_ = false;
   std::size_t bytes_ = 0;
   std::uint16_t counts_[kClassCount] = {};
   // One spare entry a class keeps the stacks' tops out of each other's processor cache sets.

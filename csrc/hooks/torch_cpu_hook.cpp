@@ -14,10 +14,15 @@ MemstowHookApi core;
 c10::DeleterFnPtr previous_deleter;
 c10::ProfiledCPUMemoryReporter* profiler;
 
+// The reporter makes the same test, but only after a costlier entry.
+bool is_profiling() {
+  return FLAGS_caffe2_report_cpu_memory_usage || c10::memoryProfilingEnabled();
+}
+
 void delete_block(void* data) {
   if (!data) return;
   // First, or another thread could report the same address as new before it is reported as freed.
-  profiler->Delete(data);
+  if (is_profiling()) profiler->Delete(data);
   // oneDNN frees through whichever allocator is current, even what an earlier one made.
   if (!core.deallocate(data)) previous_deleter(data);
 }
@@ -33,7 +38,7 @@ struct HeapAllocator final : c10::Allocator {
     if (bytes > 0) {
       data = core.allocate(bytes);
       if (!data) throw_out_of_memory(bytes);
-      profiler->New(data, bytes);
+      if (is_profiling()) profiler->New(data, bytes);
     }
     return {data, data, &delete_block, c10::Device(c10::DeviceType::CPU)};
   }

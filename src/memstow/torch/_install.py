@@ -6,7 +6,7 @@ import threading
 from memstow import _core
 from memstow._errors import ArgumentError, HookError
 from memstow.runtime._heap import HeapSettings, require_host
-from memstow.torch._kernel_cache import cap_kernel_caches, parse_capacity
+from memstow.torch._kernel_cache import cap_kernel_caches, parse_capacities
 
 RUN_LIMIT_VARIABLE = "MEMSTOW_RUN_LIMIT"
 
@@ -44,13 +44,13 @@ def install(
     if limit is None:
         limit = os.environ.get(RUN_LIMIT_VARIABLE)
     settings = HeapSettings.parse(limit, idle_seconds, huge_pages)
-    capacity = parse_capacity(kernel_cache)
+    capacities = parse_capacities(kernel_cache)
     # Before the lock: under `memstow run`, importing torch calls this function.
     _import_torch()
     with _lock:
         _install_hook()
         settings.apply()
-        cap_kernel_caches(capacity)
+        cap_kernel_caches(capacities)
 
 
 def is_installed() -> bool:

@@ -4,34 +4,35 @@ import os
 
 from memstow._errors import ArgumentError
 
-_AUTO_CAPACITY = 128
 _ONEDNN = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
 _ONEDNN_OLD_NAME = "DNNL_PRIMITIVE_CACHE_CAPACITY"
 _IDEEP = "LRU_CACHE_CAPACITY"
 
+# A fixed-shape model must fit, or each of its steps would rebuild every kernel. Training
+# EfficientNet-B7 takes 392 of oneDNN's entries; ideep keeps about one for each distinct layer.
+_AUTO_CAPACITIES = {_ONEDNN: 768, _IDEEP: 128}
+
 _set_by_memstow: dict[str, str] = {}
 
 
-def parse_capacity(kernel_cache: object) -> int | None:
+def parse_capacities(kernel_cache: object) -> dict[str, int]:
     if kernel_cache is None:
-        return None
+        return {}
     if kernel_cache == "auto":
-        return _AUTO_CAPACITY
+        return _AUTO_CAPACITIES
     if type(kernel_cache) is int and 1 <= kernel_cache < 2**31:
-        return kernel_cache
+        return dict.fromkeys(_AUTO_CAPACITIES, kernel_cache)
     raise ArgumentError(
         f'kernel_cache must be "auto", a number of kernels from 1, or None; got {kernel_cache!r}'
     )
 
 
-def cap_kernel_caches(capacity: int | None) -> None:
+def cap_kernel_caches(capacities: dict[str, int]) -> None:
     """Both libraries read their variable once, at the first convolution. The user's value wins."""
     for name, value in _set_by_memstow.items():
         if os.environ.get(name) == value:
             del os.environ[name]
     _set_by_memstow.clear()
-    if capacity is None:
-        return
-    for name, *aliases in ((_ONEDNN, _ONEDNN_OLD_NAME), (_IDEEP,)):
-        if not any(variable in os.environ for variable in (name, *aliases)):
+    for name, capacity in capacities.items():
+        if name not in os.environ and not (name == _ONEDNN and _ONEDNN_OLD_NAME in os.environ):
             os.environ[name] = _set_by_memstow[name] = str(capacity)
