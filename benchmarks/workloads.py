@@ -132,7 +132,7 @@ def _random_resnet(**layout: Any) -> Any:
     import transformers
 
     config = transformers.ResNetConfig(**{"num_labels": 1000, **layout})
-    return transformers.ResNetForImageClassification(config)  # type: ignore[no-untyped-call]
+    return transformers.ResNetForImageClassification(config)
 
 
 def minilm(*, train: bool) -> Step:
@@ -167,6 +167,16 @@ def varying_images() -> Step:
     return _inference(model, classify)
 
 
+def many_kernels() -> Step:
+    """Trains MobileNetV2 on tiny images: many distinct kernels, and little work to hide a miss."""
+    import transformers
+
+    config = transformers.MobileNetV2Config()
+    model = transformers.MobileNetV2Model(config)
+    images = torch.randn(2, 3, 96, 96)
+    return _training(model, lambda _: model(images).pooler_output.square().mean())
+
+
 MODELS = {
     "LSTM training": Workload(lstm_training, len(LSTM_BUCKETS)),
     "Neural Style": Workload(neural_style),
@@ -179,5 +189,6 @@ MODELS = {
 WORKLOADS = {
     **MODELS,
     "varying images": Workload(varying_images, 10),
+    "many kernels": Workload(many_kernels, 2),
     "demo": Workload(partial(resnet50, train=False, pretrained=False)),
 }

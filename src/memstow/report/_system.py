@@ -32,6 +32,8 @@ def inspect_system() -> System:
     free_bytes, total_bytes = memory_info()
     address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     compiler = _build.find_compiler()
+    version: str | None
+    hook: Path | None
     try:
         torch = _build.find_torch()
         version, hook = torch.version, _build.cached_hook_path(torch)

@@ -86,6 +86,6 @@ def release(device: object = "cpu") -> int:
 
 
 def memory_info(device: object = "cpu") -> tuple[int, int]:
-    """(free, total) bytes, within the limits of this process's cgroup. Page cache counts as free."""
+    """(free, total) bytes, within this process's cgroup limit. Page cache counts as free."""
     require_host(device)
     return _core.memory_info()

@@ -1,0 +1,56 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PIP_INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
+
+CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
+PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
+	$(wildcard src/startup/*.p*)
+
+.PHONY: demo test lint format check-install bench bench-heap clean
+
+demo: $(VENV)/.package
+	$(VENV)/bin/python -m benchmarks.demo
+
+test: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.dev
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+check-install: $(VENV)/.demo
+	bash .ci/check-install $(abspath $(VENV))/bin/python
+
+bench: bench-heap
+
+bench-heap: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.heap $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"memstow needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); false; }
+
+$(VENV)/.demo: requirements-demo.txt constraints.txt | $(VENV)/pyvenv.cfg
+	$(PIP_INSTALL) --requirement requirements-demo.txt
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.demo
+	$(PIP_INSTALL) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.package: $(PACKAGE_INPUTS) $(VENV)/.demo
+	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build/ext \
+		--config-settings cmake.define.MEMSTOW_WERROR=$(if $(CI),ON,OFF) --editable .
+	touch $@

@@ -1,0 +1,137 @@
+"""Turns the records of contests into figures and tables."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from statistics import geometric_mean, mean, median
+
+from benchmarks.heap.contest import Record
+from benchmarks.heap.small_tensors import CASES
+from benchmarks.terminal import MiB, table
+
+WARM_UP_TURNS = 2
+_RESAMPLES = 2000
+
+# One contest's records by contender. A workload has several contests, each with new processes.
+Contest = Mapping[str, Record]
+Results = Mapping[str, Sequence[Contest]]
+
+
+def common_base(contests: Sequence[Contest]) -> int:
+    """glibc's RSS with the model loaded. A contender's own would hide what it had cached."""
+    return contests[0]["glibc"].loaded_rss
+
+
+def peak_mib(contests: Sequence[Contest], name: str) -> float:
+    peaks = [contest[name].turns[-1]["peak"] for contest in contests if name in contest]
+    return float(median(peaks) - common_base(contests)) / MiB
+
+
+def speed_ratios(contests: Sequence[Contest], name: str, reference: str) -> list[float]:
+    """How many times as fast as `reference` it was, in each warm round that both ran."""
+    return [
+        theirs["seconds"] / ours["seconds"]
+        for contest in contests
+        if name in contest and reference in contest
+        for ours, theirs in list(zip(contest[name].turns, contest[reference].turns, strict=True))[
+            WARM_UP_TURNS:
+        ]
+    ]
+
+
+def speed(contests: Sequence[Contest], name: str, reference: str = "glibc") -> float:
+    return median(speed_ratios(contests, name, reference))
+
+
+def warm_faults(contests: Sequence[Contest], name: str) -> float:
+    records = [contest[name] for contest in contests if name in contest]
+    return float(mean(turn["faults"] for r in records for turn in r.turns[WARM_UP_TURNS:]))
+
+
+def _with_interval(samples: Sequence[Sequence[float]]) -> str:
+    """The geometric mean of the samples' medians, with its 90% bootstrap interval."""
+    chance = random.Random(0)
+    estimates = sorted(
+        geometric_mean(median(chance.choices(sample, k=len(sample))) for sample in samples)
+        for _ in range(_RESAMPLES)
+    )
+    low, high = estimates[_RESAMPLES // 20], estimates[-_RESAMPLES // 20]
+    return f"{geometric_mean(map(median, samples)):.2f} ({low:.2f} to {high:.2f})"
+
+
+def model_tables(results: Results) -> str:
+    names = list(next(iter(results.values()))[0])
+    rivals = [name for name in next(iter(results.values()))[-1] if name != "memstow"]
+
+    def rows(figure: Callable[[Sequence[Contest], str], float], style: str) -> list[list[str]]:
+        return [
+            [workload, *(format(figure(contests, name), style) for name in names)]
+            for workload, contests in results.items()
+        ]
+
+    def overall(figure: Callable[[Sequence[Contest], str], float]) -> list[str]:
+        means = (
+            geometric_mean(figure(c, name) / figure(c, "glibc") for c in results.values())
+            for name in names
+        )
+        return ["Geometric mean, glibc = 1", *(f"{value:.2f}" for value in means)]
+
+    def against_rivals(workloads: Sequence[Sequence[Contest]]) -> list[str]:
+        return [
+            _with_interval([speed_ratios(contests, "memstow", rival) for contests in workloads])
+            for rival in rivals
+        ]
+
+    header = ["Workload", *names]
+    duels = [[workload, *against_rivals([contests])] for workload, contests in results.items()]
+    return (
+        table(
+            "Peak RSS above the loaded model, MiB",
+            header,
+            [*rows(peak_mib, ".0f"), overall(peak_mib)],
+        )
+        + table("Speed, glibc = 1", header, [*rows(speed, ".2f"), overall(speed)])
+        + table(
+            "memstow's speed over the fastest peers', with 90% intervals",
+            ["Workload", *rivals],
+            [*duels, ["Geometric mean", *against_rivals(list(results.values()))]],
+        )
+        + table("Page faults in a warm turn", header, rows(warm_faults, ",.0f"))
+    )
+
+
+def small_tensor_table(contest: Contest) -> str:
+    rows = []
+    for index, (level, threads) in enumerate(CASES):
+        times = {
+            name: [turn["nanoseconds"] for turn in record.turns[index :: len(CASES)]]
+            for name, record in contest.items()
+        }
+        ratios = [a / b for a, b in zip(times["memstow"], times["tcmalloc"], strict=True)]
+        medians = (f"{median(sample):,.0f}" for sample in times.values())
+        rows.append([f"`{level}`", threads, *medians, _with_interval([ratios])])
+    header = ["Through", "Threads", *contest, "memstow's time over tcmalloc's"]
+    return table("Nanoseconds to allocate and free a small tensor", header, rows)
+
+
+def varying_images_table(contest: Contest, images_a_turn: int) -> str:
+    base, turn_count = common_base([contest]), len(contest["glibc"].turns)
+    marks = [turn_count * sixth // 6 for sixth in (1, 2, 4, 6)]
+    rows = [
+        [
+            name,
+            *(f"{(record.turns[mark - 1]['rss'] - base) / MiB:.0f}" for mark in marks),
+            f"{peak_mib([contest], name):.0f}",
+            f"{speed([contest], name):.2f}",
+        ]
+        for name, record in contest.items()
+    ]
+    header = ["Allocator", *(f"After {mark * images_a_turn}" for mark in marks), "Peak", "Speed"]
+    return table("RSS above the loaded model on images of random size, MiB", header, rows)
+
+
+def kernel_cache_table(results: Results) -> str:
+    rows = [
+        [workload, _with_interval([speed_ratios(contests, "capped", "uncapped")])]
+        for workload, contests in results.items()
+    ]
+    return table("Speed with capped kernel caches, uncapped = 1", ["Workload", "Speed"], rows)
