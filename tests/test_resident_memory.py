@@ -188,6 +188,21 @@ def test_a_big_empty_tensor_costs_what_is_written(after_dense_work):
     assert memstow.stats().reserved_bytes < 110 * MiB
 
 
+@pytest.mark.parametrize("percent", [25, 40, 80])
+@isolated
+def test_a_partly_written_buffer_causes_no_fault_storm(percent):
+    import torch
+
+    memstow.install()
+    torch.ones(64 * MiB, dtype=torch.uint8)
+    for turn in range(12):
+        if turn == 4:
+            before = faults()
+        torch.empty(128 * MiB, dtype=torch.uint8)[: 128 * MiB * percent // 100].fill_(1)
+    small_pages_written = 8 * (128 * MiB * percent // 100) // (4 * KiB)
+    assert faults() - before < small_pages_written / 20
+
+
 @isolated
 def test_threads_that_come_and_go_leave_nothing():
     import torch

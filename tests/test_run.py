@@ -131,11 +131,17 @@ def test_it_reaches_torchrun_ranks(tmp_path):
 
 
 def test_a_child_without_torch_loads_one_small_module():
-    child = [sys.executable, "-c", "import errno, sys; print(*sys.modules)"]
+    # An editable install finds any of its modules through importlib.util.
+    child = [sys.executable, "-c", "import importlib.util, sys; print(*sys.modules)"]
     plain = set(succeed(*child).stdout.split())
     under = succeed(MEMSTOW, "run", "-c", f"import subprocess; subprocess.run({child!r})")
     assert set(under.stdout.split()) - plain == {"_memstow_startup"}
     assert "did not import torch" in under.stderr
+
+
+def test_a_closed_standard_output():
+    result = succeed("sh", "-c", f"{MEMSTOW} run -c 'print(1)' >&-")
+    assert program_s_own(result.stderr) == []
 
 
 def test_children_never_write_into_the_program_s_own_files(tmp_path):
@@ -157,6 +163,7 @@ subprocess.run([sys.executable, "-c", "import torch"], check=True)
         (["run", "--limit"], "--limit"),
         (["run", "--limt", "1GiB", "x.py"], "--limt"),
         (["run", "python", "x.py"], "leave out"),
+        (["run", "-uS", "x.py"], "-S"),
         (["walk"], "walk"),
     ],
 )

@@ -22,11 +22,13 @@ bool PagePool::back_lazily(Run interior) {
   // With small system pages, swapping recycled pages for fresh ones would be a storm of faults.
   if (!policy_.huge_pages || !range_->offers_huge_pages()) return true;
   std::erase_if(lazy_blocks_, [&](const LazyBlock& block) {
-    const bool full = written_pages(block.pages) == block.pages.size();
-    if (full) forecast_.record(block.site, 1, 1);
-    return full;
+    for (std::size_t i = block.pages.first; i < block.pages.end; ++i) {
+      if (!is_written(i)) return false;
+    }
+    forecast_.record(block.site, 1, 1, false);
+    return true;
   });
-  if (forecast_.writes_everything(site) || lazy_blocks_.size() == kMostLazyBlocks) return true;
+  if (forecast_.writes_everything(site)) return true;
 
   std::size_t in_place = 0;
   for (std::size_t i = interior.first; i < interior.end; ++i) in_place += pages_[i].backed;
@@ -43,9 +45,11 @@ bool PagePool::back_lazily(Run interior) {
   for_each_run(
       interior, [&](std::size_t i) { return pages_[i].backed; }, [&](Run run) { unmap(run); });
   shed_idle(price - in_place);
-  const bool paid_for = price >= expected && 2 * expected >= interior.size();
+  const bool paid_for =
+      price >= expected && 8 * expected >= interior.size() && !forecast_.scatters(site);
   if (!map_fresh(interior, paid_for ? Fresh::kHugeOnProbation : Fresh::kOnProbation)) return false;
   shed_pages_ = std::min(shed_pages_ + price, mark_pages_);
+  if (lazy_blocks_.size() == kMostLazyBlocks) lazy_blocks_.erase(lazy_blocks_.begin());
   lazy_blocks_.push_back({interior, site, expected, expected, grown_pages_, kMostPayments});
   return true;
 }
@@ -65,13 +69,27 @@ void PagePool::make_room_for_late_writes() noexcept {
   }
 }
 
-void PagePool::learn_from_freed(Run interior) noexcept {
-  if (interior.empty()) return;
+// Stops watching a block, and returns its site if it was lazy.
+std::optional<WriteForecast::Site> PagePool::unwatch(Run interior) noexcept {
+  if (interior.empty()) return std::nullopt;
   const auto block = std::ranges::find(lazy_blocks_, interior.first,
                                        [](const LazyBlock& lazy) { return lazy.pages.first; });
-  if (block == lazy_blocks_.end()) return;
-  forecast_.record(block->site, written_pages(interior), interior.size());
+  if (block == lazy_blocks_.end()) return std::nullopt;
+  const WriteForecast::Site site = block->site;
   lazy_blocks_.erase(block);
+  return site;
+}
+
+void PagePool::learn_from_freed(Run interior) noexcept {
+  const auto site = unwatch(interior);
+  if (!site) return;
+  std::size_t written = 0, grazed = 0;
+  for (std::size_t i = interior.first; i < interior.end; ++i) {
+    const bool full = is_written(i);
+    written += full;
+    grazed += !full && range_->resident_bytes(i) > 0;
+  }
+  forecast_.record(*site, written, interior.size(), grazed > written + 2);
 }
 
 std::size_t PagePool::written_pages(Run pages) noexcept {

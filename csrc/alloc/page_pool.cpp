@@ -57,7 +57,7 @@ Shortage PagePool::acquire(Run block) {
   }
   const Run interior = interior_pages(block);
   if (!(interior.empty() || back_lazily(interior)) || !(ready || back(block))) {
-    learn_from_freed(interior);
+    unwatch(interior);
     drop_uses(pages);
     return Shortage::kDevice;
   }
@@ -241,7 +241,7 @@ void PagePool::release_idle(Clock::time_point cutoff) noexcept {
   while (idle_.front() && idle_.front()->idle_since <= cutoff) {
     unmap_idle(idle_run_from(idle_.front(), cutoff));
   }
-  if (idle_pages_ == idle_before) return;
+  if (idle_pages_ == idle_before && cutoff != Clock::time_point::max()) return;
   range_->tidy();
   mark_pages_ = backed_pages_;
   shed_pages_ = 0;

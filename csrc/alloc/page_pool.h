@@ -3,6 +3,7 @@
 #include <bitset>
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "alloc/allocator.h"
@@ -105,6 +106,7 @@ class PagePool {
   // In lazy_blocks.cpp.
   bool back_lazily(Run interior);
   void make_room_for_late_writes() noexcept;
+  std::optional<WriteForecast::Site> unwatch(Run interior) noexcept;
   void learn_from_freed(Run interior) noexcept;
   std::size_t written_pages(Run pages) noexcept;
   bool is_written(std::size_t page) noexcept;

@@ -24,14 +24,18 @@ class WriteForecast {
 
   bool writes_everything(Site site) const { return sites_[site].percent > kHollowPercent; }
 
+  // Whether it touches many pages a little, which huge pages would round up.
+  bool scatters(Site site) const { return sites_[site].scatters; }
+
   // For a site not seen yet, all of them.
   std::size_t expected_pages(Site site, std::size_t pages) const {
     return sites_[site].seen ? (pages * sites_[site].percent + 50) / 100 : pages;
   }
 
-  void record(Site site, std::size_t written_pages, std::size_t pages) {
+  void record(Site site, std::size_t written_pages, std::size_t pages, bool scattered) {
     const auto percent = static_cast<std::uint8_t>(written_pages * 100 / pages);
-    sites_[site] = {true, std::max(sites_[site].percent, percent)};
+    sites_[site] = {true, sites_[site].scatters || scattered,
+                    std::max(sites_[site].percent, percent)};
   }
 
  private:
@@ -40,6 +44,7 @@ class WriteForecast {
 
   struct History {
     bool seen;
+    bool scatters;
     std::uint8_t percent;  // the most that any of its blocks had written
   };
   std::array<History, kSiteCount> sites_{};

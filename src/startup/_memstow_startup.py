@@ -25,12 +25,12 @@ class _TorchWatcher:
     ) -> "ModuleSpec | None":
         if name != "torch" or self._searching:
             return None
-        from importlib.util import find_spec
-
-        # Python holds its import lock while a finder runs, so the flag is safe among threads.
+        # Python holds its global import lock while a finder runs. That makes the flag safe among
+        # threads, and means that importing anything here could deadlock.
         self._searching = True
         try:
-            spec = find_spec(name)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
             self._searching = False
         if spec is None or spec.loader is None or spec.origin is None:

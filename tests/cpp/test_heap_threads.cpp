@@ -1,6 +1,7 @@
 #include <sys/wait.h>
 
 #include <latch>
+#include <thread>
 
 #include "blocks.h"
 

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import re
 import site
 import sys
+from itertools import takewhile
 from typing import NoReturn
 
 from memstow._errors import ArgumentError, HookError
@@ -42,6 +44,9 @@ def execute(options: argparse.Namespace) -> NoReturn:
         raise ArgumentError("nothing to run; try `memstow run train.py` or `memstow run -m module`")
     if program[0] in ("python", "python3") and not os.path.exists(program[0]):
         raise ArgumentError(f"leave out `{program[0]}`: `memstow run` stands in its place")
+    for word in takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuvx]+", word), program):
+        if "S" in word:
+            raise ArgumentError("python's -S skips the start-up file that memstow needs; drop it")
     parse_limit(options.limit)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.

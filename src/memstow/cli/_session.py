@@ -7,9 +7,11 @@ stays as it was, and a killed run leaves nothing behind.
 import atexit
 import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import sys
+import threading
 
 from memstow._errors import Error
 from memstow.report._run_summary import render_run_summary
@@ -31,7 +33,9 @@ def open_session(limit: str | None) -> dict[str, str]:
         environment[RUN_LIMIT_VARIABLE] = limit
     with contextlib.suppress(OSError, AttributeError):
         name = f"memstow-{os.urandom(8).hex()}"
-        environment[_LEDGER_VARIABLE] = f"{os.memfd_create(name, 0)} {name}"
+        # From 3 up, lest it stand in for a standard stream that was closed.
+        descriptor = fcntl.fcntl(os.memfd_create(name), fcntl.F_DUPFD, 3)
+        environment[_LEDGER_VARIABLE] = f"{descriptor} {name}"
     return environment
 
 
@@ -41,7 +45,9 @@ def on_torch_import() -> None:
         install()
     except Error as error:
         # Going on would silently drop the limit and the savings that the user asked for.
-        print(f"memstow: {error}", file=sys.stderr)
+        print(f"memstow: {error}", file=sys.stderr, flush=True)
+        if threading.current_thread() is not threading.main_thread():
+            os._exit(2)  # SystemExit would end this thread alone
         _refused = True
         raise SystemExit(2) from None
     atexit.register(_report_to_first_process)

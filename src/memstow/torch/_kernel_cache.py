@@ -11,8 +11,8 @@ _IDEEP = "LRU_CACHE_CAPACITY"
 # A fixed-shape model must fit, or each of its steps would rebuild every kernel. Training
 # EfficientNet-B7 takes 392 of oneDNN's entries; ideep keeps about one for each distinct layer.
 _AUTO_CAPACITIES = {_ONEDNN: 768, _IDEEP: 128}
-
-_set_by_memstow: dict[str, str] = {}
+# Lists the values that memstow set, so that a child process can tell them from the user's.
+_OWN_VALUES = "MEMSTOW_KERNEL_CAPS"
 
 
 def parse_capacities(kernel_cache: object) -> dict[str, int]:
@@ -29,10 +29,15 @@ def parse_capacities(kernel_cache: object) -> dict[str, int]:
 
 def cap_kernel_caches(capacities: dict[str, int]) -> None:
     """Both libraries read their variable once, at the first convolution. The user's value wins."""
-    for name, value in _set_by_memstow.items():
-        if os.environ.get(name) == value:
+    earlier = os.environ.pop(_OWN_VALUES, "").split()
+    for name in _AUTO_CAPACITIES:
+        if f"{name}={os.environ.get(name)}" in earlier:
             del os.environ[name]
-    _set_by_memstow.clear()
-    for name, capacity in capacities.items():
-        if name not in os.environ and not (name == _ONEDNN and _ONEDNN_OLD_NAME in os.environ):
-            os.environ[name] = _set_by_memstow[name] = str(capacity)
+    chosen = {
+        name: str(capacity)
+        for name, capacity in capacities.items()
+        if name not in os.environ and not (name == _ONEDNN and _ONEDNN_OLD_NAME in os.environ)
+    }
+    if chosen:
+        os.environ.update(chosen)
+        os.environ[_OWN_VALUES] = " ".join(f"{name}={value}" for name, value in chosen.items())
