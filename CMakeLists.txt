@@ -35,10 +35,23 @@ add_library(memstow_core STATIC
   csrc/alloc/page_pool.cpp
   csrc/alloc/slabs.cpp
   csrc/alloc/ticker.cpp
+  csrc/check/collisions.cpp
   csrc/device/host_device.cpp
   csrc/device/host_memory.cpp
   csrc/device/host_range.cpp
-  csrc/hooks/process_heap.cpp)
+  csrc/formats/pickle_screen.cpp
+  csrc/hooks/process_heap.cpp
+  csrc/order/cut.cpp
+  csrc/order/dataflow.cpp
+  csrc/order/greedy.cpp
+  csrc/order/reorder.cpp
+  csrc/order/window.cpp
+  csrc/pack/booster.cpp
+  csrc/pack/exact_search.cpp
+  csrc/pack/pack.cpp
+  csrc/pack/problem.cpp
+  csrc/pack/skyline.cpp
+  csrc/pack/span_tree.cpp)
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads)
@@ -54,7 +67,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
   csrc/bindings/heap.cpp
-  csrc/bindings/module.cpp)
+  csrc/bindings/module.cpp
+  csrc/bindings/planning.cpp)
 target_link_libraries(_core PRIVATE memstow_core)
 memstow_warnings(_core)
 

@@ -8,7 +8,7 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test lint format check-install bench bench-heap clean
+.PHONY: demo test lint format check-install bench bench-heap bench-plan clean
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -29,10 +29,14 @@ format: $(VENV)/.dev
 check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
-bench: bench-heap
+bench: bench-plan bench-heap
 
 bench-heap: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.heap $(ARGS)
+
+# DATA is a folder that holds buffers/, graphs/ and traces/; see docs/benchmarks.md.
+bench-plan: $(VENV)/.package $(VENV)/.peers
+	$(VENV)/bin/python -m benchmarks.planner $(DATA)
 
 clean:
 	rm -rf $(VENV) build dist
@@ -48,6 +52,10 @@ $(VENV)/.demo: requirements-demo.txt constraints.txt | $(VENV)/pyvenv.cfg
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.demo
 	$(PIP_INSTALL) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.dev
+	$(PIP_INSTALL) omnimalloc
 	touch $@
 
 $(VENV)/.package: $(PACKAGE_INPUTS) $(VENV)/.demo

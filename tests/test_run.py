@@ -132,7 +132,11 @@ def test_it_reaches_torchrun_ranks(tmp_path):
 
 def test_a_child_without_torch_loads_one_small_module():
     # An editable install finds any of its modules through these two.
-    child = [sys.executable, "-c", "import importlib.machinery, importlib.util, sys; print(*sys.modules)"]
+    child = [
+        sys.executable,
+        "-c",
+        "import importlib.machinery, importlib.util, sys; print(*sys.modules)",
+    ]
     plain = set(succeed(*child).stdout.split())
     under = succeed(MEMSTOW, "run", "-c", f"import subprocess; subprocess.run({child!r})")
     assert set(under.stdout.split()) - plain == {"_memstow_startup"}

@@ -2,4 +2,7 @@
 
 #include "bindings/bindings.h"
 
-NB_MODULE(_core, module) { memstow::bind_heap(module); }
+NB_MODULE(_core, module) {
+  memstow::bind_heap(module);
+  memstow::bind_planning(module);
+}

@@ -19,3 +19,34 @@ class HookError(Error, RuntimeError):
 
 class HookWarning(UserWarning):
     """The hook is installed, but something needs attention."""
+
+
+class GraphError(Error, ValueError):
+    """A graph contradicts itself: a cycle, an unknown tensor, an impossible size."""
+
+
+class FormatError(Error, ValueError):
+    """A file cannot be understood. The message names the file, the place and the cause."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or its folder does not exist."""
+
+
+class PlanError(Error, ValueError):
+    """A plan would corrupt data. `problems` says how, one line each."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class InputWarning(UserWarning):
+    """Part of what was asked for had no effect."""

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import SupportsIndex
 
 from memstow._errors import ArgumentError
+from memstow._text import quoted
 
 MAX_BYTES = 2**63 - 1
 
@@ -34,10 +35,14 @@ def parse_size(size: SupportsIndex | float | str, name: str = "size") -> int:
     elif isinstance(size, SupportsIndex) and not isinstance(size, bool):
         count = operator.index(size)
     if count is None:
-        raise ArgumentError(f'{name} must be bytes, or text such as "512MiB"; got {size!r}')
+        raise ArgumentError(f'{name} must be bytes, or text such as "512MiB"; got {quoted(size)}')
     if not 0 <= count <= MAX_BYTES:
-        raise ArgumentError(f"{name} must be between 0 and 2**63 - 1 bytes; got {size!r}")
+        raise ArgumentError(f"{name} must be between 0 and 2**63 - 1 bytes; got {quoted(size)}")
     return count
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 def format_size(count: float) -> str:

@@ -1,6 +1,7 @@
 """The `memstow` command."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from memstow._errors import ArgumentError, Error
+from memstow._text import printable
 from memstow._version import __version__
 
 __all__ = ["main"]
@@ -20,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status: 2 for bad input, 1 for a failed check."""
-    from memstow.cli import _build, _info, _run
+    from memstow.cli import _build, _check, _info, _plan, _run
 
     parser = _Parser(
         prog="memstow",
@@ -29,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"memstow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (_run, _info, _build):
+    for command in (_run, _plan, _check, _info, _build):
         name = command.__name__.rpartition("._")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
@@ -37,6 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' names may hold letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         options = parser.parse_args(_run.mark_program(words) if words else ["--help"])
@@ -45,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status: int = options.execute(options)
         sys.stdout.flush()
     except Error as error:
-        print(f"memstow: {error}", file=sys.stderr)
+        print(f"memstow: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,68 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/bindings.h"
+#include "check/collisions.h"
+#include "formats/pickle_screen.h"
+#include "order/reorder.h"
+#include "pack/pack.h"
+
+namespace nb = nanobind;
+
+namespace memstow {
+namespace {
+
+using Numbers = std::vector<std::int64_t>;
+using Indices = std::vector<int>;
+using OpTuple = std::tuple<Indices, Indices, Indices, std::vector<order::InPlace>>;
+
+// For a search that has released the GIL: lets Ctrl-C end it.
+Deadline interruptible(double seconds) {
+  return Deadline(seconds, [] {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
+}
+
+auto pack_buffers(const Numbers& sizes, const Numbers& lowers, const Numbers& uppers,
+                  std::int64_t alignment, double seconds, std::int64_t sufficient_height,
+                  double tolerance) {
+  Deadline deadline = interruptible(seconds);
+  pack::Packing packing =
+      pack::pack({sizes, lowers, uppers}, {alignment, sufficient_height, tolerance}, deadline);
+  return std::tuple(std::move(packing.offsets), packing.height, packing.lower_bound,
+                    packing.optimal);
+}
+
+void make_dataflow(order::Dataflow* self, const std::vector<OpTuple>& ops, const Numbers& sizes,
+                   const Indices& kept) {
+  std::vector<order::Dataflow::Op> converted;
+  for (const auto& [predecessors, reads, writes, in_place] : ops) {
+    converted.push_back({predecessors, reads, writes, in_place});
+  }
+  new (self) order::Dataflow(std::move(converted), sizes, kept);
+}
+
+Indices reorder(const order::Dataflow& graph, double seconds) {
+  Deadline deadline = interruptible(seconds);
+  return order::reorder(graph, deadline);
+}
+
+}  // namespace
+
+void bind_planning(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  module.def("pack", pack_buffers, without_gil);
+  module.def("find_collisions", find_collisions, without_gil);
+  module.def("screen_pickle",
+             [](const nb::bytes& data) { screen_pickle({data.c_str(), data.size()}); });
+  nb::class_<order::Dataflow>(module, "Dataflow")
+      .def("__init__", make_dataflow)
+      .def("reorder", reorder, without_gil)
+      .def("choose_in_place", [](const order::Dataflow& graph, const Indices& ops) {
+        return graph.profile(ops).in_place;
+      });
+}
+
+}  // namespace memstow

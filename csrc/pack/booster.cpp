@@ -1,0 +1,103 @@
+#include "pack/booster.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace memstow::pack {
+namespace {
+
+constexpr int kMostStalePasses = 30;
+
+}  // namespace
+
+Booster::Booster(const Problem& problem)
+    : problem_(problem),
+      skyline_(problem),
+      keys_(problem.items.size()),
+      tie_order_(problem.items.size()),
+      order_(problem.items.size()),
+      offsets_(problem.items.size()),
+      stale_passes_(kMostStalePasses) {
+  std::iota(tie_order_.begin(), tie_order_.end(), 0);
+  std::ranges::stable_sort(tie_order_, std::greater{}, [&](int i) {
+    return std::pair(problem.items[i].lifetime, problem.items[i].size);
+  });
+}
+
+const std::vector<Height>* Booster::next_pass(Deadline& deadline) {
+  if (passes_ < kRankings) {
+    use_ranking(passes_);
+  } else if (stale_passes_ >= kMostStalePasses) {
+    std::ranges::sort(results_);
+    use_ranking(results_[cycle_++ % kRankings].second);
+    cycle_best_ = UINT64_MAX;
+  } else {
+    boost();
+  }
+  sort_by_key();
+  if (!skyline_.place(order_, deadline, passes_ > 0, offsets_)) return nullptr;
+
+  const Height height = problem_.height_of(offsets_);
+  if (passes_ < kRankings) {
+    results_[passes_] = {height, passes_};
+    ++passes_;
+  } else {
+    stale_passes_ = height < cycle_best_ ? 0 : stale_passes_ + 1;
+    cycle_best_ = std::min(cycle_best_, height);
+  }
+  return &offsets_;
+}
+
+void Booster::use_ranking(int ranking) {
+  if (ranking < 2) return use_pressure_length(ranking == 0 ? 24 : 6);
+  for (std::size_t i = 0; i < keys_.size(); ++i) {
+    const double lifetime = problem_.items[i].lifetime;
+    const auto size = static_cast<double>(problem_.items[i].size);
+    const std::array keys{lifetime * size, static_cast<double>(problem_.highest_loads[i]),
+                          lifetime * std::sqrt(size), size};
+    keys_[i] = keys[ranking - 2];
+  }
+}
+
+// An item's length, with each section weighted by how near its load is to the highest.
+void Booster::use_pressure_length(int power) {
+  std::vector<double> before(problem_.loads.size() + 1);
+  for (std::size_t s = 0; s < problem_.loads.size(); ++s) {
+    const double pressure =
+        static_cast<double>(problem_.loads[s]) / static_cast<double>(problem_.lower_bound);
+    before[s + 1] = before[s] + std::pow(pressure, power) + 1e-6;
+  }
+  for (std::size_t i = 0; i < keys_.size(); ++i) {
+    keys_[i] = before[problem_.items[i].end] - before[problem_.items[i].first];
+  }
+}
+
+void Booster::boost() {
+  std::vector<int> offenders(problem_.loads.size() + 1), marked_before(offenders.size());
+  for (std::size_t i = 0; i < keys_.size(); ++i) {
+    const Item& item = problem_.items[i];
+    if (offsets_[i] + item.size <= problem_.lower_bound) continue;
+    ++offenders[item.first];
+    --offenders[item.end];
+  }
+  std::partial_sum(offenders.begin(), offenders.end(), offenders.begin());
+  for (std::size_t s = 0; s < problem_.loads.size(); ++s) {
+    marked_before[s + 1] = marked_before[s] + (offenders[s] > 0);
+  }
+  for (std::size_t i = 0; i < keys_.size(); ++i) {
+    const Item& item = problem_.items[i];
+    if (marked_before[item.end] > marked_before[item.first])
+      keys_[i] *= 1 + 0.5 * random_.uniform();
+  }
+}
+
+void Booster::sort_by_key() {
+  std::vector<std::pair<double, int>> keyed;
+  keyed.reserve(keys_.size());
+  for (const int item : tie_order_) keyed.emplace_back(keys_[item], item);
+  std::ranges::stable_sort(keyed, std::greater{}, &std::pair<double, int>::first);
+  std::ranges::transform(keyed, order_.begin(), &std::pair<double, int>::second);
+}
+
+}  // namespace memstow::pack

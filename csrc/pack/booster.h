@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+
+#include "pack/skyline.h"
+
+namespace memstow::pack {
+
+// Chooses the order for each skyline pass. It tries six rankings in turn. Then it cycles through
+// them, best first, each time promoting the items around wherever the last pass stood too high.
+class Booster {
+ public:
+  static constexpr int kRankings = 6;
+
+  explicit Booster(const Problem& problem);
+
+  // The offsets of one more pass, or null if the deadline cut it short. The first is never cut.
+  const std::vector<Height>* next_pass(Deadline& deadline);
+
+ private:
+  void use_ranking(int ranking);
+  void use_pressure_length(int power);
+  void boost();
+  void sort_by_key();
+
+  const Problem& problem_;
+  Skyline skyline_;
+  Random random_;
+  std::vector<double> keys_;
+  std::vector<int> tie_order_, order_;
+  std::vector<Height> offsets_;
+  std::array<std::pair<Height, int>, kRankings> results_{};  // (height, ranking)
+  int passes_ = 0;
+  int cycle_ = 0;
+  int stale_passes_;
+  Height cycle_best_ = 0;
+};
+
+}  // namespace memstow::pack

@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+import argparse
+
+from memstow._errors import ArgumentError
+from memstow._text import quoted
+
+
+def add_source_options(parser: argparse.ArgumentParser, dim_help: str) -> None:
+    parser.add_argument("--dim", action="append", default=[], metavar="NAME=N", help=dim_help)
+    parser.add_argument(
+        "--device",
+        help="which device of a recording to read, such as cuda:1 (default: the busiest)",
+    )
+
+
+def parse_dims(settings: list[str]) -> dict[str, list[int]]:
+    """Each name's values, from any number of NAME=N or NAME=N,M."""
+    dims: dict[str, list[int]] = {}
+    for setting in settings:
+        name, _, values = setting.rpartition("=")
+        words = [word.strip() for word in values.split(",")]
+        if not name or not all(word.isdecimal() and len(word) < 30 for word in words):
+            raise ArgumentError(f"--dim takes NAME=N, such as batch_size=32; got {quoted(setting)}")
+        dims[name] = list(dict.fromkeys([*dims.get(name, []), *map(int, words)]))
+    return dims

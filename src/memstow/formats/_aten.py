@@ -1,0 +1,105 @@
+"""What ATen's ops do to memory, known without PyTorch. The tests hold this against its schemas."""
+
+import math
+from typing import NamedTuple
+
+from memstow._text import words
+
+# The results are always views of the first input.
+VIEWS = words("""
+    _conj _fw_primal _indices _make_dual _neg_view _reshape_alias _unpack_dual _unsafe_view _values
+    adjoint alias as_strided atleast_1d atleast_2d atleast_3d broadcast_to chunk conj data detach
+    diagonal dsplit expand expand_as hsplit imag lift lift_fresh linalg_diagonal mH mT matrix_H
+    moveaxis movedim narrow numpy_T permute positive real select slice slice_inverse split
+    split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold
+    unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view view_as view_as_complex
+    view_as_real vsplit
+""")
+# Each result is a view of the input in the same position.
+PAIRED_VIEWS = words("atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid")
+# A view where the strides allow one, and otherwise a contiguous copy.
+RESHAPES = words("flatten ravel reshape reshape_as")
+# The input itself if it already has the type and layout asked for.
+CONVERSIONS = words("""
+    _autocast_to_full_precision _autocast_to_reduced_precision contiguous pin_memory resolve_conj
+    resolve_neg to type_as
+""")
+# The input itself unless training.
+DROPOUTS = words("alpha_dropout dropout feature_alpha_dropout feature_dropout")
+# These look at shapes and types, and not at data.
+METADATA_READERS = words("_assert_tensor_metadata sym_numel sym_size sym_storage_offset sym_stride")
+# While training these update running statistics, though their names do not say so.
+NORMS = words("""
+    _batch_norm_impl_index _batch_norm_with_update _native_batch_norm_legit batch_norm
+    cudnn_batch_norm instance_norm miopen_batch_norm native_batch_norm
+""")
+# Each element of the result needs only the same element of any input that is laid out like it.
+POINTWISE = words("""
+    abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or ceil clamp clamp_max clamp_min cos
+    div elu erf exp floor gelu hardsigmoid hardswish hardtanh leaky_relu lerp log logical_and
+    logical_not logical_or masked_fill maximum minimum mish mul neg pow reciprocal relu relu6 round
+    rsqrt rsub sigmoid silu sin softplus sqrt square sub tanh where
+""")
+# In place only on contiguous tensors, and only over the first input.
+NORMALISING = words("""
+    _log_softmax _native_batch_norm_legit_no_training _softmax batch_norm log_softmax softmax
+""")
+_RANDOM_WORDS = words("""
+    bernoulli binomial cauchy dirichlet dropout exponential gamma geometric gumbel multinomial
+    normal poisson rand randint randn random randperm rrelu uniform
+""")
+
+# Bytes an element, by the archive's code for a type.
+ELEMENT_BYTES = {
+    **dict.fromkeys((1, 2, 12, 29, 30, 31, 32, 33), 1),
+    **dict.fromkeys((3, 6, 13, 28), 2),
+    **dict.fromkeys((4, 7, 9, 34), 4),
+    **dict.fromkeys((5, 8, 10, 35), 8),
+    11: 16,
+}
+
+
+def is_random(name: str) -> bool:
+    return not _RANDOM_WORDS.isdisjoint(name.split("_"))
+
+
+def changes_first_input(name: str) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED_ASSIGNMENTS
+
+
+_AUGMENTED_ASSIGNMENTS = words("__iand__ __ilshift__ __ior__ __irshift__ __ixor__")
+
+
+class TensorLayout(NamedTuple):
+    dtype: int
+    device: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """0 along an axis of length 1, where the stride means nothing."""
+    offset: int
+
+    def extent_bytes(self) -> int:
+        """From the start of its storage to the end of its last element."""
+        if 0 in self.sizes:
+            return 0
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True)
+        )
+        return (self.offset + last + 1) * ELEMENT_BYTES[self.dtype]
+
+    def is_dense(self) -> bool:
+        """It covers the start of its storage, each element once."""
+        return self.offset == 0 and self._is_packed(
+            sorted(zip(self.strides, self.sizes, strict=True))
+        )
+
+    def is_contiguous(self) -> bool:
+        return self._is_packed(list(zip(self.strides, self.sizes, strict=True))[::-1])
+
+    @staticmethod
+    def _is_packed(axes: list[tuple[int, int]]) -> bool:
+        long_axes = [(stride, size) for stride, size in axes if size != 1]
+        return all(
+            stride == math.prod(size for _, size in long_axes[:inner])
+            for inner, (stride, _) in enumerate(long_axes)
+        )

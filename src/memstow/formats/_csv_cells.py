@@ -1,0 +1,48 @@
+"""Numbers and names as spreadsheets write them, and names that spreadsheets leave alone."""
+
+import re
+from decimal import Decimal
+
+from memstow._sizes import parse_size
+from memstow._text import quoted
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.' _’])\d{3}(?:(?P=mark)\d{3})*")  # noqa: RUF001
+_SCIENTIFIC = re.compile(r"\d+(?:[.,]\d+)?e\+?\d{1,3}", re.IGNORECASE)
+
+
+def protect(name: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    return f"'{name}" if _FORMULA.match(name) else name
+
+
+def unprotect(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def parse_whole_number(cell: str, column: str, delimiter: str) -> int:
+    """Raises ValueError, with the cause, for anything that is not surely one whole number."""
+    text = " ".join(cell.split()).lstrip("'").replace("\N{MINUS SIGN}", "-")
+    if not text:
+        raise ValueError(f"{column} is empty")
+    if len(text) > 60:
+        raise ValueError(f"{column} {quoted(cell)} overflows 64 bits, or is not a number")
+    sign = -1 if text[0] == "-" else 1
+    digits = text[1:] if text[0] in "+-" else text
+    # Three zeros after a lone mark could be decimals or thousands.
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", digits) and not ("," in digits and delimiter == ","):
+        raise ValueError(f"{column} {quoted(cell)} is ambiguous; write it with digits alone")
+    if not _GROUPED.fullmatch(digits):
+        digits = re.sub(r"[.,]0*$", "", digits)
+    if digits.isdecimal():
+        return sign * int(digits)
+    if _GROUPED.fullmatch(digits):
+        return sign * int(re.sub(r"\D", "", digits))
+    if _SCIENTIFIC.fullmatch(digits):
+        number = Decimal(digits.replace(",", "."))
+        if int(number.as_tuple().exponent) <= 0 and number == int(number):
+            return sign * int(number)
+        raise ValueError(f"{column} {quoted(cell)} may have been rounded; write all its digits")
+    if column == "size" and sign > 0 and re.fullmatch(r"[\d.]+ ?[A-Za-z]+", digits):
+        return parse_size(digits)
+    raise ValueError(f"{column} {quoted(cell)} is not a whole number")

@@ -1,0 +1,168 @@
+"""The archive that torch.export.save writes. Only its JSON is read, so PyTorch is not needed."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from memstow._errors import Error, FormatError
+from memstow._text import listed, quoted
+from memstow.formats._aten import ELEMENT_BYTES, TensorLayout
+from memstow.formats._export_graph import GraphBuilder, Node
+from memstow.formats._expressions import Dimensions
+from memstow.formats._files import decode, parse_json, read_limited
+from memstow.planning._graph import Graph
+
+Json = dict[str, Any]
+
+_PROGRAM = re.compile(r"(?:[^/]*/)?(?:models/[^/]+|serialized_exported_program)\.json")
+# These only switch a mode around their body, which therefore runs exactly once.
+_WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+_STRIDED = 7
+
+
+def read_export_archive(file: IO[bytes], name: str, dims: Mapping[str, int]) -> Graph:
+    program = _read_program(file)
+    try:
+        return _Reader(program, Dimensions(dims)).read(name)
+    except Error:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise FormatError(f"the exported program is damaged, or too new ({cause})") from None
+
+
+def _read_program(file: IO[bytes]) -> Any:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            programs = [name for name in archive.namelist() if _PROGRAM.fullmatch(name)]
+            if not programs:
+                raise FormatError(
+                    "the zip file holds no program from torch.export.save "
+                    "(save a spreadsheet as CSV; a checkpoint has no graph)"
+                )
+            if len(programs) > 1:
+                raise FormatError(f"it holds several programs, {listed(programs)}; save one alone")
+            with archive.open(programs[0]) as member:
+                return parse_json(decode(read_limited(member)))
+    except Error:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        OSError,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        OverflowError,
+    ) as error:
+        raise FormatError(f"the zip file is cut off or damaged ({error})") from None
+
+
+def _tensor_names(argument: Any) -> Iterator[str]:
+    """Of an argument or a list of them, at any depth."""
+    if isinstance(argument, list):
+        for entry in argument:
+            yield from _tensor_names(entry)
+    elif "name" in argument:
+        yield argument["name"]
+    else:
+        for kind, value in argument.items():
+            if kind == "as_string_to_argument":
+                yield from _tensor_names(list(value.values()))
+            elif "tensor" in kind:
+                yield from _tensor_names(value)
+
+
+class _Reader:
+    def __init__(self, program: Json, dimensions: Dimensions) -> None:
+        self._program, self._dimensions = program, dimensions
+        self._layouts: dict[str, TensorLayout] = {}
+
+    def read(self, name: str) -> Graph:
+        graph = self._program["graph_module"]["graph"]
+        inputs = list(_tensor_names(graph["inputs"]))
+        names = {tensor: tensor for tensor in inputs}
+        for tensor in inputs:
+            self._add_layout(tensor, graph["tensor_values"][tensor])
+        nodes = list(self._nodes(graph, names, ""))
+        self._dimensions.require_all()
+        self._check_ranges()
+        builder = GraphBuilder(self._layouts, inputs)
+        for node in nodes:
+            builder.add(node)
+        outputs = [names[tensor] for tensor in _tensor_names(graph["outputs"])]
+        return builder.finish(outputs, name, self._dimensions.used)
+
+    def _nodes(self, graph: Json, names: dict[str, str], prefix: str) -> Iterator[Node]:
+        """`names` maps this graph's tensors to their names in the whole."""
+        for position, node in enumerate(graph["nodes"]):
+            target = node["target"].removeprefix("torch.ops.")
+            arguments = {
+                f"{i}" if not e["name"] else e["name"]: e["arg"]
+                for i, e in enumerate(node["inputs"])
+            }
+            tensors = {
+                key: [names[tensor] for tensor in found]
+                for key, argument in arguments.items()
+                if (found := list(_tensor_names(argument)))
+            }
+            outputs = list(_tensor_names(node["outputs"]))
+            name = prefix + (node.get("name") or next(iter(outputs), f"node_{position}"))
+            bodies = [a["as_graph"]["graph"] for a in arguments.values() if "as_graph" in a]
+            if target in _WRAPPERS:
+                [body] = bodies
+                passed = [tensor for found in tensors.values() for tensor in found]
+                inner = dict(zip(_tensor_names(body["inputs"]), passed, strict=True))
+                yield from self._nodes(body, inner, f"{name}.")
+                results = [inner[tensor] for tensor in _tensor_names(body["outputs"])]
+                names.update(zip(outputs, results, strict=True))
+                continue
+            if bodies or target.startswith("higher_order."):
+                raise FormatError(f"{target} node {quoted(name)}: control flow cannot be planned")
+            for tensor in outputs:
+                names[tensor] = prefix + tensor
+                self._add_layout(names[tensor], graph["tensor_values"][tensor])
+            scalars = {key: next(iter(a.values()), None) for key, a in arguments.items()}
+            yield Node(name, target, tensors, scalars, [names[tensor] for tensor in outputs])
+
+    def _add_layout(self, name: str, meta: Json) -> None:
+        if meta["layout"] != _STRIDED or meta["dtype"] not in ELEMENT_BYTES:
+            raise FormatError(f"tensor {quoted(name)} is sparse, or of an unknown type")
+        if len(meta["sizes"]) > 64:
+            raise FormatError(f"tensor {quoted(name)} has over 64 dimensions")
+        sizes = [
+            self._number(size, f"axis {axis} of {quoted(name)}")
+            for axis, size in enumerate(meta["sizes"])
+        ]
+        strides = [
+            0 if size == 1 else self._number(stride, quoted(name))
+            for size, stride in zip(sizes, meta["strides"], strict=True)
+        ]
+        offset = self._number(meta["storage_offset"], quoted(name))
+        self._layouts[name] = TensorLayout(
+            meta["dtype"], str(meta["device"]), tuple(sizes), tuple(strides), offset
+        )
+
+    def _number(self, value: Json, place: str) -> int:
+        if "as_int" in value:
+            number = value["as_int"]
+        else:
+            number = self._dimensions.evaluate(value["as_expr"]["expr_str"], place)
+            if number is None:
+                return 2  # goes on, so that the error can list every dimension
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise FormatError(f"{place} cannot be {quoted(number)}")
+        return number
+
+    def _check_ranges(self) -> None:
+        for name, value in self._dimensions.used.items():
+            bounds = self._program.get("range_constraints", {}).get(name, {})
+            least, most = bounds.get("min_val"), bounds.get("max_val")
+            # PyTorch writes 2 for a dimension that it lets be 0 or 1 as well.
+            if (least is not None and least > 2 and value < least) or (most and value > most):
+                raise FormatError(
+                    f"{name}={value} is outside the range that it was exported for, "
+                    f"{least} to {most or 'any size'}"
+                )

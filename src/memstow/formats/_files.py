@@ -1,0 +1,162 @@
+"""Reading files as people save them, and writing them whole or not at all."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from memstow._errors import FileError, FormatError, GraphError, MissingFileError
+from memstow._sizes import format_size, parse_size
+from memstow._text import printable
+
+FilePath = str | os.PathLike[str]
+
+_LIMIT_VARIABLE = "MEMSTOW_MAX_FILE_SIZE"
+_DEFAULT_LIMIT = "2GiB"
+_CHUNK_BYTES = 2**22
+_TRUSTED_BYTES = 2**27
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+@contextlib.contextmanager
+def blaming(path: FilePath) -> Iterator[None]:
+    """Makes any error inside one line that starts with the file's name."""
+    name = os.fspath(path)
+    try:
+        yield
+    except (FormatError, GraphError) as error:
+        raise FormatError(printable(f"{name}: {error}")) from None
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        raise kind(printable(f"{name}: {error.strerror or error}")) from None
+
+
+def open_seekable(path: FilePath) -> IO[bytes]:
+    """Opens a file or a pipe, and undoes gzip."""
+    file: IO[bytes] = open(path, "rb")  # noqa: SIM115
+    if not file.seekable():
+        with file:
+            file = io.BytesIO(_read_chunks(file, keep_bytes=size_limit())[0])
+    is_gzip = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    if not is_gzip:
+        return file
+    try:
+        with file, gzip.GzipFile(fileobj=file) as stream:
+            return io.BytesIO(read_limited(stream))
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise FormatError(f"the gzip data is cut off or damaged ({error})") from None
+
+
+def size_limit() -> int:
+    return parse_size(os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT, _LIMIT_VARIABLE)
+
+
+def read_limited(stream: IO[bytes] | gzip.GzipFile) -> bytes:
+    """A large stream is measured before it is kept, so that a small bomb cannot fill memory."""
+    data, size = _read_chunks(stream, keep_bytes=_TRUSTED_BYTES)
+    if size == len(data):
+        return data
+    stream.seek(0)
+    return stream.read(size)
+
+
+def _read_chunks(stream: IO[bytes] | gzip.GzipFile, keep_bytes: int) -> tuple[bytes, int]:
+    limit, size, chunks = size_limit(), 0, []
+    while chunk := stream.read(_CHUNK_BYTES):
+        size += len(chunk)
+        if size > limit:
+            raise FormatError(
+                f"it is over the limit of {format_size(limit)}; {_LIMIT_VARIABLE} raises it"
+            )
+        if size <= keep_bytes:
+            chunks.append(chunk)
+    return b"".join(chunks), size
+
+
+def find_encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows in its zero bytes.
+    even, odd = data[0:64:2], data[1:64:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2 and 0 not in letters:
+            return encoding
+    return "utf-8"
+
+
+def decode(data: bytes) -> str:
+    encoding = find_encoding(data)
+    try:
+        return data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        if encoding == "utf-8":
+            # What Windows programs write in Western Europe and the Americas.
+            with contextlib.suppress(UnicodeDecodeError):
+                return data.decode("cp1252")
+        raise FormatError(f"byte {error.start}: the text is cut off or is not {encoding}") from None
+
+
+def is_json(text: str) -> bool:
+    """A table's title may start with a bracket too, but no object follows it."""
+    start = "".join(text[:4096].split())
+    return start.startswith(("{", "[{", "[[", "[]")) or start == "["
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        cut_off = error.pos >= len(text.rstrip()) - 5 or error.msg.startswith("Unterminated")
+        verdict = "is cut off or ends wrongly" if cut_off else "is not valid"
+        raise FormatError(
+            f"line {error.lineno}, column {error.colno}: the JSON {verdict} ({error.msg})"
+        ) from None
+    except RecursionError:
+        raise FormatError("the JSON is nested too deeply") from None
+    except ValueError:
+        raise FormatError("a number in the JSON has thousands of digits") from None
+
+
+def require_version(document: dict[str, Any], newest: int) -> None:
+    version = document.get("version")
+    if version in (newest, str(newest)) and not isinstance(version, bool):
+        return
+    if type(version) is int and newest < version < 10**9:
+        raise FormatError(f"it has format version {version}, which needs a newer memstow")
+    raise FormatError(f'it needs "version": {newest}')
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath) -> Iterator[IO[str]]:
+    """Text written here takes the file's place only once it is complete."""
+    with blaming(path):
+        if os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as device:
+                yield device
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".memstow-{os.urandom(6).hex()}.tmp")
+        try:
+            with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                if target.exists():
+                    draft.chmod(target.stat().st_mode)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Lifetimes in, offsets out. Knows no file format and no framework."""

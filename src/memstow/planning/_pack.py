@@ -1,0 +1,75 @@
+"""Offsets for buffers with known lifetimes."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Real
+
+from memstow import _core
+from memstow._errors import ArgumentError, PlanError
+from memstow._sizes import parse_size
+from memstow.planning._trace import Buffer, Columns, to_columns
+
+# What follows the search takes about this long, and comes off its time.
+_CHECK_SECONDS_A_BUFFER = 1e-6
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Each size counts as rounded up to the alignment, in the height and in the bound."""
+
+    offsets: list[int] = field(repr=False)
+    """In the order of the input."""
+    height: int
+    lower_bound: int
+    """The most bytes that are live at once."""
+    optimal: bool
+    """Proved to be the least height, which can lie above the bound."""
+
+
+def pack(
+    buffers: Iterable[Buffer], alignment: int | str = 1, timeout: float | None = 10
+) -> Packing:
+    """Place buffers in one arena, so that no two hold the same byte at the same time.
+
+    It stops at the lower bound, at a proof that nothing is lower, or after `timeout` seconds; a
+    first answer is always finished. A call that ends before its timeout repeats exactly. Other
+    threads run meanwhile, and Ctrl-C ends it.
+    """
+    deadline = deadline_after(timeout)
+    columns = to_columns(buffers)
+    packing = pack_columns(columns, parse_alignment(alignment), deadline)
+    if collisions := _core.find_collisions(*columns, packing.offsets, 1):
+        raise PlanError(f"a fault in memstow: buffers {collisions[0]} overlap")
+    return packing
+
+
+def pack_columns(
+    columns: Columns,
+    alignment: int,
+    deadline: float,
+    sufficient_height: int = 0,
+    tolerance: float = 0,
+) -> Packing:
+    """The caller checks the result."""
+    seconds = deadline - time.monotonic() - _CHECK_SECONDS_A_BUFFER * len(columns.sizes)
+    try:
+        return Packing(*_core.pack(*columns, alignment, seconds, sufficient_height, tolerance))
+    except ValueError as error:
+        raise ArgumentError(str(error)) from None
+
+
+def parse_alignment(alignment: int | str) -> int:
+    count = parse_size(alignment, "alignment")
+    if count < 1:
+        raise ArgumentError("alignment must be at least 1")
+    return count
+
+
+def deadline_after(timeout: object) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise ArgumentError(f"timeout must be a number of seconds from 0, or None; got {timeout!r}")
+    return time.monotonic() + float(timeout)

@@ -1,0 +1,151 @@
+"""The results of planning, and how they read as text."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from memstow._sizes import format_size, round_up
+from memstow._text import printable
+from memstow.planning._graph import Graph
+from memstow.planning._liveness import Lifetimes
+from memstow.planning._trace import Trace, peak_of, to_columns
+
+_LARGEST_SHOWN = 8
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Plan:
+    """Where each tensor goes in one arena. Printing it says where the memory goes."""
+
+    source: Graph | Trace
+    strategy: str
+    alignment: int
+    arena_bytes: int
+    lower_bound: int
+    """The most bytes live at once in this order, each size rounded up to the alignment."""
+    optimal: bool
+    """Proved that no arena is smaller for this order and these in-place choices."""
+    order: list[str]
+    """Op names. Empty for a trace."""
+    offsets: dict[str, int]
+    """Bytes from the arena's start, for every planned tensor."""
+    slots: dict[str, int]
+    """With the strategy "slots", each tensor's slot. The offsets lay the slots end to end."""
+    slot_bytes: list[int]
+    _lifetimes: Lifetimes
+    _placed: Lifetimes
+    """The buffers that got the offsets: `_lifetimes`, unless MXNet's grouping gave fewer bytes."""
+
+    @property
+    def peak_live_bytes(self) -> int:
+        """The most bytes live at once, without padding."""
+        return self._peak[0]
+
+    @property
+    def peak_op(self) -> str | None:
+        """The first op during which that many are live. None for a trace."""
+        return self.order[self._peak[1]] if self.order else None
+
+    @cached_property
+    def unshared_bytes(self) -> int:
+        """The arena that it would take if only aliases shared bytes."""
+        if isinstance(self.source, Trace):
+            sizes = [buffer.size for buffer in self.source.buffers]
+        else:
+            aliases = {result for op in self.source.ops for _, result in op.alias}
+            sizes = [self.source.tensors[name] for name in self.offsets if name not in aliases]
+        return sum(round_up(size, self.alignment) for size in sizes)
+
+    @cached_property
+    def _peak(self) -> tuple[int, int]:
+        return peak_of(to_columns(self._lifetimes.buffers))
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.source.name!r}: {format_size(self.arena_bytes)}>"
+
+    def __str__(self) -> str:
+        if isinstance(self.source, Trace):
+            contents, notes = f"{len(self.offsets):,} buffers", self.source.notes
+            when = f"time {self._peak[1]}"
+        else:
+            contents, notes = f"{len(self.order):,} ops, {len(self.offsets):,} planned tensors", ()
+            op = self._lifetimes.order[self._peak[1]] if self.order else None
+            when = f"op {op.name} ({op.op}), step {self._peak[1] + 1:,}" if op else "the start"
+        if self.strategy == "slots":
+            contents += f", {len(self.slot_bytes):,} slots"
+        lines = [
+            f"{describe_source(self.source)}: {contents}, aligned to {self.alignment}",
+            _total("Arena", self.arena_bytes, _verdict(self)),
+            _total("Lower bound", self.lower_bound),
+            _total("Without sharing", self.unshared_bytes),
+            f"Peak at {when}: {format_size(self.peak_live_bytes)} live. The largest there:",
+            *self._largest_at_peak(),
+            *(f"Note: {note}" for note in notes),
+        ]
+        return "\n".join(map(printable, lines))
+
+    def _largest_at_peak(self) -> list[str]:
+        buffers, moment = self._lifetimes.buffers, self._peak[1]
+        live = [i for i, buffer in enumerate(buffers) if buffer.lower <= moment < buffer.upper]
+        written = {name: op for op in self._lifetimes.order[: moment + 1] for name in op.outputs}
+        lines = []
+        for index in heapq.nlargest(_LARGEST_SHOWN, live, key=lambda i: buffers[i].size):
+            if isinstance(self.source, Trace):
+                name = buffers[index].name
+                origin = self.source.origins[index] if self.source.origins else ""
+            else:
+                # Of the tensors that take turns in this buffer, the one that has it now.
+                name = [name for name in self._lifetimes.tensors[index] if name in written][-1]
+                origin = written[name].op
+            size = format_size(buffers[index].size)
+            lines.append(f"{size:>12}  {name}" + (f"  ({origin})" if origin else ""))
+        if len(live) > _LARGEST_SHOWN:
+            lines.append(f"{'':12}  and {len(live) - _LARGEST_SHOWN:,} more")
+        return lines
+
+
+@dataclass(frozen=True, repr=False)
+class BucketPlan:
+    """One arena for several graphs, of which one runs at a time."""
+
+    arena_bytes: int
+    lower_bound: int
+    plans: Mapping[Any, Plan]
+    """Each plan's offsets count from the start of the shared arena."""
+    slot_bytes: Sequence[int] = ()
+    """With the strategy "slots", the slots that all plans share."""
+
+    def __repr__(self) -> str:
+        return f"<BucketPlan for {len(self.plans)} buckets: {format_size(self.arena_bytes)}>"
+
+    def __str__(self) -> str:
+        largest = max(self.plans.values(), key=lambda plan: plan.lower_bound)
+        lines = [
+            f"One arena for {len(self.plans)} buckets",
+            _total("Arena", self.arena_bytes),
+            _total("Lower bound", self.lower_bound),
+            "Each bucket needs at least:",
+            *(f"{format_size(plan.lower_bound):>12}  {key}" for key, plan in self.plans.items()),
+        ]
+        return "\n".join(map(printable, lines)) + f"\n\nThe largest is {largest}"
+
+
+def describe_source(source: Graph | Trace) -> str:
+    dims = source.dims.items() if isinstance(source, Graph) else ()
+    settings = ", ".join(f"{name}={value}" for name, value in dims)
+    name = source.name or type(source).__name__.lower()
+    return f"{name} ({settings})" if settings else name
+
+
+def _total(label: str, count: int, remark: str = "") -> str:
+    return f"  {label:16}{format_size(count):>12}{count:>20,} bytes  {remark}".rstrip()
+
+
+def _verdict(plan: Plan) -> str:
+    if plan.arena_bytes == plan.lower_bound:
+        return "at the bound"
+    excess = plan.arena_bytes / plan.lower_bound - 1
+    gap = f"{excess:.2%}" if excess >= 1e-4 else "under 0.01%"
+    return f"{gap} above the bound" + (", proved optimal" if plan.optimal else "")

@@ -1,0 +1,120 @@
+"""Buffers whose lifetimes are already known."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from memstow._errors import ArgumentError
+from memstow._sizes import MAX_BYTES, parse_size
+from memstow._text import quoted
+
+
+class Buffer(NamedTuple):
+    """`size` bytes that are live while `lower <= t < upper`. Time is in any whole units."""
+
+    size: int
+    lower: int
+    upper: int
+    name: str = ""
+
+
+class Columns(NamedTuple):
+    """Buffers as the core takes them."""
+
+    sizes: Sequence[int]
+    lowers: Sequence[int]
+    uppers: Sequence[int]
+
+
+def check_buffer(size: int, lower: int, upper: int) -> None:
+    """Raises a plain ValueError, to which the caller adds the place."""
+    if size < 0:
+        raise ValueError(f"size {quoted(size)} is negative")
+    if size > MAX_BYTES:
+        raise ValueError(f"size {quoted(size)} overflows 64 bits")
+    if lower >= upper:
+        raise ValueError(
+            f"lower {quoted(lower)} is not below upper {quoted(upper)} (upper is exclusive)"
+        )
+    if lower < -MAX_BYTES or upper > MAX_BYTES:
+        raise ValueError("the lifetime overflows 64 bits")
+
+
+def to_columns(buffers: Iterable[Buffer]) -> Columns:
+    """Checks each buffer. Plain (size, lower, upper) tuples will do too."""
+    sizes: list[int] = []
+    lowers: list[int] = []
+    uppers: list[int] = []
+    if not isinstance(buffers, Iterable):
+        raise ArgumentError(f"expected a list of memstow.Buffer; got {quoted(buffers)}")
+    for buffer in buffers:
+        try:
+            size, lower, upper = buffer[0], buffer[1], buffer[2]
+            if not (type(size) is type(lower) is type(upper) is int):
+                size, lower, upper = parse_size(size), operator.index(lower), operator.index(upper)
+            check_buffer(size, lower, upper)
+        except (ValueError, TypeError, LookupError) as error:
+            raise ArgumentError(f"buffer {len(sizes)}, {quoted(buffer)}: {error}") from None
+        sizes.append(size)
+        lowers.append(lower)
+        uppers.append(upper)
+    return Columns(sizes, lowers, uppers)
+
+
+def peak_of(columns: Columns) -> tuple[int, int]:
+    """The most bytes that are live at once, and the first time that they are."""
+    changes = dict.fromkeys(columns.lowers, 0) | dict.fromkeys(columns.uppers, 0)
+    for size, lower, upper in zip(*columns, strict=True):
+        changes[lower] += size
+        changes[upper] -= size
+    times = sorted(changes)
+    loads = list(accumulate(map(changes.__getitem__, times)))
+    peak = max(loads, default=0)
+    return peak, times[loads.index(peak)] if times else 0
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """Buffers from a table or from a recorded run. One with no name is named after its position."""
+
+    buffers: Sequence[Buffer]
+    _: KW_ONLY
+    name: str = ""
+    alignment: int = 1
+    """What the buffers themselves require; a plan never aligns less."""
+    origins: Sequence[str] = ()
+    """For each buffer, the source line that made it, where that was recorded."""
+    peak_reserved_bytes: int | None = None
+    """The most that the recorded allocator held, where that was recorded."""
+    initial_live_bytes: int = 0
+    """Bytes already live when recording began. Above 0, the history is truncated."""
+    notes: Sequence[str] = ()
+    """What a reader of the results should know about the source."""
+    _columns: Columns = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        given = tuple(self.buffers)
+        columns = to_columns(given)
+        buffers = tuple(
+            buffer
+            if type(buffer) is Buffer and buffer.name and buffer.size is size
+            else Buffer(size, lower, upper, getattr(buffer, "name", "") or str(index))
+            for index, (buffer, size, lower, upper) in enumerate(zip(given, *columns, strict=True))
+        )
+        names: set[str] = set()
+        for buffer in buffers:
+            if not isinstance(buffer.name, str) or buffer.name in names:
+                raise ArgumentError(f"the name {quoted(buffer.name)} is used twice, or is not text")
+            names.add(buffer.name)
+        object.__setattr__(self, "buffers", buffers)
+        object.__setattr__(self, "_columns", columns)
+
+    @cached_property
+    def peak_live_bytes(self) -> int:
+        return peak_of(self._columns)[0]
+
+    def __repr__(self) -> str:
+        return f"<Trace {self.name!r}: {len(self.buffers):,} buffers>"

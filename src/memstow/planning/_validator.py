@@ -1,0 +1,146 @@
+"""Checks a plan against its graph or trace. It shares no code with the planner."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from memstow import _core
+from memstow._errors import PlanError
+from memstow._text import listed, quoted
+from memstow.planning._graph import Graph, Op
+from memstow.planning._trace import Buffer, Trace
+
+_MOST_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a runtime takes from a plan."""
+
+    offsets: Mapping[str, int]
+    order: Sequence[str] | None = None
+    """None for the order in which the graph lists its ops."""
+    arena_bytes: int | None = None
+    alignment: int = 1
+
+
+def validate(source: Graph | Trace, layout: Layout) -> int:
+    """Returns the highest byte in use, or raises PlanError."""
+    if isinstance(source, Trace):
+        spans, ops = source.buffers, None
+        _raise_any(_offset_problems([buffer.name for buffer in spans], layout))
+        alignments = {layout.alignment, source.alignment}
+    else:
+        names = [op.name for op in source.ops] if layout.order is None else layout.order
+        _raise_any(_order_problems(source, names))
+        by_name = {op.name: op for op in source.ops}
+        ops = [by_name[name] for name in names]
+        owners = _find_owners(source, ops)
+        _raise_any(_offset_problems(list(owners), layout))
+        _raise_any(_alias_problems(owners, layout))
+        spans, alignments = _find_spans(source, ops, owners, layout.offsets), {layout.alignment}
+    offsets = [layout.offsets[span.name] for span in spans]
+    _raise_any(_placement_problems(spans, offsets, alignments, layout.arena_bytes))
+    _raise_any(_collisions(spans, offsets, ops))
+    return max((offset + span.size for span, offset in zip(spans, offsets, strict=True)), default=0)
+
+
+def _raise_any(problems: Iterator[str]) -> None:
+    if found := list(islice(problems, _MOST_PROBLEMS)):
+        raise PlanError(*found)
+
+
+def _order_problems(graph: Graph, order: Sequence[str]) -> Iterator[str]:
+    step = {name: index for index, name in enumerate(order)}
+    if len(step) < len(order):
+        yield f"the order repeats {listed([n for i, n in enumerate(order) if step[n] != i])}"
+    if unknown := sorted(step.keys() - {op.name for op in graph.ops}):
+        yield f"the order has unknown ops: {listed(unknown)}"
+    if missing := [op.name for op in graph.ops if op.name not in step]:
+        yield f"the order leaves out {listed(missing)}"
+        return
+    writer = {name: op.name for op in graph.ops for name in op.outputs}
+    for op in graph.ops:
+        for needed in (*(writer[name] for name in op.inputs if name in writer), *op.after):
+            if step[needed] >= step[op.name]:
+                yield f"op {quoted(op.name)} runs before {quoted(needed)}, which it needs"
+
+
+def _find_owners(graph: Graph, ops: Sequence[Op]) -> dict[str, str]:
+    """For each planned tensor, the one whose bytes it is: itself, unless it is an alias."""
+    owners = {}
+    external = set(graph.external)
+    for op in ops:
+        sources = {result: source for source, result in op.alias}
+        for name in op.outputs:
+            if name not in sources and name not in external:
+                owners[name] = name
+            elif name not in external and sources[name] in owners:
+                owners[name] = owners[sources[name]]
+    return owners
+
+
+def _offset_problems(planned: Sequence[str], layout: Layout) -> Iterator[str]:
+    if missing := [name for name in planned if name not in layout.offsets]:
+        yield f"no offset for {listed(missing)}"
+    elif len(layout.offsets) > len(planned):
+        extra = sorted(layout.offsets.keys() - set(planned))
+        yield f"an offset for what is unknown or belongs to the caller: {listed(extra)}"
+
+
+def _alias_problems(owners: Mapping[str, str], layout: Layout) -> Iterator[str]:
+    for name, owner in owners.items():
+        if layout.offsets[name] != layout.offsets[owner]:
+            yield f"{quoted(name)} is an alias of {quoted(owner)}, but has another offset"
+
+
+def _find_spans(
+    graph: Graph, ops: Sequence[Op], owners: Mapping[str, str], offsets: Mapping[str, int]
+) -> list[Buffer]:
+    """Each owner's lifetime. One that is rightly written over in place ends a step sooner."""
+    first: dict[str, int] = {}
+    last: dict[str, int] = {}
+    for step, op in enumerate(ops):
+        for name in (*op.inputs, *op.outputs):
+            if name in owners:
+                first.setdefault(owners[name], step)
+                last[owners[name]] = step
+    last.update((owners[name], len(ops)) for name in graph.outputs if name in owners)
+    ends = {owner: min(step + 1, len(ops)) for owner, step in last.items()}
+    for step, op in enumerate(ops):
+        for source, result in op.inplace:
+            if source in owners and owners.get(result) == result:
+                owner = owners[source]
+                if last[owner] == step and offsets[owner] == offsets[result]:
+                    ends[owner] = step
+    return [Buffer(graph.tensors[name], first[name], ends[name], name) for name in first]
+
+
+def _placement_problems(
+    spans: Sequence[Buffer], offsets: Sequence[int], alignments: set[int], arena_bytes: int | None
+) -> Iterator[str]:
+    end = 2**63 - 1 if arena_bytes is None else min(arena_bytes, 2**63 - 1)
+    for span, offset in zip(spans, offsets, strict=True):
+        if offset < 0 or offset + span.size > end:
+            yield f"{_describe(span, offset)} lies outside the arena of {end} bytes"
+    for alignment in alignments - {1}:
+        for span, offset in zip(spans, offsets, strict=True):
+            if offset % alignment:
+                yield f"{_describe(span, offset)} is not aligned to {alignment}"
+
+
+def _collisions(
+    spans: Sequence[Buffer], offsets: Sequence[int], ops: Sequence[Op] | None
+) -> Iterator[str]:
+    sizes, lowers = [span.size for span in spans], [span.lower for span in spans]
+    uppers = [span.upper for span in spans]
+    for held, new in _core.find_collisions(sizes, lowers, uppers, offsets, _MOST_PROBLEMS):
+        when = f"op {quoted(ops[lowers[new]].name)}" if ops else f"time {lowers[new]}"
+        yield (
+            f"{_describe(spans[held], offsets[held])} and {_describe(spans[new], offsets[new])} "
+            f"collide at {when}"
+        )
+
+
+def _describe(span: Buffer, offset: int) -> str:
+    return f"{quoted(span.name)} (bytes {quoted(offset)} to {quoted(offset + span.size)})"
