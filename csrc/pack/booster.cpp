@@ -14,11 +14,11 @@ constexpr int kMostStalePasses = 30;
 Booster::Booster(const Problem& problem)
     : problem_(problem),
       skyline_(problem),
-      keys_(problem.items.size()),
       tie_order_(problem.items.size()),
       order_(problem.items.size()),
-      offsets_(problem.items.size()),
       stale_passes_(kMostStalePasses) {
+  walk_.keys.resize(problem.items.size());
+  walk_.offsets.resize(problem.items.size());
   std::iota(tie_order_.begin(), tie_order_.end(), 0);
   std::ranges::stable_sort(tie_order_, std::greater{}, [&](int i) {
     return std::pair(problem.items[i].lifetime, problem.items[i].size);
@@ -26,37 +26,44 @@ Booster::Booster(const Problem& problem)
 }
 
 const std::vector<Height>* Booster::next_pass(Deadline& deadline) {
-  if (passes_ < kRankings) {
-    use_ranking(passes_);
+  const bool is_first_round = passes_ < kRankings;
+  const bool from_best = !is_first_round && passes_ % 2 == 0;
+  Attempt& attempt = from_best ? variant_ : walk_;
+  if (is_first_round) {
+    use_ranking(static_cast<int>(passes_));
+  } else if (from_best) {
+    variant_ = best_;
+    boost(variant_);
   } else if (stale_passes_ >= kMostStalePasses) {
     std::ranges::sort(results_);
     use_ranking(results_[cycle_++ % kRankings].second);
     cycle_best_ = UINT64_MAX;
   } else {
-    boost();
+    boost(walk_);
   }
-  sort_by_key();
-  if (!skyline_.place(order_, deadline, passes_ > 0, offsets_)) return nullptr;
+  sort_by(attempt.keys);
+  if (!skyline_.place(order_, deadline, passes_ > 0, attempt.offsets)) return nullptr;
 
-  const Height height = problem_.height_of(offsets_);
-  if (passes_ < kRankings) {
-    results_[passes_] = {height, passes_};
-    ++passes_;
-  } else {
-    stale_passes_ = height < cycle_best_ ? 0 : stale_passes_ + 1;
-    cycle_best_ = std::min(cycle_best_, height);
+  attempt.height = problem_.height_of(attempt.offsets);
+  if (attempt.height <= best_.height) best_ = attempt;
+  if (is_first_round) {
+    results_[passes_] = {attempt.height, static_cast<int>(passes_)};
+  } else if (!from_best) {
+    stale_passes_ = attempt.height < cycle_best_ ? 0 : stale_passes_ + 1;
+    cycle_best_ = std::min(cycle_best_, attempt.height);
   }
-  return &offsets_;
+  ++passes_;
+  return &attempt.offsets;
 }
 
 void Booster::use_ranking(int ranking) {
   if (ranking < 2) return use_pressure_length(ranking == 0 ? 24 : 6);
-  for (std::size_t i = 0; i < keys_.size(); ++i) {
+  for (std::size_t i = 0; i < walk_.keys.size(); ++i) {
     const double lifetime = problem_.items[i].lifetime;
     const auto size = static_cast<double>(problem_.items[i].size);
     const std::array keys{lifetime * size, static_cast<double>(problem_.highest_loads[i]),
                           lifetime * std::sqrt(size), size};
-    keys_[i] = keys[ranking - 2];
+    walk_.keys[i] = keys[ranking - 2];
   }
 }
 
@@ -68,16 +75,16 @@ void Booster::use_pressure_length(int power) {
         static_cast<double>(problem_.loads[s]) / static_cast<double>(problem_.lower_bound);
     before[s + 1] = before[s] + std::pow(pressure, power) + 1e-6;
   }
-  for (std::size_t i = 0; i < keys_.size(); ++i) {
-    keys_[i] = before[problem_.items[i].end] - before[problem_.items[i].first];
+  for (std::size_t i = 0; i < walk_.keys.size(); ++i) {
+    walk_.keys[i] = before[problem_.items[i].end] - before[problem_.items[i].first];
   }
 }
 
-void Booster::boost() {
+void Booster::boost(Attempt& attempt) {
   std::vector<int> offenders(problem_.loads.size() + 1), marked_before(offenders.size());
-  for (std::size_t i = 0; i < keys_.size(); ++i) {
+  for (std::size_t i = 0; i < attempt.keys.size(); ++i) {
     const Item& item = problem_.items[i];
-    if (offsets_[i] + item.size <= problem_.lower_bound) continue;
+    if (attempt.offsets[i] + item.size <= problem_.lower_bound) continue;
     ++offenders[item.first];
     --offenders[item.end];
   }
@@ -85,17 +92,17 @@ void Booster::boost() {
   for (std::size_t s = 0; s < problem_.loads.size(); ++s) {
     marked_before[s + 1] = marked_before[s] + (offenders[s] > 0);
   }
-  for (std::size_t i = 0; i < keys_.size(); ++i) {
+  for (std::size_t i = 0; i < attempt.keys.size(); ++i) {
     const Item& item = problem_.items[i];
     if (marked_before[item.end] > marked_before[item.first])
-      keys_[i] *= 1 + 0.5 * random_.uniform();
+      attempt.keys[i] *= 1 + 0.5 * random_.uniform();
   }
 }
 
-void Booster::sort_by_key() {
+void Booster::sort_by(const std::vector<double>& keys) {
   std::vector<std::pair<double, int>> keyed;
-  keyed.reserve(keys_.size());
-  for (const int item : tie_order_) keyed.emplace_back(keys_[item], item);
+  keyed.reserve(keys.size());
+  for (const int item : tie_order_) keyed.emplace_back(keys[item], item);
   std::ranges::stable_sort(keyed, std::greater{}, &std::pair<double, int>::first);
   std::ranges::transform(keyed, order_.begin(), &std::pair<double, int>::second);
 }

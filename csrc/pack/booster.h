@@ -8,6 +8,7 @@ namespace memstow::pack {
 
 // Chooses the order for each skyline pass. It tries six rankings in turn. Then it cycles through
 // them, best first, each time promoting the items around wherever the last pass stood too high.
+// That walk can stray far, so every other pass starts from the best result so far instead.
 class Booster {
  public:
   static constexpr int kRankings = 6;
@@ -18,19 +19,24 @@ class Booster {
   const std::vector<Height>* next_pass(Deadline& deadline);
 
  private:
+  struct Attempt {
+    std::vector<double> keys;
+    std::vector<Height> offsets;
+    Height height = UINT64_MAX;
+  };
+
   void use_ranking(int ranking);
   void use_pressure_length(int power);
-  void boost();
-  void sort_by_key();
+  void boost(Attempt& attempt);
+  void sort_by(const std::vector<double>& keys);
 
   const Problem& problem_;
   Skyline skyline_;
   Random random_;
-  std::vector<double> keys_;
+  Attempt walk_, best_, variant_;
   std::vector<int> tie_order_, order_;
-  std::vector<Height> offsets_;
   std::array<std::pair<Height, int>, kRankings> results_{};  // (height, ranking)
-  int passes_ = 0;
+  std::size_t passes_ = 0;
   int cycle_ = 0;
   int stale_passes_;
   Height cycle_best_ = 0;

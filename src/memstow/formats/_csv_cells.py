@@ -6,13 +6,16 @@ from decimal import Decimal
 from memstow._sizes import parse_size
 from memstow._text import quoted
 
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FORMULA = re.compile(r"'*[=+\-@#\t\r]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.' _’])\d{3}(?:(?P=mark)\d{3})*")  # noqa: RUF001
 _SCIENTIFIC = re.compile(r"\d+(?:[.,]\d+)?e\+?\d{1,3}", re.IGNORECASE)
 
 
 def protect(name: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula.
+
+    It also keeps a row that starts with # from passing for a comment.
+    """
     return f"'{name}" if _FORMULA.match(name) else name
 
 
