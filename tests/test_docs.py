@@ -13,7 +13,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def examples(*languages):
     pattern = re.compile(rf"```(?:{'|'.join(languages)})\n(.*?)```", re.DOTALL)
-    return [pytest.param(text, id=page.name) for page in PAGES for text in pattern.findall(page.read_text())]
+    return [
+        pytest.param(text, id=page.name)
+        for page in PAGES
+        for text in pattern.findall(page.read_text())
+    ]
 
 
 @pytest.mark.parametrize("program", examples("python"))

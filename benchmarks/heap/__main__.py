@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.heap import plot, small_tensors, summary
-from benchmarks.heap.contest import CONTENDERS, Contender, run_contest
+from benchmarks.heap.contest import CONTENDERS, Contender, Record, run_contest
 from benchmarks.terminal import describe_machine, progress_bar
 from benchmarks.workloads import MODELS, WORKLOADS
 
@@ -26,9 +26,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=5, help="warm rounds among all contenders")
-    parser.add_argument("--rematches", type=int, default=2, help="contests among the fastest")
+    parser.add_argument("--rematches", type=int, default=3, help="contests among the fastest")
     parser.add_argument("--rematch-rounds", type=int, default=10, help="warm rounds in each")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    parser.add_argument("--resume", action="store_true", help="reuse the contests saved in --out")
     return parser.parse_args()
 
 
@@ -37,9 +38,15 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     print(f"{describe_machine()}, torch {version('torch')}")
     log = options.out / "heap.jsonl"
-    log.write_text("")
+    if not options.resume or not log.exists():
+        log.write_text("")
+    saved = [json.loads(line) for line in log.read_text().splitlines()]
 
     def contest(workload: str, contenders: Mapping[str, Contender], rounds: int) -> summary.Contest:
+        for entry in saved:
+            if entry[0] == workload and list(entry[1]) == list(contenders):
+                saved.remove(entry)
+                return {name: Record(**fields) for name, fields in entry[1].items()}
         with progress_bar() as progress:
             task = progress.add_task(f"{workload:22}", total=rounds * len(contenders))
             records = run_contest(workload, contenders, rounds, lambda: progress.advance(task))

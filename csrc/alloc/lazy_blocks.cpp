@@ -17,40 +17,45 @@ constexpr int kMostPayments = 3;
 }  // namespace
 
 bool PagePool::back_lazily(Run interior) {
-  const WriteForecast::Site site = WriteForecast::current_site();
-  if (forecast_.writes_everything(site)) return true;
+  SiteHistory& site = forecast_.current_site();
+  if (site.writes_everything()) return true;
   // With small system pages, swapping recycled pages for fresh ones would be a storm of faults.
   if (!policy_.huge_pages || !range_->offers_huge_pages()) return true;
   std::erase_if(lazy_blocks_, [&](const LazyBlock& block) {
-    for (std::size_t i = block.pages.first; i < block.pages.end; ++i) {
-      if (!is_written(i)) return false;
-    }
-    forecast_.record(block.site, 1, 1, false);
+    const std::size_t pages = block.pages.size();
+    if (leading_written_pages(block.pages) < pages) return false;
+    block.site->record({pages, pages, pages, false});
     return true;
   });
-  if (forecast_.writes_everything(site)) return true;
+  if (site.writes_everything()) return true;
 
+  std::size_t at_hand = idle_pages_;
+  for (std::size_t i = interior.first; i < interior.end; ++i) at_hand += pages_[i].backed;
+  if (site.is_well_below_its_largest(interior.size()) && at_hand >= interior.size()) return true;
+
+  // The start that it is known to write may as well be recycled pages.
+  const std::size_t leading = site.leading_pages(interior.size());
+  const Run tail{interior.first + leading, interior.end};
+  const std::size_t expected = site.expected_pages(interior.size()) - leading;
   std::size_t in_place = 0;
-  for (std::size_t i = interior.first; i < interior.end; ++i) in_place += pages_[i].backed;
-  const std::size_t expected = forecast_.expected_pages(site, interior.size());
-  const std::size_t over_mark = subtract_or_zero(backed_pages_ + interior.size(), mark_pages_);
+  for (std::size_t i = tail.first; i < tail.end; ++i) in_place += pages_[i].backed;
+  const std::size_t over_mark = subtract_or_zero(backed_pages_ + tail.size(), mark_pages_);
   // Under a limit, admit() has counted on every idle page being used.
   const bool limited = policy_.heed_headroom ||
                        (backed_pages_ + interior.size() + 2) * kPageBytes > policy_.limit_bytes;
-  const std::size_t price = std::clamp(limited ? interior.size() : std::max(expected, over_mark),
+  const std::size_t price = std::clamp(limited ? tail.size() : std::max(expected, over_mark),
                                        in_place, in_place + idle_pages_);
   // Those pages would go unused beside this block anyway, so it may as well have them.
   if (price > expected + interior.size() / 4) return true;
 
-  for_each_run(
-      interior, [&](std::size_t i) { return pages_[i].backed; }, [&](Run run) { unmap(run); });
+  for_each_run(tail, [&](std::size_t i) { return pages_[i].backed; }, [&](Run run) { unmap(run); });
   shed_idle(price - in_place);
-  const bool paid_for =
-      price >= expected && 8 * expected >= interior.size() && !forecast_.scatters(site);
-  if (!map_fresh(interior, paid_for ? Fresh::kHugeOnProbation : Fresh::kOnProbation)) return false;
+  const bool paid_for = price >= expected && 8 * expected >= tail.size() && !site.scatters();
+  if (!map_fresh(tail, paid_for ? Fresh::kHugeOnProbation : Fresh::kOnProbation)) return false;
   shed_pages_ = std::min(shed_pages_ + price, mark_pages_);
   if (lazy_blocks_.size() == kMostLazyBlocks) lazy_blocks_.erase(lazy_blocks_.begin());
-  lazy_blocks_.push_back({interior, site, expected, expected, grown_pages_, kMostPayments});
+  lazy_blocks_.push_back(
+      {interior, &site, leading + expected, expected, grown_pages_, kMostPayments});
   return true;
 }
 
@@ -70,18 +75,18 @@ void PagePool::make_room_for_late_writes() noexcept {
 }
 
 // Stops watching a block, and returns its site if it was lazy.
-std::optional<WriteForecast::Site> PagePool::unwatch(Run interior) noexcept {
-  if (interior.empty()) return std::nullopt;
+SiteHistory* PagePool::unwatch(Run interior) noexcept {
+  if (interior.empty()) return nullptr;
   const auto block = std::ranges::find(lazy_blocks_, interior.first,
                                        [](const LazyBlock& lazy) { return lazy.pages.first; });
-  if (block == lazy_blocks_.end()) return std::nullopt;
-  const WriteForecast::Site site = block->site;
+  if (block == lazy_blocks_.end()) return nullptr;
+  SiteHistory* site = block->site;
   lazy_blocks_.erase(block);
   return site;
 }
 
 void PagePool::learn_from_freed(Run interior) noexcept {
-  const auto site = unwatch(interior);
+  SiteHistory* site = unwatch(interior);
   if (!site) return;
   std::size_t written = 0, grazed = 0;
   for (std::size_t i = interior.first; i < interior.end; ++i) {
@@ -89,13 +94,19 @@ void PagePool::learn_from_freed(Run interior) noexcept {
     written += full;
     grazed += !full && range_->resident_bytes(i) > 0;
   }
-  forecast_.record(*site, written, interior.size(), grazed > written + 2);
+  site->record({interior.size(), written, leading_written_pages(interior), grazed > written + 2});
 }
 
 std::size_t PagePool::written_pages(Run pages) noexcept {
   std::size_t written = 0;
   for (std::size_t i = pages.first; i < pages.end; ++i) written += is_written(i);
   return written;
+}
+
+std::size_t PagePool::leading_written_pages(Run pages) noexcept {
+  std::size_t page = pages.first;
+  while (page < pages.end && is_written(page)) ++page;
+  return page - pages.first;
 }
 
 // Ends the page's probation if at least half of it is resident.

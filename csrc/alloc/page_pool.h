@@ -3,7 +3,6 @@
 #include <bitset>
 #include <chrono>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "alloc/allocator.h"
@@ -79,7 +78,7 @@ class PagePool {
 
   struct LazyBlock {
     Run pages;  // those that it has to itself
-    WriteForecast::Site site;
+    SiteHistory* site;
     std::size_t expected_pages;
     std::size_t pages_to_write;  // when last looked at
     std::size_t grown_pages;     // grown_pages_, when room was last made for it
@@ -106,9 +105,10 @@ class PagePool {
   // In lazy_blocks.cpp.
   bool back_lazily(Run interior);
   void make_room_for_late_writes() noexcept;
-  std::optional<WriteForecast::Site> unwatch(Run interior) noexcept;
+  SiteHistory* unwatch(Run interior) noexcept;
   void learn_from_freed(Run interior) noexcept;
   std::size_t written_pages(Run pages) noexcept;
+  std::size_t leading_written_pages(Run pages) noexcept;
   bool is_written(std::size_t page) noexcept;
 
   Device& device_;

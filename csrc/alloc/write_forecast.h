@@ -4,50 +4,65 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
 namespace memstow {
 
-// Learns how much of a big block each place in the program really writes. Kernels often ask for a
-// worst-case workspace and use part of it. A wrong forecast costs memory or time, never data.
+// What one place in the program has done with its big blocks. Kernels often ask for a worst-case
+// workspace and use part of it. A wrong forecast costs memory or time, never data.
+class SiteHistory {
+ public:
+  struct Outcome {
+    std::size_t pages;
+    std::size_t written;
+    std::size_t leading;  // written without a gap from the start
+    bool scattered;       // many pages touched a little, which huge pages would round up
+  };
+
+  void record(const Outcome& outcome) {
+    const auto pages = static_cast<float>(outcome.pages);
+    most_pages_ = std::max(most_pages_, pages);
+    written_share_ = std::max(written_share_, static_cast<float>(outcome.written) / pages);
+    leading_share_ = static_cast<float>(outcome.leading) / pages;
+    scatters_ |= outcome.scattered;
+  }
+
+  bool writes_everything() const { return written_share_ > 0.9f; }
+  bool scatters() const { return scatters_; }
+  // A program's peak comes with its largest shapes.
+  bool is_well_below_its_largest(std::size_t pages) const {
+    return static_cast<float>(pages) < 0.85f * most_pages_;
+  }
+  // Until a block has been seen, all of them.
+  std::size_t expected_pages(std::size_t pages) const {
+    return most_pages_ > 0 ? share_of(pages, written_share_) : pages;
+  }
+  std::size_t leading_pages(std::size_t pages) const { return share_of(pages, leading_share_); }
+
+ private:
+  static std::size_t share_of(std::size_t pages, float share) {
+    return static_cast<std::size_t>(std::lround(static_cast<float>(pages) * share));
+  }
+
+  float most_pages_ = 0;
+  float written_share_ = 0;
+  float leading_share_ = 0;
+  bool scatters_ = false;
+};
+
 class WriteForecast {
  public:
-  using Site = std::size_t;
-
   // The depth of the stack tells call paths apart nearly as well as a backtrace, and costs nothing.
   // A thread's descriptor lies at the top of its stack, so threads agree on it.
-  [[gnu::always_inline]] static Site current_site() {
+  [[gnu::always_inline]] SiteHistory& current_site() {
     const auto frame = reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0));
-    return (std::uintptr_t{pthread_self()} - frame) / 16 % kSiteCount;
-  }
-
-  bool writes_everything(Site site) const { return sites_[site].percent > kHollowPercent; }
-
-  // Whether it touches many pages a little, which huge pages would round up.
-  bool scatters(Site site) const { return sites_[site].scatters; }
-
-  // For a site not seen yet, all of them.
-  std::size_t expected_pages(Site site, std::size_t pages) const {
-    return sites_[site].seen ? (pages * sites_[site].percent + 50) / 100 : pages;
-  }
-
-  void record(Site site, std::size_t written_pages, std::size_t pages, bool scattered) {
-    const auto percent = static_cast<std::uint8_t>(written_pages * 100 / pages);
-    sites_[site] = {true, sites_[site].scatters || scattered,
-                    std::max(sites_[site].percent, percent)};
+    return sites_[(std::uintptr_t{pthread_self()} - frame) / 16 % sites_.size()];
   }
 
  private:
-  static constexpr std::size_t kSiteCount = 4096;
-  static constexpr std::uint8_t kHollowPercent = 90;
-
-  struct History {
-    bool seen;
-    bool scatters;
-    std::uint8_t percent;  // the most that any of its blocks had written
-  };
-  std::array<History, kSiteCount> sites_{};
+  std::array<SiteHistory, 4096> sites_{};
 };
 
 }  // namespace memstow
