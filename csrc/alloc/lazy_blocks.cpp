@@ -33,7 +33,7 @@ bool PagePool::back_lazily(Run interior) {
   for (std::size_t i = interior.first; i < interior.end; ++i) at_hand += pages_[i].backed;
   if (site.is_well_below_its_largest(interior.size()) && at_hand >= interior.size()) return true;
 
-  // The start that it is known to write may as well be recycled pages.
+  // The start that it is known to write before the peak may as well be recycled pages.
   const std::size_t leading = site.leading_pages(interior.size());
   const Run tail{interior.first + leading, interior.end};
   const std::size_t expected = site.expected_pages(interior.size()) - leading;
@@ -66,35 +66,38 @@ void PagePool::make_room_for_late_writes() noexcept {
     if (block.payments_left == 0 || block.grown_pages == grown_pages_) continue;
     if (idle_pages_ < block.pages_to_write) continue;
     block.pages_to_write = subtract_or_zero(block.expected_pages, written_pages(block.pages));
-    const std::size_t price = std::min(block.pages_to_write, grown_pages_ - block.grown_pages);
+    const std::size_t price =
+        std::min({block.pages_to_write, grown_pages_ - block.grown_pages, idle_pages_});
     shed_idle(price);
     shed_pages_ = std::min(shed_pages_ + price, mark_pages_);
+    block.leading_pages = std::min(block.leading_pages, leading_written_pages(block.pages));
     block.grown_pages = grown_pages_;
     block.payments_left = block.pages_to_write > 0 ? block.payments_left - 1 : 0;
   }
 }
 
-// Stops watching a block, and returns its site if it was lazy.
-SiteHistory* PagePool::unwatch(Run interior) noexcept {
-  if (interior.empty()) return nullptr;
-  const auto block = std::ranges::find(lazy_blocks_, interior.first,
+// Stops watching a block, and returns what was known of it if it was lazy.
+std::optional<PagePool::LazyBlock> PagePool::unwatch(Run interior) noexcept {
+  if (interior.empty()) return std::nullopt;
+  const auto found = std::ranges::find(lazy_blocks_, interior.first,
                                        [](const LazyBlock& lazy) { return lazy.pages.first; });
-  if (block == lazy_blocks_.end()) return nullptr;
-  SiteHistory* site = block->site;
-  lazy_blocks_.erase(block);
-  return site;
+  if (found == lazy_blocks_.end()) return std::nullopt;
+  const LazyBlock block = *found;
+  lazy_blocks_.erase(found);
+  return block;
 }
 
 void PagePool::learn_from_freed(Run interior) noexcept {
-  SiteHistory* site = unwatch(interior);
-  if (!site) return;
+  const std::optional<LazyBlock> block = unwatch(interior);
+  if (!block) return;
   std::size_t written = 0, grazed = 0;
   for (std::size_t i = interior.first; i < interior.end; ++i) {
     const bool full = is_written(i);
     written += full;
     grazed += !full && range_->resident_bytes(i) > 0;
   }
-  site->record({interior.size(), written, leading_written_pages(interior), grazed > written + 2});
+  const std::size_t leading = std::min(block->leading_pages, leading_written_pages(interior));
+  block->site->record({interior.size(), written, leading, grazed > written + 2});
 }
 
 std::size_t PagePool::written_pages(Run pages) noexcept {

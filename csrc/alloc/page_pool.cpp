@@ -212,9 +212,9 @@ void PagePool::relinquish(Run block) noexcept {
   shed_idle(subtract_or_zero(idle_pages_, range_->idle_allowance() / kPageBytes));
 }
 
-// Unmaps `count` of the idle pages, oldest first.
+// Unmaps up to `count` of the idle pages, oldest first.
 void PagePool::shed_idle(std::size_t count) noexcept {
-  while (count > 0) {
+  while (count > 0 && idle_.front()) {
     Run run = idle_run_from(idle_.front(), Clock::time_point::max());
     run.first = run.end - std::min(run.size(), count);
     unmap_idle(run);

@@ -3,6 +3,7 @@
 #include <bitset>
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "alloc/allocator.h"
@@ -83,6 +84,7 @@ class PagePool {
     std::size_t pages_to_write;  // when last looked at
     std::size_t grown_pages;     // grown_pages_, when room was last made for it
     int payments_left;
+    std::size_t leading_pages = kUnlimited;  // written from its start, at its first peak
   };
   static constexpr std::size_t kMostLazyBlocks = 32;
 
@@ -105,7 +107,7 @@ class PagePool {
   // In lazy_blocks.cpp.
   bool back_lazily(Run interior);
   void make_room_for_late_writes() noexcept;
-  SiteHistory* unwatch(Run interior) noexcept;
+  std::optional<LazyBlock> unwatch(Run interior) noexcept;
   void learn_from_freed(Run interior) noexcept;
   std::size_t written_pages(Run pages) noexcept;
   std::size_t leading_written_pages(Run pages) noexcept;

@@ -17,7 +17,7 @@ class SiteHistory {
   struct Outcome {
     std::size_t pages;
     std::size_t written;
-    std::size_t leading;  // written without a gap from the start
+    std::size_t leading;  // written without a gap from the start, early on
     bool scattered;       // many pages touched a little, which huge pages would round up
   };
 
