@@ -14,7 +14,7 @@ demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
 
 test: $(VENV)/.package $(VENV)/.dev
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/ruff check .

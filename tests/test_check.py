@@ -103,6 +103,32 @@ def test_in_place_needs_the_last_reader_of_every_alias_and_the_same_offset(order
     assert is_accepted(graph, changed) == safe
 
 
+def test_in_place_is_refused_while_another_view_is_read():
+    ops = [
+        Op("make", "", [], ["a"]),
+        Op("transpose", "", ["a"], ["t"], alias=[("a", "t")]),
+        Op("add", "", ["a", "t"], ["y"], inplace=[("a", "y")]),
+    ]
+    graph = Graph(dict.fromkeys("aty", 64), ops)
+    shared = dataclasses.replace(memstow.plan(graph), offsets=dict.fromkeys("aty", 0))
+    assert not is_accepted(graph, shared)
+
+
+def test_slots_must_agree_with_the_offsets():
+    graph = chain([64, 64])
+    plan = memstow.plan(graph, strategy="slots")
+    for change in ({"slots": {"t0": 0, "t1": 0}}, {"slot_bytes": [64, 1]}):
+        assert not is_accepted(graph, dataclasses.replace(plan, **change))
+
+
+def test_buckets_of_one_name_are_not_guessed_between(tmp_path):
+    graphs = {1: chain([64, 64]), 8: chain([512, 512])}
+    memstow.save_plan(memstow.plan_buckets(graphs), tmp_path / "plan.json")
+    memstow.check(graphs[8], tmp_path / "plan.json", bucket=8)
+    with pytest.raises(memstow.FormatError, match="choose one of its buckets"):
+        memstow.check(graphs[8], tmp_path / "plan.json")
+
+
 def test_a_faulty_packer_never_reaches_the_user(monkeypatch):
     monkeypatch.setattr("memstow._core.pack", lambda sizes, *_: ([0] * len(sizes), 64, 64, True))
     with pytest.raises(memstow.PlanError):

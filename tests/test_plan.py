@@ -157,6 +157,20 @@ def test_the_caller_s_tensors_and_their_aliases_have_no_offset():
     assert memstow.plan(graph).offsets == {"a": 0}
 
 
+def test_slots_with_two_aliases_from_one_op():
+    ops = [
+        Op("make", "", [], ["a"]),
+        Op("split", "", ["a"], ["left", "right"], alias=[("a", "left"), ("a", "right")]),
+        Op("first", "", ["left"], ["b"], inplace=[("left", "b")]),
+        Op("second", "", ["right", "b"], ["c"]),
+    ]
+    graph = Graph(dict.fromkeys(["a", "left", "right", "b", "c"], 64), ops, outputs=["c"])
+    assert_runs_right(graph, memstow.plan(graph, strategy="slots"))
+    assert "Arena" in str(
+        memstow.plan_buckets({0: chain([0]), 1: graph}, strategy="slots").plans[0]
+    )
+
+
 def test_in_place_can_be_refused_by_kind():
     ops = [Op("f", "", [], ["a"]), Op("g", "Relu", ["a"], ["b"], inplace=[("a", "b")])]
     graph = Graph(dict.fromkeys("ab", 64), ops)

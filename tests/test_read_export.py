@@ -112,6 +112,30 @@ def test_dynamic_shapes_with_no_torch_imported(tmp_path):
     assert succeed(sys.executable, "-c", program, tmp_path / "m.pt2").stdout == "1600 3200 True\n"
 
 
+def test_a_number_read_from_a_tensor_orders_its_users(tmp_path):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            wave = x.cos()
+            return (wave * (x + wave.sum()).sum().item()).sum()
+
+    export(tmp_path / "m.pt2", Scaled(), torch.ones(100))
+    order = memstow.plan(memstow.load(tmp_path / "m.pt2"), reorder=True).order
+    assert order.index("item") < order.index("mul")
+
+
+def test_a_scatter_into_a_view_gets_its_own_storage(tmp_path):
+    class Zeroing(nn.Module):
+        def forward(self, x):
+            y = x.sin()
+            y[1:, 0] = 0
+            return y
+
+    export(tmp_path / "m.pt2", Zeroing(), torch.ones(4, 4), decompose=True)
+    scatters = [op for op in memstow.load(tmp_path / "m.pt2").ops if "scatter" in op.op]
+    assert scatters
+    assert not any(op.alias for op in scatters)
+
+
 def test_control_flow_and_checkpoints_are_refused(tmp_path):
     class Branching(nn.Module):
         def forward(self, x):

@@ -55,6 +55,7 @@ TABLES = {
     "title": "[Draft] Sizes; run 3,,,\n\nsep=,\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n,,,\n\n  \n"),
     "total and comment": CLEAN + "Total,,,18732\n# the end\n",
+    "every column summed": CLEAN + "# old,0,3,8\nTotal,8,27,18732\n",
     "joined files": CLEAN.replace("mask", "id,lower,upper,size\nmask"),
     "numbers": CLEAN.replace("12288", '"12,288"')
     .replace("4096", "4096.0")
@@ -66,6 +67,13 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_tables_as_people_save_them(load, form):
     assert load(TABLES[form]).buffers == EXPECTED
+
+
+def test_a_unit_in_the_heading(load):
+    trace = load('lower,upper,size (KiB)\n0,1,1.125\n0,1,4 MiB\n0,1,"2,048"\n')
+    assert [buffer.size for buffer in trace.buffers] == [1152, 4 * 2**20, 2 * 2**20]
+    with pytest.raises(memstow.FormatError, match="ambiguous"):
+        load("lower;upper;size (KiB)\n0;1;1.125\n")
 
 
 def test_units_alignment_and_missing_ids(load):
@@ -96,6 +104,7 @@ def test_units_alignment_and_missing_ids(load):
         (gzip.compress(CLEAN.encode())[:-12], "gzip data is cut off"),
         (CLEAN.encode("utf-16")[:-1], "cut off"),
         (GRAPH[:300], r"line \d+, column \d+: the JSON is cut off"),
+        ("// mine\n" + GRAPH, "text comes before"),
         ("[" * 100_000, "nested too deeply"),
         ('{"a": 1}', "memstow-graph"),
         (GRAPH.replace('"version": 1', '"version": 2'), "newer memstow"),

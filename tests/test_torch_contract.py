@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import memstow
-from processes import GiB, MiB, isolated, succeed
+from processes import GiB, MiB, call_in_new_process, isolated, succeed
 
 
 @isolated
@@ -114,6 +114,28 @@ def test_kernel_caches_are_capped_unless_the_user_chose():
     memstow.install(kernel_cache=None)
     assert "ONEDNN_PRIMITIVE_CACHE_CAPACITY" not in os.environ
     assert os.environ["LRU_CACHE_CAPACITY"] == "777"
+
+
+def train_a_model_with_many_kernels(kernel_cache):
+    import torch
+    import transformers
+
+    memstow.install(kernel_cache=kernel_cache)
+    model = transformers.MobileNetV2Model(transformers.MobileNetV2Config())
+    for _ in range(2):
+        print("\nnext step", flush=True)
+        model(torch.ones(2, 3, 64, 64)).pooler_output.sum().backward()
+
+
+def test_the_cap_makes_a_fixed_shape_model_look_up_no_more_kernels():
+    def lookups_when_warm(kernel_cache):
+        verbose = {"ONEDNN_VERBOSE": "profile_create"}
+        log = call_in_new_process(train_a_model_with_many_kernels, kernel_cache, env=verbose)
+        warm = log.rpartition("next step")[2]
+        return warm.count("cache_miss"), warm.count("cache_hit")
+
+    assert lookups_when_warm("auto") == lookups_when_warm(None)
+    assert lookups_when_warm(8)[0] > 100
 
 
 def test_tensors_stay_valid_through_interpreter_exit():

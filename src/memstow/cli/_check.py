@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from memstow.formats._load import load, name_of
+    from memstow.formats._load import load
     from memstow.formats._plan_reader import read_solved_table, select_plans
     from memstow.planning._graph import Graph
     from memstow.planning._pack import parse_alignment
@@ -41,7 +41,7 @@ def execute(options: argparse.Namespace) -> int:
     else:
         cases = [
             (load(options.file, {**stored.dims, **dims}, device=options.device), stored.layout)
-            for stored in select_plans(options.plan, options.bucket, [name_of(options.file)], dims)
+            for stored in select_plans(options.plan, options.bucket, options.file, dims)
         ]
     for source, layout in cases:
         limits = [limit for limit in (layout.arena_bytes, capacity) if limit is not None]

@@ -10,13 +10,14 @@ from itertools import islice
 from memstow._errors import FormatError
 from memstow._sizes import parse_size
 from memstow._text import quoted
-from memstow.formats._csv_cells import parse_whole_number, unprotect
+from memstow.formats._csv_cells import parse_size_cell, parse_whole_number, unprotect
 from memstow.planning._trace import Buffer, Trace, check_buffer
 
 _DELIMITERS = ",;\t| "
 _HEADER_ROWS = 100
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _HEADING = re.compile(r"[#\s]*(.*?)[\s_]*(?:[(\[](.*)[)\]])?\s*", re.DOTALL)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum)\b", re.IGNORECASE)
 _SYNONYMS = {
     **dict.fromkeys(("buffer", "buffer_id", "name", "tensor"), "id"),
     **dict.fromkeys(("start", "begin"), "lower"),
@@ -73,6 +74,8 @@ def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
         for row in islice(rows, header.rows_above + 1, None):
             if (buffer := _read_row(row, header, len(buffers))) is None:
                 continue
+            if _TOTAL.fullmatch(buffer.name) and _adds_up(buffer, buffers):
+                continue
             if buffer.name in names:
                 raise ValueError(f"the id {quoted(buffer.name)} is used twice")
             names.add(buffer.name)
@@ -86,6 +89,12 @@ def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
         raise FormatError(f"line {rows.line_num}: {error}") from None
     del names
     return Table(Trace(buffers, name=name, alignment=alignment), cells, header.delimiter)
+
+
+def _adds_up(total: Buffer, buffers: Sequence[Buffer]) -> bool:
+    """A total row that sums every column looks like a buffer, and a buffer may be called "sum"."""
+    sums = sum(each.size for each in buffers), sum(each.lower for each in buffers)
+    return len(buffers) > 1 and (total.size, total.lower) == sums
 
 
 def _lines(text: str) -> Iterator[str]:
@@ -110,6 +119,8 @@ def _find_header(text: str) -> _Header:
                 nearest = min(nearest, missing, key=len)
         except csv.Error:
             continue
+    if '"format"' in text[:4096] or '"traceEvents"' in text[:4096]:
+        raise FormatError("line 1: it looks like JSON, but other text comes before the first brace")
     raise FormatError(
         f"found no header row with id, lower, upper and size (missing: {', '.join(nearest)})"
     )
@@ -140,8 +151,11 @@ def _read_row(row: list[str], header: _Header, index: int) -> Buffer | None:
     """None for a row that holds no buffer: empty, a comment, a total or the header again."""
     columns = header.columns
     last = "upper" if "upper" in columns else "end"
+    if row and row[0].startswith("# "):
+        return None
     try:
-        numbers = int(row[columns["size"]]), int(row[columns["lower"]]), int(row[columns[last]])
+        size = int(row[columns["size"]]) * header.size_unit
+        lower, upper = int(row[columns["lower"]]), int(row[columns[last]])
     except (ValueError, IndexError):
         if _holds_no_buffer(row, header, last):
             return None
@@ -149,16 +163,14 @@ def _read_row(row: list[str], header: _Header, index: int) -> Buffer | None:
             raise ValueError(
                 f"only {len(row)} of {len(header.cells)} cells; is the file cut off?"
             ) from None
-        size, lower, upper = (
-            parse_whole_number(row[columns[key]], key, header.delimiter)
-            for key in ("size", "lower", last)
+        size = parse_size_cell(row[columns["size"]], header.size_unit, header.delimiter)
+        lower, upper = (
+            parse_whole_number(row[columns[key]], key, header.delimiter) for key in ("lower", last)
         )
-    else:
-        size, lower, upper = numbers
     if len(row) > len(header.cells) and "".join(row[len(header.cells) :]).strip():
         raise ValueError(f"{len(row)} cells, but the header has {len(header.cells)}")
     name = unprotect(_cell(row, columns["id"]).strip()) if "id" in columns else ""
-    buffer = Buffer(size * header.size_unit, lower, upper + (last == "end"), name or str(index))
+    buffer = Buffer(size, lower, upper + (last == "end"), name or str(index))
     check_buffer(buffer.size, buffer.lower, buffer.upper)
     return buffer
 
@@ -168,4 +180,4 @@ def _holds_no_buffer(row: list[str], header: _Header, last: str) -> bool:
     if not filled or filled[0].startswith("#") or _name_columns(row)[0] == header.columns:
         return True
     has_time = any(_cell(row, header.columns[key]).strip() for key in ("lower", last))
-    return not has_time and bool(re.match(r"(grand |sub)?total|sum\b", filled[0], re.IGNORECASE))
+    return not has_time and bool(_TOTAL.match(filled[0]))

@@ -1,7 +1,9 @@
 """Numbers and names as spreadsheets write them, and names that spreadsheets leave alone."""
 
+import math
 import re
 from decimal import Decimal
+from fractions import Fraction
 
 from memstow._sizes import parse_size
 from memstow._text import quoted
@@ -46,6 +48,17 @@ def parse_whole_number(cell: str, column: str, delimiter: str) -> int:
         if int(number.as_tuple().exponent) <= 0 and number == int(number):
             return sign * int(number)
         raise ValueError(f"{column} {quoted(cell)} may have been rounded; write all its digits")
-    if column == "size" and sign > 0 and re.fullmatch(r"[\d.]+ ?[A-Za-z]+", digits):
-        return parse_size(digits)
     raise ValueError(f"{column} {quoted(cell)} is not a whole number")
+
+
+def parse_size_cell(cell: str, unit: int, delimiter: str) -> int:
+    """`unit` is the column's. A cell may name its own, and a unit above bytes allows fractions."""
+    text = " ".join(cell.split())
+    if re.fullmatch(r"[\d.]+ ?[KMGTPBkmgtpb][A-Za-z]*", text):
+        return parse_size(text)
+    if unit > 1 and re.fullmatch(r"\d{1,20}[.,]\d{1,20}", text):
+        if _GROUPED.fullmatch(text) and delimiter != ",":
+            raise ValueError(f"size {quoted(cell)} is ambiguous; write it in bytes")
+        if "." in text or delimiter != ",":
+            return math.ceil(Fraction(text.replace(",", ".")) * unit)
+    return parse_whole_number(cell, "size", delimiter) * unit

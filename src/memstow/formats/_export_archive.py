@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from memstow._errors import Error, FormatError
@@ -75,6 +75,10 @@ def _tensor_names(argument: Any) -> Iterator[str]:
                 yield from _tensor_names(value)
 
 
+def _has_symbols(arguments: Iterable[Json]) -> bool:
+    return any(kind.startswith("as_sym_") for argument in arguments for kind in argument)
+
+
 class _Reader:
     def __init__(self, program: Json, dimensions: Dimensions) -> None:
         self._program, self._dimensions = program, dimensions
@@ -99,10 +103,7 @@ class _Reader:
         """`names` maps this graph's tensors to their names in the whole."""
         for position, node in enumerate(graph["nodes"]):
             target = node["target"].removeprefix("torch.ops.")
-            arguments = {
-                f"{i}" if not e["name"] else e["name"]: e["arg"]
-                for i, e in enumerate(node["inputs"])
-            }
+            arguments = {e["name"] or str(i): e["arg"] for i, e in enumerate(node["inputs"])}
             tensors = {
                 key: [names[tensor] for tensor in found]
                 for key, argument in arguments.items()
@@ -125,7 +126,15 @@ class _Reader:
                 names[tensor] = prefix + tensor
                 self._add_layout(names[tensor], graph["tensor_values"][tensor])
             scalars = {key: next(iter(a.values()), None) for key, a in arguments.items()}
-            yield Node(name, target, tensors, scalars, [names[tensor] for tensor in outputs])
+            yield Node(
+                name,
+                target,
+                tensors,
+                scalars,
+                [names[tensor] for tensor in outputs],
+                takes_numbers=_has_symbols(arguments.values()),
+                gives_numbers=_has_symbols(node["outputs"]),
+            )
 
     def _add_layout(self, name: str, meta: Json) -> None:
         if meta["layout"] != _STRIDED or meta["dtype"] not in ELEMENT_BYTES:

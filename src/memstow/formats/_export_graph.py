@@ -7,6 +7,9 @@ from memstow.formats import _aten
 from memstow.formats._aten import TensorLayout
 from memstow.planning._graph import Graph, Op, Pair
 
+# State outside any tensor, which orders ops just as a storage does.
+_GENERATOR, _NUMBERS = "<generator>", "<numbers>"
+
 
 @dataclass(frozen=True)
 class Node:
@@ -17,6 +20,10 @@ class Node:
     """Tensor arguments by name, in order."""
     scalars: Mapping[str, object]
     outputs: Sequence[str]
+    takes_numbers: bool
+    """It has arguments that are worked out at run time."""
+    gives_numbers: bool
+    """It reads a number out of a tensor, as `item` does."""
 
     @property
     def aten_name(self) -> str:
@@ -46,8 +53,8 @@ class GraphBuilder:
         self._owner = {name: name for name in inputs}
         self._ops: list[Op] = []
         # For each storage, the last op that changed it, and those that have read it since.
-        self._writer: dict[str | None, str] = {}
-        self._readers: dict[str | None, list[str]] = {}
+        self._writer: dict[str, str] = {}
+        self._readers: dict[str, list[str]] = {}
 
     def add(self, node: Node) -> None:
         if node.aten_name in _aten.METADATA_READERS or not (node.inputs or node.outputs):
@@ -98,13 +105,13 @@ class GraphBuilder:
     def _views(self, node: Node, source: str, result: str) -> bool:
         kind, before, after = node.aten_name, self._layouts[source], self._layouts[result]
         if kind in _aten.RESHAPES:
-            return before.is_contiguous() or not after.is_contiguous()
+            is_view = before.is_contiguous() or not after.is_contiguous()
+            return is_view and before.offset == after.offset
         if kind in _aten.CONVERSIONS:
             return before == after and not node.scalars.get("copy")
         if kind in _aten.DROPOUTS:
             return not node.is_training or node.scalars.get("p") == 0
-        # A new tensor starts its storage and fills it, so anything else is a view, as from einsum.
-        return kind in _aten.VIEWS or (bool(kind) and after.offset > 0)
+        return kind in _aten.VIEWS
 
     def _in_place_pairs(self, node: Node) -> list[Pair]:
         if not node.outputs:
@@ -124,11 +131,10 @@ class GraphBuilder:
         ]
 
     def _order_after(self, node: Node, changed: Sequence[str]) -> list[str]:
-        """Keeps reads and changes of one storage in their order. None stands for the generator."""
-        written: list[str | None] = [self._owner[name] for name in changed]
-        if self._draws(node):
-            written.append(None)
-        read = [self._owner[name] for name in node.inputs]
+        """Keeps reads and changes of one storage in their order."""
+        written = [self._owner[name] for name in changed]
+        written += [_GENERATOR] * self._draws(node) + [_NUMBERS] * node.gives_numbers
+        read = [self._owner[name] for name in node.inputs] + [_NUMBERS] * node.takes_numbers
         earlier = [self._writer[owner] for owner in (*read, *written) if owner in self._writer]
         for owner in written:
             earlier += self._readers.pop(owner, [])

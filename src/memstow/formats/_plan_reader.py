@@ -1,8 +1,7 @@
 """Reads what a stored plan tells a runtime, and checks it against its graph or trace."""
 
-import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,15 +36,15 @@ def check(source: Graph | Trace, plan: Plan | _files.FilePath, *, bucket: object
     if not isinstance(source, Graph | Trace) or not isinstance(plan, Plan | str | os.PathLike):
         raise ArgumentError(f"expected a graph and a plan; got {quoted(source)}, {quoted(plan)}")
     if isinstance(plan, Plan):
-        validate(source, Layout(plan.offsets, plan.order, plan.arena_bytes, plan.alignment))
+        validate(source, plan._layout)
         return
     dims = source.dims if isinstance(source, Graph) else {}
-    for stored in select_plans(plan, bucket, [source.name], dims):
+    for stored in select_plans(plan, bucket, source.name, dims):
         validate(source, stored.layout)
 
 
 def select_plans(
-    path: _files.FilePath, bucket: object, names: Sequence[str], dims: Mapping[str, int]
+    path: _files.FilePath, bucket: object, source: str, dims: Mapping[str, int]
 ) -> list[StoredPlan]:
     """The file's only plan, or the named bucket, or else the buckets made from this source."""
     with _files.blaming(path):
@@ -59,16 +58,27 @@ def select_plans(
         elif len(plans) == 1:
             chosen = list(plans.values())
         else:
-            one_source = len({stored.name for stored in plans.values()}) == 1
-            chosen = [
-                stored
-                for key, stored in plans.items()
-                if (stored.name in names or name_of(key) in names or (one_source and stored.dims))
-                and all(stored.dims.get(dim, value) == value for dim, value in dims.items())
-            ]
+            chosen = _made_from(plans, source, dims)
         if not chosen:
             raise FormatError(f"choose one of its buckets (--bucket): {listed(plans)}")
         return chosen
+
+
+def _made_from(
+    plans: Mapping[str, StoredPlan], source: str, dims: Mapping[str, int]
+) -> list[StoredPlan]:
+    """None where that is in doubt. `source` is a path or a name."""
+    if source in plans:
+        return [plans[source]]
+    one_source = len({stored.name for stored in plans.values()}) == 1
+    fitting = [
+        stored
+        for key, stored in plans.items()
+        if (name_of(source) in (stored.name, name_of(key)) or (one_source and stored.dims))
+        and all(stored.dims.get(dim, value) == value for dim, value in dims.items())
+    ]
+    distinct = {frozenset(stored.dims.items()) for stored in fitting}
+    return fitting if len(distinct) == len(fitting) else []
 
 
 def read_solved_table(path: _files.FilePath) -> tuple[Trace, Layout]:
@@ -94,25 +104,23 @@ def _read_json(document: Any) -> dict[str, StoredPlan]:
     _files.require_version(document, VERSION)
     if kind == PLAN_FORMAT:
         return {"": _read_fields(document)}
-    arena_bytes = _field(document, "arena_bytes", int)
-    plans = {key: _read_fields(each) for key, each in _field(document, "plans", dict, dict).items()}
-    return {
-        key: dataclasses.replace(
-            stored, layout=dataclasses.replace(stored.layout, arena_bytes=arena_bytes)
-        )
-        for key, stored in plans.items()
-    }
+    shared = {key: document[key] for key in ("arena_bytes", "slot_bytes") if key in document}
+    plans = _field(document, "plans", dict, dict)
+    return {key: _read_fields(fields | shared) for key, fields in plans.items()}
 
 
 def _read_fields(document: dict[str, Any]) -> StoredPlan:
-    document = {"name": "", "dims": {}, "alignment": 1, "order": [], **document}
+    document = {"name": "", "dims": {}, "alignment": 1, "order": []} | document
+    document = {"slots": {}, "slot_bytes": []} | document
     if _field(document, "alignment", int) < 1:
         raise FormatError('"alignment" must be at least 1')
     layout = Layout(
         _field(document, "offsets", dict, int),
         _field(document, "order", list, str) or None,
         _field(document, "arena_bytes", int),
-        document["alignment"],
+        _field(document, "alignment", int),
+        _field(document, "slots", dict, int),
+        _field(document, "slot_bytes", list, int),
     )
     return StoredPlan(layout, _field(document, "name", str), _field(document, "dims", dict, int))
 

@@ -11,6 +11,7 @@ from memstow._text import printable
 from memstow.planning._graph import Graph
 from memstow.planning._liveness import Lifetimes
 from memstow.planning._trace import Trace, peak_of, to_columns
+from memstow.planning._validator import Layout
 
 _LARGEST_SHOWN = 8
 
@@ -57,6 +58,12 @@ class Plan:
             aliases = {result for op in self.source.ops for _, result in op.alias}
             sizes = [self.source.tensors[name] for name in self.offsets if name not in aliases]
         return sum(round_up(size, self.alignment) for size in sizes)
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(
+            self.offsets, self.order, self.arena_bytes, self.alignment, self.slots, self.slot_bytes
+        )
 
     @cached_property
     def _peak(self) -> tuple[int, int]:
@@ -146,6 +153,8 @@ def _total(label: str, count: int, remark: str = "") -> str:
 def _verdict(plan: Plan) -> str:
     if plan.arena_bytes == plan.lower_bound:
         return "at the bound"
+    if plan.lower_bound == 0:
+        return ""
     excess = plan.arena_bytes / plan.lower_bound - 1
     gap = f"{excess:.2%}" if excess >= 1e-4 else "under 0.01%"
     return f"{gap} above the bound" + (", proved optimal" if plan.optimal else "")

@@ -17,7 +17,7 @@ from memstow.planning._pack import deadline_after, pack_columns, parse_alignment
 from memstow.planning._plan import BucketPlan, Plan
 from memstow.planning._slots import lifetimes_as_mxnet, share_slots
 from memstow.planning._trace import Columns, Trace, peak_of, to_columns
-from memstow.planning._validator import Layout, validate
+from memstow.planning._validator import validate
 
 STRATEGIES = ("offsets", "slots")
 
@@ -111,7 +111,7 @@ def _require_source(source: object) -> None:
 
 
 def _checked(plan: Plan) -> Plan:
-    validate(plan.source, Layout(plan.offsets, plan.order, plan.arena_bytes, plan.alignment))
+    validate(plan.source, plan._layout)
     return plan
 
 

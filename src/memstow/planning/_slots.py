@@ -104,7 +104,7 @@ def lifetimes_as_mxnet(storages: Storages) -> Lifetimes:
     spans: list[list[int]] = []
     uses_left: list[int] = []
     for step, op in enumerate(graph.ops):
-        served = set()
+        served: set[str] = set()
         for source, result, is_alias in _pairs(op):
             if source in served or result in buffer_of or result in external:
                 continue
@@ -113,7 +113,7 @@ def lifetimes_as_mxnet(storages: Storages) -> Lifetimes:
                 and uses[result]
                 and (is_alias or uses_left[buffer_of[source]] == 1)
             ):
-                served.add(source)
+                served |= set() if is_alias else {source}
                 buffer_of[result] = buffer_of[source]
                 uses_left[buffer_of[source]] += uses[result]
         for name in op.outputs:

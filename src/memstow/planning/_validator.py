@@ -1,8 +1,8 @@
 """Checks a plan against its graph or trace. It shares no code with the planner."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 
 from memstow import _core
 from memstow._errors import PlanError
@@ -22,6 +22,8 @@ class Layout:
     """None for the order in which the graph lists its ops."""
     arena_bytes: int | None = None
     alignment: int = 1
+    slots: Mapping[str, int] = field(default_factory=dict)
+    slot_bytes: Sequence[int] = ()
 
 
 def validate(source: Graph | Trace, layout: Layout) -> int:
@@ -41,6 +43,7 @@ def validate(source: Graph | Trace, layout: Layout) -> int:
         spans, alignments = _find_spans(source, ops, owners, layout.offsets), {layout.alignment}
     offsets = [layout.offsets[span.name] for span in spans]
     _raise_any(_placement_problems(spans, offsets, alignments, layout.arena_bytes))
+    _raise_any(_slot_problems(spans, layout))
     _raise_any(_collisions(spans, offsets, ops))
     return max((offset + span.size for span, offset in zip(spans, offsets, strict=True)), default=0)
 
@@ -111,7 +114,9 @@ def _find_spans(
         for source, result in op.inplace:
             if source in owners and owners.get(result) == result:
                 owner = owners[source]
-                if last[owner] == step and offsets[owner] == offsets[result]:
+                views = (name for name in op.inputs if owners.get(name) == owner)
+                allowed = all((view, result) in op.inplace for view in views)
+                if allowed and last[owner] == step and offsets[owner] == offsets[result]:
                     ends[owner] = step
     return [Buffer(graph.tensors[name], first[name], ends[name], name) for name in first]
 
@@ -127,6 +132,20 @@ def _placement_problems(
         for span, offset in zip(spans, offsets, strict=True):
             if offset % alignment:
                 yield f"{_describe(span, offset)} is not aligned to {alignment}"
+
+
+def _slot_problems(spans: Sequence[Buffer], layout: Layout) -> Iterator[str]:
+    """Slots that agree with sound offsets are sound too."""
+    if not layout.slots and not layout.slot_bytes:
+        return
+    starts = [0, *accumulate(layout.slot_bytes)]
+    sizes = {span.name: span.size for span in spans}
+    for name, offset in layout.offsets.items():
+        slot = layout.slots.get(name, -1)
+        if not 0 <= slot < len(layout.slot_bytes) or starts[slot] != offset:
+            yield f"the slot of {quoted(name)} does not start at its offset"
+        elif sizes.get(name, 0) > layout.slot_bytes[slot]:
+            yield f"{quoted(name)} is larger than its slot"
 
 
 def _collisions(
