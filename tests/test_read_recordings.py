@@ -105,13 +105,14 @@ def test_a_pickle_s_code_never_runs(path):
         (b"\x80\x04B\xff\xff\xff\x7f.", "cut off"),
         (b"\x80\x04})" + b"\x85" * 500_000 + b"Ns.", "container as a key"),
         (pickle.dumps(snapshot())[:-20], "cut off"),
+        (b"\x80\x04\x95\x02" + bytes(7) + b"J\0\0\0\0.", "damaged"),
         (pickle.dumps([1, 2]), "not a PyTorch memory snapshot"),
         (pickle.dumps({"segments": [], "device_traces": [[]]}), "_record_memory_history"),
         (pickle.dumps({"device_traces": [[event("alloc", 0, -1)]]}), "event 0: size cannot be -1"),
         (pickle.dumps({"device_traces": [[{}] * 9000] * 9000}), "repeat"),
         (b'{"traceEvents": [{"name": "aten::add"}]}', "profile_memory=True"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_recordings(path, content, named):
     path.write_bytes(content)

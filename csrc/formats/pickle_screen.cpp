@@ -15,12 +15,13 @@ class Screen {
 
   // Returns false at the end of the pickle. Python's pickletools documents the opcodes.
   bool step() {
+    const std::size_t start = at_;
     const std::uint64_t opcode = read(1);
     // clang-format off
     switch (opcode) {
       case '.': return false;
       case 0x80: read(1); break;                                // PROTO
-      case 0x95: require(read(8)); break;                       // FRAME
+      case 0x95: begin_frame(start); break;
       case 'N': case 0x88: case 0x89: push_scalar(0); break;    // None, True, False
       case 'K': push_scalar(1); break;                          // integers
       case 'M': push_scalar(2); break;
@@ -47,6 +48,8 @@ class Screen {
       default: refuse("holds something other than plain data");
     }
     // clang-format on
+    // The unpickler would lose its place, and read other opcodes than were screened.
+    if (opcode != 0x95 && start < frame_end_ && at_ > frame_end_) refuse("is damaged");
     return true;
   }
 
@@ -64,6 +67,12 @@ class Screen {
       value |= std::uint64_t{static_cast<unsigned char>(pickle_[at_++])} << 8 * i;
     }
     return value;
+  }
+  void begin_frame(std::size_t start) {
+    if (start < frame_end_) refuse("is damaged");
+    const std::uint64_t bytes = read(8);
+    require(bytes);
+    frame_end_ = at_ + bytes;
   }
   void push_scalar(std::uint64_t bytes) {
     require(bytes);
@@ -99,6 +108,7 @@ class Screen {
 
   std::string_view pickle_;
   std::size_t at_ = 0;
+  std::size_t frame_end_ = 0;
   std::vector<bool> stack_, memo_;
   std::vector<std::size_t> marks_;
 };

@@ -69,7 +69,14 @@ def _unpickle(data: bytes) -> object:
         raise FormatError(str(error)) from None
     try:
         return _DataUnpickler(io.BytesIO(data)).load()
-    except (pickle.UnpicklingError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except (
+        pickle.UnpicklingError,
+        EOFError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+    ) as error:
         raise FormatError(f"the pickle is damaged ({error})") from None
 
 
