@@ -3,6 +3,9 @@
 Importing memstow changes nothing and imports no framework.
 """
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from memstow._errors import (
     ArgumentError,
     DeviceError,
@@ -16,17 +19,37 @@ from memstow._errors import (
     PlanError,
 )
 from memstow._version import __version__
-from memstow.formats._load import load
-from memstow.formats._plan_reader import check
-from memstow.formats._plan_writer import save_plan
-from memstow.planning._graph import Graph, Op
-from memstow.planning._pack import Packing, pack
-from memstow.planning._plan import BucketPlan, Plan
-from memstow.planning._planner import plan, plan_buckets
-from memstow.planning._trace import Buffer, Trace
 from memstow.runtime._heap import memory_info, release, reset_peak, stats
 from memstow.runtime._stats import Stats
 from memstow.torch._install import install
+
+if TYPE_CHECKING:
+    from memstow._planner_api import (
+        BucketPlan,
+        Buffer,
+        Graph,
+        Op,
+        Packing,
+        Plan,
+        Trace,
+        check,
+        load,
+        pack,
+        plan,
+        plan_buckets,
+        save_plan,
+    )
+else:
+    # Loaded on first use, since every process under `memstow run` imports this package.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'memstow' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module("memstow._planner_api"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ArgumentError",
