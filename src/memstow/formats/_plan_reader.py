@@ -110,15 +110,16 @@ def _read_json(document: Any) -> dict[str, StoredPlan]:
 
 
 def _read_fields(document: dict[str, Any]) -> StoredPlan:
-    document = {"name": "", "dims": {}, "alignment": 1, "order": []} | document
-    document = {"slots": {}, "slot_bytes": []} | document
-    if _field(document, "alignment", int) < 1:
+    defaults = {"name": "", "dims": {}, "alignment": 1, "order": [], "slots": {}, "slot_bytes": []}
+    document = defaults | document
+    alignment = _field(document, "alignment", int)
+    if alignment < 1:
         raise FormatError('"alignment" must be at least 1')
     layout = Layout(
         _field(document, "offsets", dict, int),
         _field(document, "order", list, str) or None,
         _field(document, "arena_bytes", int),
-        _field(document, "alignment", int),
+        alignment,
         _field(document, "slots", dict, int),
         _field(document, "slot_bytes", list, int),
     )

@@ -19,7 +19,7 @@ from memstow.planning._slots import lifetimes_as_mxnet, share_slots
 from memstow.planning._trace import Columns, Trace, peak_of, to_columns
 from memstow.planning._validator import validate
 
-STRATEGIES = ("offsets", "slots")
+_STRATEGIES = ("offsets", "slots")
 
 # A graph is planned inside a compiler or at start-up, where seconds matter more than this.
 _GRAPH_TOLERANCE = 0.005
@@ -37,7 +37,7 @@ class _Request:
 
     @classmethod
     def parse(cls, reorder: bool, strategy: str, alignment: int | str, timeout: object) -> Self:
-        if strategy not in STRATEGIES:
+        if strategy not in _STRATEGIES:
             raise ArgumentError(f'strategy must be "offsets" or "slots"; got {quoted(strategy)}')
         return cls(bool(reorder), strategy, parse_alignment(alignment), deadline_after(timeout))
 

@@ -26,7 +26,7 @@ def share_slots(buffers: Sequence[Buffer], alignment: int, deadline: float) -> S
 
     def assignments() -> Iterator[list[int]]:
         for match_range in _MATCH_RANGES:
-            yield assign_by_match_range(buffers, match_range)
+            yield _assign_by_match_range(buffers, match_range)
             if time.monotonic() > deadline:
                 return
         if (by_size := _assign_by_size(buffers, deadline)) is not None:
@@ -36,7 +36,7 @@ def share_slots(buffers: Sequence[Buffer], alignment: int, deadline: float) -> S
     return min(results, key=lambda slots: sum(slots.sizes))
 
 
-def assign_by_match_range(buffers: Sequence[Buffer], match_range: int) -> list[int]:
+def _assign_by_match_range(buffers: Sequence[Buffer], match_range: int) -> list[int]:
     """MXNet's rule: the smallest free slot that fits, or else grow the largest that does not, in
     both cases within a factor of `match_range`."""
     ends = [(buffer.upper, False, 0, index) for index, buffer in enumerate(buffers)]
@@ -113,7 +113,8 @@ def lifetimes_as_mxnet(storages: Storages) -> Lifetimes:
                 and uses[result]
                 and (is_alias or uses_left[buffer_of[source]] == 1)
             ):
-                served |= set() if is_alias else {source}
+                if not is_alias:
+                    served.add(source)
                 buffer_of[result] = buffer_of[source]
                 uses_left[buffer_of[source]] += uses[result]
         for name in op.outputs:
