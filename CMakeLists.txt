@@ -40,6 +40,7 @@ add_library(memstow_core STATIC
   csrc/device/host_memory.cpp
   csrc/device/host_range.cpp
   csrc/formats/pickle_screen.cpp
+  csrc/hooks/meter.cpp
   csrc/hooks/process_heap.cpp
   csrc/order/cut.cpp
   csrc/order/dataflow.cpp
@@ -51,7 +52,11 @@ add_library(memstow_core STATIC
   csrc/pack/pack.cpp
   csrc/pack/problem.cpp
   csrc/pack/skyline.cpp
-  csrc/pack/span_tree.cpp)
+  csrc/pack/span_tree.cpp
+  csrc/recompute/rearrange.cpp
+  csrc/recompute/schedule.cpp
+  csrc/recompute/splits.cpp
+  csrc/recompute/timeline.cpp)
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads)

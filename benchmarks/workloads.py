@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Step = Callable[[int], Tensor]
+Compile = Callable[[Any], Any]
+"""Wraps the model, or the function that gives the loss."""
 
 LSTM_BUCKETS = (30, 10, 60, 20, 50, 40)
 ENCODER_LENGTHS = (72, 256, 24, 140)
@@ -19,7 +21,7 @@ ENCODER_LENGTHS = (72, 256, 24, 140)
 
 @dataclass(frozen=True)
 class Workload:
-    load: Callable[[], Step]
+    load: Callable[[Compile], Step]
     steps_a_turn: int = 1
     """Enough to pass through every shape, so that all turns do the same work."""
 
@@ -59,22 +61,29 @@ def _inference(model: nn.Module, output_of: Step) -> Step:
     return torch.inference_mode()(output_of)
 
 
-def lstm_training() -> Step:
+def lstm_training(compile: Compile) -> Step:
     vocabulary, width, batch = 10_000, 200, 32
     embed, decode = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
     lstm = nn.LSTM(width, width, num_layers=2)
     tokens = torch.randint(vocabulary, (max(LSTM_BUCKETS) + 1, batch))
 
+    # Dynamo would skip the whole function on meeting an LSTM.
+    recur = torch.compiler.disable(lstm.forward)  # type: ignore[no-untyped-call]
+
+    def next_word_loss(words: Tensor, following: Tensor) -> Tensor:
+        hidden, _ = recur(embed(words))
+        return functional.cross_entropy(decode(hidden).flatten(0, 1), following.flatten())
+
+    compiled: Callable[[Tensor, Tensor], Tensor] = compile(next_word_loss)
+
     def loss_of(number: int) -> Tensor:
         length = LSTM_BUCKETS[number % len(LSTM_BUCKETS)]
-        hidden, _ = lstm(embed(tokens[:length]))
-        targets = tokens[1 : length + 1].flatten()
-        return functional.cross_entropy(decode(hidden).flatten(0, 1), targets)
+        return compiled(tokens[:length], tokens[1 : length + 1])
 
     return _training(nn.ModuleList([embed, lstm, decode]), loss_of)
 
 
-def neural_style() -> Step:
+def neural_style(compile: Compile) -> Step:
     """VGG-19 up to conv5_1, with five Gram losses and one content loss. The weights are random."""
     layers: list[nn.Module] = []
     style_layers, channels = [], 3
@@ -104,10 +113,16 @@ def neural_style() -> Step:
     optimizer = torch.optim.Adam([image], lr=0.01)
     targets: list[Tensor] = []
 
+    def style_loss(image: Tensor) -> Tensor:
+        pairs = zip(features(image), targets, strict=True)
+        return torch.stack([functional.mse_loss(*pair) for pair in pairs]).sum()
+
+    loss_of: Callable[[Tensor], Tensor] = compile(style_loss)
+
     def step(number: int) -> Tensor:
         if not targets:
             targets.extend(features(torch.rand_like(image)))
-        loss = torch.stack(list(map(functional.mse_loss, features(image), targets))).sum()
+        loss = loss_of(image)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -116,11 +131,12 @@ def neural_style() -> Step:
     return step
 
 
-def resnet50(*, train: bool, pretrained: bool = True) -> Step:
+def resnet50(compile: Compile, *, train: bool, pretrained: bool = True) -> Step:
     if pretrained:
         model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
     else:
         model = _random_resnet()
+    model = compile(model)
     images = torch.randn(8 if train else 16, 3, 224, 224)
     labels = torch.randint(1000, (len(images),))
     if train:
@@ -135,8 +151,8 @@ def _random_resnet(**layout: Any) -> Any:
     return transformers.ResNetForImageClassification(config)
 
 
-def minilm(*, train: bool) -> Step:
-    model = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+def minilm(compile: Compile, *, train: bool) -> Step:
+    model = compile(_pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"))
     tokens = torch.randint(1000, 30_000, (8 if train else 32, 256))
     if train:
         return _training(model, lambda _: model(tokens).last_hidden_state.square().mean())
@@ -149,15 +165,16 @@ def minilm(*, train: bool) -> Step:
     return _inference(model, embed)
 
 
-def distilgpt2_training() -> Step:
-    model = _pretrained("AutoModelForCausalLM", "distilbert/distilgpt2")
+def distilgpt2_training(compile: Compile) -> Step:
+    model = compile(_pretrained("AutoModelForCausalLM", "distilbert/distilgpt2"))
     tokens = torch.randint(50_000, (4, 128))
     return _training(model, lambda _: model(tokens, labels=tokens, use_cache=False).loss)
 
 
-def varying_images() -> Step:
+def varying_images(compile: Compile) -> Step:
     """ResNet-18 on one image of 160 by 100 to 1,600 pixels, a new width nearly every step."""
-    model = _random_resnet(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+    widths = [64, 128, 256, 512]
+    model = compile(_random_resnet(layer_type="basic", depths=[2] * 4, hidden_sizes=widths))
 
     def classify(number: int) -> Tensor:
         width = random.Random(number).randint(100, 1600)
@@ -167,12 +184,12 @@ def varying_images() -> Step:
     return _inference(model, classify)
 
 
-def many_kernels() -> Step:
+def many_kernels(compile: Compile) -> Step:
     """Trains MobileNetV2 on tiny images: many distinct kernels, and little work to hide a miss."""
     import transformers
 
     config = transformers.MobileNetV2Config()
-    model = transformers.MobileNetV2Model(config)
+    model = compile(transformers.MobileNetV2Model(config))
     images = torch.randn(2, 3, 96, 96)
     return _training(model, lambda _: model(images).pooler_output.square().mean())
 
@@ -191,4 +208,5 @@ WORKLOADS = {
     "varying images": Workload(varying_images, 10),
     "many kernels": Workload(many_kernels, 2),
     "demo": Workload(partial(resnet50, train=False, pretrained=False)),
+    "training demo": Workload(partial(resnet50, train=True, pretrained=False)),
 }

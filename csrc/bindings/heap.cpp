@@ -43,6 +43,9 @@ std::pair<std::size_t, std::size_t> memory_info() {
   return {info.free_bytes, info.total_bytes};
 }
 
+// OpenMP's workers are unknown to Python. Asking needs no GIL.
+bool is_python_thread() { return PyGILState_GetThisThreadState() != nullptr; }
+
 }  // namespace
 
 // These keep the GIL. The heap never waits for it, and holding it means that no Python thread forks
@@ -54,6 +57,8 @@ void bind_heap(nb::module_& module) {
   module.def("reset_peak", [] { host_heap().reset_peak(); });
   module.def("release", release);
   module.def("memory_info", memory_info);
+  module.def("start_meter", [] { host_meter().start(is_python_thread); });
+  module.def("stop_meter", [] { return host_meter().stop(); });
   module.def("hook_api_address", [] { return reinterpret_cast<std::uintptr_t>(&host_hook_api()); });
 }
 

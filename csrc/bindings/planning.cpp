@@ -7,6 +7,7 @@
 #include "formats/pickle_screen.h"
 #include "order/reorder.h"
 #include "pack/pack.h"
+#include "recompute/schedule.h"
 
 namespace nb = nanobind;
 
@@ -49,6 +50,34 @@ Indices reorder(const order::Dataflow& graph, double seconds) {
   return order::reorder(graph, deadline);
 }
 
+using RepeatableOp = std::tuple<Indices, Indices, Indices, std::vector<order::InPlace>, bool>;
+
+void make_problem(recompute::Problem* self, const std::vector<RepeatableOp>& ops,
+                  const Numbers& sizes, const Indices& makers, int turn,
+                  const std::vector<bool>& is_forgotten) {
+  new (self) recompute::Problem{{}, sizes, makers, turn, is_forgotten};
+  for (const auto& [after, reads, writes, in_place, is_pure] : ops) {
+    self->ops.push_back({after, reads, writes, in_place, is_pure});
+  }
+}
+
+Indices without_budget(const recompute::Problem& problem, const Indices& listed, bool may_reorder) {
+  Deadline deadline = interruptible(INFINITY);
+  return recompute::without_budget(problem, listed, may_reorder, deadline);
+}
+
+Indices within_budget(const recompute::Problem& problem, const Indices& listed,
+                      const std::vector<double>& costs, std::int64_t budget) {
+  Deadline deadline = interruptible(INFINITY);
+  return recompute::within_budget(problem, listed, costs, budget, deadline);
+}
+
+auto follow(const recompute::Problem& problem, const Indices& sequence) {
+  recompute::Timeline timeline(problem);
+  if (!timeline.assign(sequence)) throw std::invalid_argument("an op reads what none has written");
+  return std::tuple(timeline.ops, timeline.overwritten, timeline.peak);
+}
+
 }  // namespace
 
 void bind_planning(nb::module_& module) {
@@ -63,6 +92,11 @@ void bind_planning(nb::module_& module) {
       .def("choose_in_place", [](const order::Dataflow& graph, const Indices& ops) {
         return graph.profile(ops).in_place;
       });
+  nb::class_<recompute::Problem>(module, "RecomputeProblem")
+      .def("__init__", make_problem)
+      .def("without_budget", without_budget, without_gil)
+      .def("within_budget", within_budget, without_gil)
+      .def("follow", follow);
 }
 
 }  // namespace memstow

@@ -8,18 +8,26 @@ namespace memstow {
 namespace {
 
 Heap* hooked_heap = nullptr;
+Meter* hooked_meter = nullptr;
 thread_local char error_message[512];
 
 void* allocate(std::size_t bytes) {
+  void* block = nullptr;
   try {
-    return hooked_heap->allocate(bytes);
+    block = hooked_heap->allocate(bytes);
+    if (hooked_meter->is_running()) hooked_meter->count_allocation(block, bytes);
+    return block;
   } catch (const std::exception& error) {
+    if (block) hooked_heap->deallocate(block);
     std::snprintf(error_message, sizeof error_message, "%s", error.what());
     return nullptr;
   }
 }
 
-bool deallocate(void* block) { return hooked_heap->deallocate(block); }
+bool deallocate(void* block) {
+  if (hooked_meter->is_running()) hooked_meter->count_free(block);
+  return hooked_heap->deallocate(block);
+}
 
 const char* last_error() { return error_message; }
 
@@ -35,9 +43,15 @@ Heap& host_heap() {
   return heap;
 }
 
+Meter& host_meter() {
+  static Meter& meter = *new Meter;
+  return meter;
+}
+
 const MemstowHookApi& host_hook_api() {
   static const MemstowHookApi api = [] {
     hooked_heap = &host_heap();
+    hooked_meter = &host_meter();
     return MemstowHookApi{allocate, deallocate, last_error};
   }();
   return api;

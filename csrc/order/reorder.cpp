@@ -62,13 +62,14 @@ bool improve(const Dataflow& graph, Candidate& best, Effort& effort) {
 
 }  // namespace
 
-Order reorder(const Dataflow& graph, Deadline& deadline) {
+Order reorder(const Dataflow& graph, Deadline& deadline, double thoroughness) {
   Order listed(graph.ops.size());
   std::iota(listed.begin(), listed.end(), 0);
   if (listed.empty()) return listed;
   Candidate best(graph, listed);
+  const auto steps = static_cast<double>(kSteps + kStepsPerOp * std::ssize(listed));
   for (const Order& start : {listed, depth_first(graph)}) {
-    Effort effort(kSteps + kStepsPerOp * std::ssize(listed), deadline);
+    Effort effort(static_cast<std::int64_t>(thoroughness * steps), deadline);
     Candidate candidate(graph, start);
     while (!effort.is_spent() && improve(graph, candidate, effort)) continue;
     if (candidate.peak < best.peak) best = std::move(candidate);

@@ -6,7 +6,7 @@
 namespace memstow::order {
 
 // An order with as low a peak as it can find, and the listed order unless that peak is lower.
-// Graphs of up to 16 ops always get the best order there is.
-Order reorder(const Dataflow& graph, Deadline& deadline);
+// With a thoroughness of 1, graphs of up to 16 ops always get the best order there is.
+Order reorder(const Dataflow& graph, Deadline& deadline, double thoroughness = 1);
 
 }  // namespace memstow::order

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from memstow._errors import (
     ArgumentError,
+    BudgetError,
+    BudgetWarning,
     DeviceError,
     Error,
     FileError,
@@ -19,8 +21,10 @@ from memstow._errors import (
     PlanError,
 )
 from memstow._version import __version__
+from memstow.report._explanation import Explanation, GraphReport
 from memstow.runtime._heap import memory_info, release, reset_peak, stats
 from memstow.runtime._stats import Stats
+from memstow.torch._explain import explain
 from memstow.torch._install import install
 
 if TYPE_CHECKING:
@@ -54,13 +58,17 @@ else:
 __all__ = [
     "ArgumentError",
     "BucketPlan",
+    "BudgetError",
+    "BudgetWarning",
     "Buffer",
     "DeviceError",
     "Error",
+    "Explanation",
     "FileError",
     "FormatError",
     "Graph",
     "GraphError",
+    "GraphReport",
     "HookError",
     "HookWarning",
     "InputWarning",
@@ -72,6 +80,7 @@ __all__ = [
     "Trace",
     "__version__",
     "check",
+    "explain",
     "install",
     "load",
     "memory_info",

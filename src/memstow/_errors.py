@@ -48,5 +48,20 @@ class PlanError(Error, ValueError):
         return "\n".join(self.problems)
 
 
+class BudgetError(Error, ValueError, RuntimeError):
+    """A compiled graph cannot be held to its budget.
+
+    `least_bytes` is the least budget that it can meet, or None if there is none.
+    """
+
+    def __init__(self, message: str, least_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
+class BudgetWarning(UserWarning):
+    """A budget holds for less than was asked."""
+
+
 class InputWarning(UserWarning):
     """Part of what was asked for had no effect."""

@@ -50,3 +50,12 @@ def format_size(count: float) -> str:
         if abs(count) >= 1024**power:
             return f"{count / 1024**power:.{2 if power > 2 else 1}f} {unit}"
     return f"{count:.0f} B"
+
+
+def format_enough(count: int) -> str:
+    """Rounded up, so that the text read back is at least `count`."""
+    for unit, power in (("MiB", 2), ("KiB", 1)):
+        if count >= 1024**power:
+            whole, tenths = divmod(-(-count * 10 // 1024**power), 10)
+            return f"{whole}.{tenths} {unit}"
+    return f"{count} B"

@@ -1,16 +1,16 @@
 """Puts PyTorch's CPU tensors on the heap."""
 
 import os
-import threading
 
 from memstow import _core
 from memstow._errors import ArgumentError, HookError
+from memstow._locks import ProcessLock
 from memstow.runtime._heap import HeapSettings, require_host
 from memstow.torch._kernel_cache import cap_kernel_caches, parse_capacities
 
 RUN_LIMIT_VARIABLE = "MEMSTOW_RUN_LIMIT"
 
-_lock = threading.RLock()
+_lock = ProcessLock()
 _installed = False
 
 
@@ -47,7 +47,7 @@ def install(
     capacities = parse_capacities(kernel_cache)
     # Before the lock: under `memstow run`, importing torch calls this function.
     _import_torch()
-    with _lock:
+    with _lock():
         _install_hook()
         settings.apply()
         cap_kernel_caches(capacities)
@@ -89,12 +89,3 @@ def _install_hook() -> None:
     if refusal := entry(_core.hook_api_address()):
         raise HookError(f"{refusal.decode()}; remove the other library that replaces it")
     _installed = True
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-# Another thread may hold the lock at a fork, and would never release the child's copy.
-os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,232 @@
+#include "recompute/schedule.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+
+#include "recompute/rearrange.h"
+#include "recompute/splits.h"
+
+namespace memstow::recompute {
+namespace {
+
+// A sequence may grow to this many times its length, which bounds the time to find and to run it.
+constexpr std::size_t kMostGrowth = 8;
+// Splits that are worked out exactly before the best is taken, and before giving up.
+constexpr int kSplitsCompared = 4, kMostSplitsTried = 200;
+// In ops of sequences looked at: about a second.
+constexpr std::int64_t kPolishSteps = 25'000'000;
+constexpr int kMostFruitlessRounds = 150;
+// The descent ends when it cannot gain this share of the peak.
+constexpr Bytes kFinestShareOfPeak = 512;
+constexpr double kQuickReorder = 0.05;
+
+Timeline timeline_of(const Problem& problem, const Sequence& sequence) {
+  Timeline timeline(problem);
+  if (!timeline.assign(sequence)) throw std::invalid_argument("an op reads what none has written");
+  return timeline;
+}
+
+class Search {
+ public:
+  Search(const Problem& problem, std::vector<double> costs, std::size_t listed_length,
+         Deadline& deadline)
+      : problem_(problem),
+        costs_(std::move(costs)),
+        most_length_(kMostGrowth * listed_length),
+        deadline_(deadline),
+        trial_(problem),
+        best_trial_(problem) {
+    // Nothing is free, or ratios would divide by zero.
+    const double least = 1e-6 * std::max(std::ranges::max(costs_), 1e-9);
+    for (double& cost : costs_) cost = std::max(cost, least);
+    least_cost_ = least;
+  }
+
+  double cost_of(const Timeline& timeline) const {
+    double total = 0;
+    for (const int op : timeline.ops) total += costs_[op];
+    return total;
+  }
+
+  // Splits values at the peak until it is at the target. False if it gets stuck above.
+  bool shrink(Timeline& timeline, Bytes target, double noise = 0) {
+    while (timeline.peak > target) {
+      if (!split_once(timeline, target, noise)) return false;
+    }
+    return true;
+  }
+
+  // Drops every repeat that the target leaves room for, those that cost most for a byte first.
+  void relax(Timeline& timeline, Bytes target) {
+    std::vector<int> steps = repeats_in(timeline);
+    std::ranges::stable_sort(steps, std::greater(), [&](int step) {
+      const int op = timeline.ops[step];
+      return costs_[op] / static_cast<double>(1 + problem_.sizes[problem_.ops[op].writes.front()]);
+    });
+    Sequence marked = timeline.ops;
+    double cost = cost_of(timeline);
+    for (const int step : steps) {
+      const int op = std::exchange(marked[step], kNone);
+      if (evaluate(without_gaps(marked)) && trial_.peak <= target && cost_of(trial_) <= cost) {
+        std::swap(timeline, trial_);
+        cost = cost_of(timeline);
+      } else {
+        marked[step] = op;
+      }
+    }
+  }
+
+  // Undoes some repeats and meets the target anew, for as long as that finds cheaper ways.
+  void polish(Timeline& best, Bytes target) {
+    const std::int64_t last_step = steps_taken_ + kPolishSteps;
+    for (int fruitless = 0; fruitless < kMostFruitlessRounds && steps_taken_ < last_step;) {
+      ++fruitless;
+      const std::vector<int> repeats = repeats_in(best);
+      if (repeats.empty()) return;
+      Sequence marked = best.ops;
+      const std::size_t first = random_() % repeats.size();
+      const std::size_t end = std::min(repeats.size(), first + 1 + random_() % 16);
+      for (std::size_t i = first; i < end; ++i) marked[repeats[i]] = kNone;
+      if (!evaluate(remake_forgotten(problem_, without_gaps(marked)))) continue;
+      Timeline attempt = trial_;
+      if (!shrink(attempt, target, 0.5)) continue;
+      relax(attempt, target);
+      if (cost_of(attempt) < cost_of(best) - least_cost_) best = attempt, fruitless = 0;
+    }
+  }
+
+  // Lowers the peak in ever finer strides. Its path is the same whatever is `enough`.
+  void descend(Timeline& best, Bytes enough) {
+    for (Bytes share = 8; best.peak > enough && share <= kFinestShareOfPeak;) {
+      const Bytes target = best.peak - best.peak / share - 1;
+      Timeline attempt = best;
+      const bool reached = shrink_and_rearrange(attempt, target);
+      if (attempt.peak < best.peak) {
+        relax(attempt, attempt.peak);
+        best = attempt;
+      }
+      if (!reached) share *= 4;
+    }
+  }
+
+  bool shrink_and_rearrange(Timeline& timeline, Bytes target) {
+    while (!shrink(timeline, target)) {
+      const bool is_valid = evaluate(rearrange(problem_, timeline, kQuickReorder, deadline_));
+      if (!is_valid || trial_.peak >= timeline.peak) return false;
+      std::swap(timeline, trial_);
+      if (timeline.peak <= target) break;
+      // Only a lower peak counts from here on, or splitting and moving might take turns for ever.
+      Timeline attempt = timeline;
+      if (!shrink(attempt, target) && attempt.peak >= timeline.peak) return false;
+      timeline = attempt;
+    }
+    return true;
+  }
+
+ private:
+  bool evaluate(const Sequence& sequence) {
+    deadline_.passed();
+    steps_taken_ += std::ssize(sequence);
+    return sequence.size() <= most_length_ && trial_.assign(sequence);
+  }
+
+  bool split_once(Timeline& timeline, Bytes target, double noise) {
+    std::vector<Split> splits = propose_splits(problem_, costs_, timeline, target);
+    steps_taken_ += 2 * timeline.length();
+    for (Split& split : splits) split.promise *= jitter(noise);
+    std::ranges::stable_sort(splits, std::greater(), &Split::promise);
+    if (splits.size() > kMostSplitsTried) splits.resize(kMostSplitsTried);
+
+    const double excess = timeline.excess_over(target), cost = cost_of(timeline);
+    double best_worth = 0;
+    int compared = 0;
+    for (const Split& split : splits) {
+      if (!evaluate(with_split(split, timeline.ops))) continue;
+      const double gain = excess - trial_.excess_over(target);
+      if (gain <= 0) continue;
+      const double worth = jitter(noise) * gain / std::max(cost_of(trial_) - cost, least_cost_);
+      if (worth > best_worth) best_worth = worth, std::swap(best_trial_, trial_);
+      if (++compared == kSplitsCompared) break;
+    }
+    if (compared > 0) std::swap(timeline, best_trial_);
+    return compared > 0;
+  }
+
+  // Steps that write what has been written before.
+  std::vector<int> repeats_in(const Timeline& timeline) const {
+    std::vector<bool> is_written(problem_.sizes.size());
+    std::vector<int> steps;
+    for (const Timeline::Value& value : timeline.values) {
+      if (is_written[value.storage] && (steps.empty() || steps.back() != value.birth)) {
+        steps.push_back(value.birth);
+      }
+      is_written[value.storage] = true;
+    }
+    return steps;
+  }
+
+  static Sequence without_gaps(Sequence marked) {
+    std::erase(marked, kNone);
+    return marked;
+  }
+
+  double jitter(double noise) {
+    return noise == 0 ? 1 : 1 + noise * (static_cast<double>(random_() % 2001) / 1000 - 1);
+  }
+
+  const Problem& problem_;
+  std::vector<double> costs_;
+  double least_cost_;
+  const std::size_t most_length_;
+  Deadline& deadline_;
+  Timeline trial_, best_trial_;
+  std::int64_t steps_taken_ = 0;
+  std::mt19937 random_;
+};
+
+std::vector<double> bytes_touched(const Problem& problem) {
+  std::vector<double> costs;
+  for (const Problem::Op& op : problem.ops) {
+    Bytes bytes = 0;
+    for (const int storage : op.reads) bytes += problem.sizes[storage];
+    for (const int storage : op.writes) bytes += problem.sizes[storage];
+    costs.push_back(static_cast<double>(bytes));
+  }
+  return costs;
+}
+
+}  // namespace
+
+Sequence without_budget(const Problem& problem, const Sequence& listed, bool reorder,
+                        Deadline& deadline) {
+  const Timeline start = timeline_of(problem, remake_forgotten(problem, listed));
+  return reorder ? rearrange(problem, start, 1, deadline) : start.ops;
+}
+
+Sequence within_budget(const Problem& problem, const Sequence& listed,
+                       const std::vector<double>& costs, Bytes budget, Deadline& deadline) {
+  const Timeline start = timeline_of(problem, remake_forgotten(problem, listed));
+  if (start.peak <= budget) return start.ops;
+  const Timeline reordered = timeline_of(problem, rearrange(problem, start, 1, deadline));
+  if (reordered.peak <= budget) return reordered.ops;
+
+  Search blind(problem, bytes_touched(problem), start.ops.size(), deadline);
+  Timeline best = start;
+  blind.descend(best, budget);
+  if (reordered.peak < best.peak) best = reordered;
+  const Bytes target = std::max(budget, best.peak);
+
+  Search search(problem, costs, start.ops.size(), deadline);
+  search.relax(best, target);
+  for (Timeline attempt : {start, reordered}) {
+    if (!search.shrink_and_rearrange(attempt, target)) continue;
+    search.relax(attempt, target);
+    if (search.cost_of(attempt) < search.cost_of(best)) best = attempt;
+  }
+  search.polish(best, target);
+  return best.ops;
+}
+
+}  // namespace memstow::recompute

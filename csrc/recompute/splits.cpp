@@ -1,0 +1,182 @@
+#include "recompute/splits.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace memstow::recompute {
+namespace {
+
+// Values below this share of the peak are not worth a step of the search.
+constexpr Bytes kLeastShareOfPeak = 4096;
+// How much of a split's gain an input may use up by being kept, before it is made again instead.
+constexpr double kKeepingShares[] = {0.02, 0.6};
+
+enum class Source { kThere, kRemake };
+
+// Appends the ops that make `wanted`, inputs first.
+template <typename SourceOf, typename OnWrite>
+bool append_makers(const Problem& problem, int wanted, SourceOf source_of, OnWrite on_write,
+                   Sequence& out) {
+  if (problem.maker[wanted] == kNone) return false;
+  std::vector<std::pair<int, std::size_t>> path{{problem.maker[wanted], 0}};
+  while (!path.empty()) {
+    auto& [index, inputs_seen] = path.back();
+    const Problem::Op& op = problem.ops[index];
+    if (inputs_seen == op.reads.size()) {
+      for (const int storage : op.writes) on_write(storage);
+      out.push_back(index);
+      path.pop_back();
+      continue;
+    }
+    const int input = op.reads[inputs_seen++];
+
+    if (source_of(input) == Source::kThere) continue;
+    if (problem.maker[input] == kNone) return false;
+    path.emplace_back(problem.maker[input], 0);
+  }
+  return true;
+}
+
+class Proposer {
+ public:
+  Proposer(const Problem& problem, const std::vector<double>& costs, const Timeline& timeline,
+           Bytes target)
+      : problem_(problem),
+        costs_(costs),
+        timeline_(timeline),
+        earlier_value_(timeline.values.size()),
+        last_value_(problem.sizes.size(), kNone),
+        last_run_(problem.ops.size(), kNone),
+        settled_in_(problem.sizes.size()) {
+    for (int value = 0; value < std::ssize(timeline.values); ++value) {
+      earlier_value_[value] = std::exchange(last_value_[timeline.values[value].storage], value);
+    }
+    for (int step = 0; step < timeline.length(); ++step) {
+      const Bytes excess = std::max<Bytes>(timeline.during[step] - target, 0);
+      steps_over_.push_back(steps_over_.back() + (excess > 0));
+      area_.push_back(area_.back() + static_cast<double>(excess));
+      last_run_[timeline.ops[step]] = step;
+    }
+  }
+
+  // For a value that is idle strictly between the two steps.
+  void propose(int storage, int last_use, int next_use, std::vector<Split>& splits) {
+    const double gain =
+        std::min(burden(storage, last_use, next_use), area_[next_use] - area_[last_use + 1]);
+    Sequence previous;
+    for (const double share : kKeepingShares) {
+      Sequence remake;
+      double loss = 0;
+      ++attempt_;
+      const auto source_of = [&](int input) { return choose(input, next_use, share * gain, loss); };
+      const auto on_write = [&](int output) { settled_in_[output] = attempt_; };
+      if (!append_makers(problem_, storage, source_of, on_write, remake)) continue;
+      if (loss >= gain || remake == previous) continue;
+      double cost = 0, unshared_cost = 0;
+      for (const int op : remake) {
+        cost += costs_[op];
+        if (last_run_[op] < next_use) unshared_cost += costs_[op];
+      }
+      if (unshared_cost < cost) {
+        const double least_cost = costs_[remake.back()];
+        splits.push_back(
+            {next_use, remake, true, (gain - loss) / std::max(unshared_cost, least_cost)});
+      }
+      splits.push_back({next_use, remake, false, (gain - loss) / cost});
+      previous = std::move(remake);
+    }
+  }
+
+ private:
+  // What holding a storage between two steps adds to the excess, at most.
+  double burden(int storage, int from, int to) const {
+    return static_cast<double>(problem_.sizes[storage]) * (steps_over_[to] - steps_over_[from + 1]);
+  }
+
+  Source choose(int storage, int step, double allowance, double& loss) {
+    if (settled_in_[storage] == attempt_) return Source::kThere;
+    int index = last_value_[storage];
+    while (index != kNone && timeline_.values[index].birth >= step) index = earlier_value_[index];
+    if (index == kNone || !timeline_.may_read(timeline_.values[index], step)) {
+      return Source::kRemake;
+    }
+    if (const int death = timeline_.values[index].death; death < step) {
+      const double keeping = burden(storage, death, step);
+      if (keeping > allowance && problem_.maker[storage] != kNone) return Source::kRemake;
+      loss += keeping;
+    }
+    settled_in_[storage] = attempt_;
+    return Source::kThere;
+  }
+
+  const Problem& problem_;
+  const std::vector<double>& costs_;
+  const Timeline& timeline_;
+  std::vector<int> earlier_value_;  // by value: the one before it in the same storage
+  std::vector<int> last_value_;     // by storage
+  std::vector<int> last_run_;       // by op
+  std::vector<int> settled_in_;     // by storage: the attempt that has it at hand
+  int attempt_ = 0;
+  std::vector<int> steps_over_{0};  // running totals by step
+  std::vector<double> area_{0};
+};
+
+}  // namespace
+
+std::vector<Split> propose_splits(const Problem& problem, const std::vector<double>& costs,
+                                  const Timeline& timeline, Bytes target) {
+  std::vector<int> last_use;
+  for (const Timeline::Value& value : timeline.values) last_use.push_back(value.birth);
+  Proposer proposer(problem, costs, timeline, target);
+  std::vector<Split> splits;
+  for (int step = 0; step < timeline.length(); ++step) {
+    for (const int index : timeline.reads_at(step)) {
+      const Timeline::Value& value = timeline.values[index];
+      const int before = std::exchange(last_use[index], step);
+      const bool is_callers = value.death == timeline.length() && step > timeline.turn_step;
+      if (before < timeline.peak_step && timeline.peak_step < step && !is_callers &&
+          problem.sizes[value.storage] > timeline.peak / kLeastShareOfPeak) {
+        proposer.propose(value.storage, before, step, splits);
+      }
+    }
+  }
+  return splits;
+}
+
+Sequence with_split(const Split& split, const Sequence& sequence) {
+  Sequence result(sequence.begin(), sequence.begin() + split.step);
+  result.insert(result.end(), split.remake.begin(), split.remake.end());
+  Sequence to_drop = split.replaces_later_runs ? split.remake : Sequence();
+  std::ranges::sort(to_drop);
+  for (const int op : std::span(sequence).subspan(split.step)) {
+    const auto found = std::ranges::lower_bound(to_drop, op);
+    if (found != to_drop.end() && *found == op) {
+      to_drop.erase(found);
+    } else {
+      result.push_back(op);
+    }
+  }
+  return result;
+}
+
+Sequence remake_forgotten(const Problem& problem, const Sequence& sequence) {
+  std::vector<bool> is_gone(problem.sizes.size());
+  const auto source_of = [&](int storage) {
+    return is_gone[storage] ? Source::kRemake : Source::kThere;
+  };
+  const auto on_write = [&](int storage) { is_gone[storage] = false; };
+  Sequence result;
+  for (const int index : sequence) {
+    for (const int storage : problem.ops[index].reads) {
+      if (is_gone[storage] && !append_makers(problem, storage, source_of, on_write, result)) {
+        throw std::invalid_argument("a forgotten tensor is needed, and cannot be made again");
+      }
+    }
+    result.push_back(index);
+    if (index == problem.turn) is_gone = problem.is_forgotten;
+    for (const int storage : problem.ops[index].writes) on_write(storage);
+  }
+  return result;
+}
+
+}  // namespace memstow::recompute

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <span>
+
+#include "order/dataflow.h"
+
+namespace memstow::recompute {
+
+using order::Bytes;
+using order::InPlace;
+
+// Ops by index. One may appear many times, and a read sees the latest write of its storage.
+using Sequence = std::vector<int>;
+
+inline constexpr int kNone = -1;
+
+struct Problem {
+  struct Op {
+    std::vector<int> after;  // ops that are not pure, and must run earlier
+    std::vector<int> reads;  // each storage once
+    std::vector<int> writes;
+    std::vector<InPlace> in_place;  // all onto one written storage
+    bool is_pure;                   // it may run any number of times, or never
+  };
+
+  std::vector<Op> ops;
+  std::vector<Bytes> sizes;
+  // By storage: the pure op that can write it again, or kNone.
+  std::vector<int> maker;
+  // The op between forward and backward, or kNone. What it reads is the caller's from then on: it
+  // lives to the end and is never overwritten.
+  int turn = kNone;
+  // By storage: what was written before the turn may not be read after it.
+  std::vector<bool> is_forgotten;
+};
+
+// What one sequence does to memory. Reusing one for many sequences saves its allocations.
+class Timeline {
+ public:
+  // One write of a storage. `death` is the step of its last read.
+  struct Value {
+    int storage, birth, death;
+  };
+
+  explicit Timeline(const Problem& problem) : problem_(&problem) {}
+
+  // Takes the sequence less its pure ops that nothing needs. False if a read finds no value.
+  bool assign(const Sequence& sequence);
+
+  int length() const { return static_cast<int>(ops.size()); }
+  // Values, in the order of the op's reads.
+  std::span<const int> reads_at(int step) const {
+    return {reads_.begin() + first_read_[step], reads_.begin() + first_read_[step + 1]};
+  }
+  bool may_read(const Value& value, int step) const {
+    return !(problem_->is_forgotten[value.storage] && value.birth <= turn_step && turn_step < step);
+  }
+  // The area above `target`, in bytes times steps.
+  double excess_over(Bytes target) const;
+
+  Sequence ops;
+  std::vector<Value> values;
+  std::vector<Bytes> during;     // by step
+  std::vector<int> overwritten;  // by step: a storage, or kNone
+  Bytes peak = 0;
+  int peak_step = 0;
+  int turn_step = kNone;
+
+ private:
+  void keep_what_is_needed(const Sequence& sequence);
+  bool bind_reads();
+  void count_bytes();
+
+  const Problem* problem_;
+  std::vector<int> reads_, first_read_, latest_;
+};
+
+}  // namespace memstow::recompute

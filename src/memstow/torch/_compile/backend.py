@@ -1,0 +1,72 @@
+"""The entry point of `torch.compile(backend="memstow")`."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule
+
+from memstow._errors import ArgumentError, BudgetWarning
+from memstow._sizes import parse_size
+from memstow._text import listed, quoted
+from memstow.torch._compile import internals
+from memstow.torch._compile.planner import LEAST
+from memstow.torch._compile.tracing import compile_graph
+
+# All graphs of one torch.compile call are given the same options object.
+_warned: deque[object] = deque(maxlen=64)
+
+
+def backend(
+    module: GraphModule,
+    inputs: list[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    # Errors and warnings come from the returned callable, where Dynamo does not wrap them.
+    try:
+        budget = _parse_budget(options or {}, mode)
+    except ArgumentError as error:
+        return _refusal(str(error))
+    is_part = budget is not None and internals.is_part_of_a_call(module)
+    compiled = compile_graph(module, inputs, budget)
+    return _warning_once(compiled, options) if is_part else compiled
+
+
+def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | None:
+    if mode is not None:
+        raise ArgumentError(f"memstow's backend has no modes; got mode={quoted(mode)}")
+    if unknown := [name for name in options if name != "budget"]:
+        raise ArgumentError(f'the only option of memstow\'s backend is "budget"; got {listed(unknown)}')
+    budget = options.get("budget")
+    if budget is None or (isinstance(budget, str) and budget.strip().lower() == LEAST):
+        return budget and LEAST
+    return parse_size(budget, f'a budget other than "{LEAST}"')
+
+
+def _refusal(message: str) -> Callable[..., Any]:
+    def refuse(*_: object) -> NoReturn:
+        raise ArgumentError(message)
+
+    return internals.untraced(refuse)
+
+
+def _warning_once(compiled: Callable[..., Any], options: object) -> Callable[..., Any]:
+    is_due = True
+
+    def call(*arguments: Any) -> Any:
+        nonlocal is_due
+        if is_due and not any(options is other for other in list(_warned)):
+            _warned.append(options)
+            warnings.warn(
+                "the compiled function has graph breaks, so the budget holds for each graph and "
+                "not for their sum. Compile with fullgraph=True to see where it breaks",
+                BudgetWarning,
+                stacklevel=1,
+            )
+        is_due = False
+        return compiled(*arguments)
+
+    return internals.untraced(call)

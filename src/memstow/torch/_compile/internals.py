@@ -1,0 +1,209 @@
+"""Every private name of PyTorch's that the backend uses. Each has a test."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import CheckpointPolicy
+
+__all__ = ["FakeTensor", "OpOverload", "default_partition"]
+
+Boxed = Callable[[list[Any]], list[Any]]
+"""Empties the list that it is given, so that no caller keeps the tensors alive."""
+
+_WRAPPERS = "_call_impl", "_wrapped_call_impl", "inner", "wrapper"
+
+# Tracing
+
+
+def trace(module: GraphModule, inputs: list[Any], **compilers: Any) -> Callable[..., Any]:
+    with (
+        # A backward pass is meant to run outside autocast, and eager's formulas assume so.
+        torch._functorch.config.patch(backward_pass_autocast="off"),
+        # Keeps a draw that nothing uses, since it moves the generator.
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        backend = aot_autograd(keep_inference_input_mutations=True, **compilers)
+        return backend(module, inputs)
+
+
+def boxed(function: Boxed) -> Boxed:
+    def call(arguments: list[Any]) -> list[Any]:
+        return function(arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
+
+
+@contextlib.contextmanager
+def decompositions_replaced(kernels: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """Changes what these ops turn into when traced. With None they do as they do in eager."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    originals = {op: dict(op.py_kernels) for op in kernels}
+    try:
+        for op, kernel in kernels.items():
+            for key in keys:
+                if op.py_kernels.pop(key, None) and kernel:
+                    op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, original in originals.items():
+            op.py_kernels.update(original)
+            op._dispatch_cache.clear()
+
+
+def is_whole_joint_graph(module: GraphModule) -> bool:
+    """The partitioner is also called for regions nested inside one."""
+    return "desc" in module.graph.output_node().meta
+
+
+def is_tangent(node: Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def is_tagged_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def checkpoint_region(node: Node) -> int | None:
+    """Which of the user's checkpoints asks for this node to be recomputed."""
+    policies = CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
+    return node.meta.get("ac_graph_id", 0) if node.meta.get("recompute") in policies else None
+
+
+def any_symint() -> torch.SymInt:
+    return ShapeEnv().create_unbacked_symint()
+
+
+def inputs_are_independent() -> bool:
+    """While compiling: no output aliases an input, and no input that takes a gradient changes."""
+    metadata: Any = TracingContext.get().fw_metadata
+    return metadata.num_outputs_aliased_to_inputs == 0 and not any(
+        info.requires_grad and (info.mutates_data or info.mutates_metadata)
+        for info in metadata.input_info
+    )
+
+
+def has_custom_backward(module: GraphModule) -> bool:
+    target = torch.ops.higher_order.autograd_function_apply
+    return any(
+        node.target is target
+        for part in module.modules()
+        if isinstance(part, GraphModule)
+        for node in part.graph.nodes
+    )
+
+
+def traced_function() -> str:
+    codes = TracingContext.get().traced_code
+    code = next((code for code in codes if code.co_name not in _WRAPPERS), codes[0])
+    return f"{code.co_qualname} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+
+
+def is_part_of_a_call(module: GraphModule) -> bool:
+    """While compiling: whether the compiled function does more than this graph holds."""
+    if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
+        return True
+    # After a break in a loop, Dynamo runs that frame eagerly and compiles what it calls.
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "memstow", "contextlib", "functools"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+# Ops
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def written_arguments(op: OpOverload) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+# Symbolic sizes
+
+
+def expression(value: torch.SymInt) -> sympy.Expr:
+    """In a normal form, so that equal sizes compare equal."""
+    return _normal_form(value.node.shape_env, value.node.expr)
+
+
+@functools.lru_cache(maxsize=256)
+def _normal_form(environment: ShapeEnv, formula: sympy.Expr) -> sympy.Expr:
+    return sympy.expand(environment.simplify(formula))
+
+
+def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
+    """For each symbol in it. None where nothing bounds it."""
+    ranges = value.node.shape_env.var_to_range
+    return {
+        symbol: int(ranges[symbol].upper) if ranges[symbol].upper.is_Integer else None
+        for symbol in expression(value).free_symbols
+    }
+
+
+# Running
+
+
+@contextlib.contextmanager
+def bare_kernels() -> Iterator[None]:
+    """The traced graph already holds all that autograd and autocast would add."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
+        yield
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
+def backward_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def takes_gradient_early(leaf: torch.Tensor) -> bool:
+    """Whether its gradient is used up as soon as it arrives."""
+    return leaf.grad is not None or bool(leaf._post_accumulate_grad_hooks)
+
+
+def saved_numbers(output: torch.Tensor) -> tuple[Any, list[Any]]:
+    """The autograd node behind a compiled graph's output, and the numbers that it has saved."""
+    node = (output if output._base is None else output._base).grad_fn
+    if not hasattr(node, "symints"):
+        node = output.grad_fn
+    return node, getattr(node, "symints", [])

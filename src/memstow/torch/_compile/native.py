@@ -1,0 +1,48 @@
+"""Keeps PyTorch's eager kernels where tracing would swap in slower or differently rounded ones."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memstow._text import words
+from memstow.torch._compile import internals
+
+aten = torch.ops.aten
+
+_NATIVE = words("dropout hardshrink multi_margin_loss multilabel_margin_loss_forward softshrink")
+_RESAMPLERS = words("""
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d upsample_bilinear2d
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+""")
+
+
+@contextlib.contextmanager
+def native_kernels() -> Iterator[None]:
+    replacements: dict[Any, Callable[..., Any] | None] = {}
+    for name in _NATIVE | _RESAMPLERS:
+        if packet := getattr(aten, name, None):
+            replacements[packet.default] = None
+            if name in _RESAMPLERS:
+                replacements[packet.vec] = _resampler(packet.default)
+    with internals.decompositions_replaced(replacements):
+        yield
+
+
+def _resampler(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """As eager's `vec` overload, which cannot take symbolic sizes."""
+
+    def resample(source: Tensor, sizes: Sequence[int] | None, *options: Any) -> Tensor:
+        *alignment, scales = options
+        if sizes is None:
+            sizes = [_scaled(*pair) for pair in zip(source.shape[2:], scales, strict=True)]
+        return op(source, sizes, *alignment, *(scales or ()))
+
+    return resample
+
+
+def _scaled(size: int, scale: float) -> Any:
+    return size * int(scale) if scale == int(scale) else torch.sym_int(size * scale)  # type: ignore[no-untyped-call]

@@ -1,0 +1,77 @@
+"""A schedule that is ready to run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from memstow.planning._schedule import Schedule
+from memstow.report._explanation import GraphReport
+from memstow.torch._compile import passes
+from memstow.torch._compile.probe import Costs, measure
+from memstow.torch._compile.program import Kernel, Program, Value
+from memstow.torch._compile.routine import Routine
+from memstow.torch._compile.shapes import Shape
+
+_MOST_BACKWARD_VARIANTS = 32
+
+
+class Plan:
+    def __init__(
+        self,
+        program: Program,
+        schedule: Schedule,
+        report: GraphReport,
+        *,
+        accumulating: Schedule | None = None,
+        learning: tuple[Shape, Costs] | None = None,
+    ) -> None:
+        """`accumulating` saves the same tensors, and suits gradients that are used up at once.
+
+        With `learning`, kernels that have no cost yet are measured when they first run.
+        """
+        self.report = report
+        self.learned: Costs = {}
+        self._program = program
+        self._learning = learning
+        forward, backward = passes.halves(program, schedule)
+        self._backward_runs = {
+            False: backward,
+            True: passes.halves(program, accumulating)[1] if accumulating else backward,
+        }
+        self._backwards: dict[tuple[object, ...], Routine] = {}
+        own = len(program.memory)
+        self.saved = {slot for slot in self.backward().needs if slot < own}
+        """The slots that backward takes from forward, among others."""
+        self.forward = passes.forward_routine(program, forward, self.saved, self._watch)
+
+    def backward(
+        self,
+        absent: tuple[Value, ...] = (),
+        *,
+        keeps_saved: bool = False,
+        accumulates: bool = False,
+    ) -> Routine:
+        key = absent, keeps_saved, accumulates
+        if (routine := self._backwards.get(key)) is None:
+            if len(self._backwards) >= _MOST_BACKWARD_VARIANTS:
+                self._backwards.clear()
+            routine = self._backwards[key] = passes.backward_routine(
+                self._program,
+                self._backward_runs[accumulates],
+                self._watch,
+                absent=absent,
+                keeps_saved=keeps_saved,
+            )
+        return routine
+
+    def _watch(self, kernel: Kernel, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._learning is None or kernel.signature in self._learning[1]:
+            return function
+        shape, learned = self._learning[0], self.learned
+
+        def learn(*operands: Any) -> Any:
+            if kernel.signature in learned:
+                return function(*operands)
+            returned, learned[kernel.signature] = measure(kernel, function, operands, shape)
+            return returned
+
+        return learn

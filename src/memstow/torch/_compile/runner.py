@@ -1,0 +1,99 @@
+"""Runs a Program under the plan for each call's shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from memstow.torch._compile import internals
+from memstow.torch._compile.passes import gradient_slots
+from memstow.torch._compile.plan import Plan
+from memstow.torch._compile.planner import BudgetPlanner, FreePlanner
+from memstow.torch._compile.program import Program
+from memstow.torch._compile.relay import Relay
+from memstow.torch._compile.routine import run
+from memstow.torch._explain import note_run
+
+
+class Ticket(int):
+    """What one forward pass tells its backward pass. Autograd saves it as if it were a size."""
+
+    runner: "Runner"
+    plan: Plan
+    numbers: dict[int, Any]
+    """By slot, whatever is saved and is not a tensor."""
+    is_hooked: bool
+    input_ids: Sequence[int]
+    is_joined = False
+    """Whether the call that made it has returned."""
+    relay: Relay | None = None
+
+
+class Runner:
+    def __init__(self, program: Program, name: str, budget: int | str | None) -> None:
+        self.program = program
+        self._planner = (
+            FreePlanner(program, name) if budget is None else BudgetPlanner(program, name, budget)
+        )
+        # Plans differ in what they save, but autograd needs a fixed number of tensors.
+        roots = [program.shape, *program.inputs, *(r for k in program.forward for r in k.results)]
+        self._savable = [value.slot for value in roots]
+        self._views_out = [value for value in program.outputs if value.base]
+        self.saved_count = len(self._savable) + len(self._views_out)
+
+    def infer(self, inputs: list[Any]) -> list[Any]:
+        _, memory = self._run_forward(inputs)
+        return [memory[value.slot] for value in self.program.outputs]
+
+    def forward(self, inputs: list[Any]) -> list[Any]:
+        ticket = Ticket()
+        ticket.runner, ticket.input_ids = self, [*map(id, inputs)]
+        ticket.is_hooked = internals.saved_tensors_are_hooked()
+        ticket.plan, memory = self._run_forward(inputs)
+        ticket.numbers = {}
+        needed, nothing = ticket.plan.saved, torch.empty(0, device="cpu")
+        saved = []
+        for slot in self._savable:
+            is_tensor = slot in needed and isinstance(memory[slot], torch.Tensor)
+            saved.append(memory[slot] if is_tensor else nothing)
+            if slot in needed and not is_tensor:
+                ticket.numbers[slot] = memory[slot]
+        # Saved so that autograd notices if the caller changes bytes that backward will read.
+        for value in self._views_out:
+            is_read = value.storage.slot in needed and isinstance(memory[value.slot], torch.Tensor)
+            saved.append(memory[value.slot] if is_read else nothing)
+        return [*(memory[value.slot] for value in self.program.outputs), *saved, ticket]
+
+    def backward(self, arguments: list[Any]) -> list[Any]:
+        program, slots = self.program, gradient_slots(self.program)
+        ticket: Ticket = arguments[0]
+        tangents = dict(zip(program.tangents, arguments[1 + self.saved_count :], strict=True))
+        routine = ticket.plan.backward(
+            tuple(value for value, real in tangents.items() if real is None and value.layout),
+            keeps_saved=ticket.is_hooked or internals.backward_keeps_graph(),
+            accumulates=ticket.relay is not None,
+        )
+        given = dict(zip(self._savable, arguments[1:], strict=False)) | ticket.numbers
+        given |= {value.slot: real for value, real in tangents.items()}
+        memory = [*program.memory, *(None for _ in slots)]
+        for slot in routine.needs.intersection(given):
+            memory[slot] = given[slot]
+        for holder in (arguments, tangents, given):
+            holder.clear()
+        if ticket.relay:
+            return ticket.relay.start(routine, memory, slots)
+        run(routine.instructions, memory)
+        return memory[slots.start :]
+
+    def _run_forward(self, inputs: list[Any]) -> tuple[Plan, list[Any]]:
+        program = self.program
+        shape = program.symbols.bind(inputs)
+        plan = self._planner.plan_for(inputs, shape)
+        note_run(self, plan.report)
+        memory = list(program.memory)
+        memory[program.shape.slot] = shape
+        for position, value in enumerate(program.inputs):
+            memory[value.slot] = inputs[position]
+        inputs.clear()
+        run(plan.forward.instructions, memory)
+        return plan, memory

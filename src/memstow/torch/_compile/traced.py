@@ -1,0 +1,72 @@
+"""A functional ATen graph, as AOTAutograd hands it over."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch.fx import GraphModule, Node
+
+from memstow.torch._compile import internals, ops
+
+
+@dataclass
+class Traced:
+    module: GraphModule
+    inputs: list[Node]
+    tangents: list[Node]
+    output_count: int | None
+    """How many results are the forward pass's. The rest are gradients. None for inference."""
+    backward: set[Node]
+
+    @classmethod
+    def of(cls, module: GraphModule, output_count: int | None = None) -> Self:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        if output_count is None:
+            return cls(module, placeholders, [], None, set())
+        inputs = [node for node in placeholders if not internals.is_tangent(node)]
+        tangents = [node for node in placeholders if internals.is_tangent(node)]
+        traced = cls(module, inputs, tangents, output_count, set(tangents))
+        traced._find_backward()
+        return traced
+
+    @property
+    def outputs(self) -> list[Any]:
+        return self._results()[: self.output_count]
+
+    @property
+    def gradients(self) -> list[Any]:
+        """One for each input, or None."""
+        return [] if self.output_count is None else self._results()[self.output_count :]
+
+    def _results(self) -> list[Any]:
+        return list(ops.leaves(self.module.graph.output_node().args[0]))
+
+    def _find_backward(self) -> None:
+        nodes = [node for node in self.module.graph.nodes if node.op == "call_function"]
+        # A size that was first asked for in backward may be used by a mutation in forward.
+        forward = {node for node in self.outputs if isinstance(node, Node)}
+        for node in reversed(nodes):
+            if node in forward or (ops.written(node) and not internals.is_tagged_backward(node)):
+                forward.update([node, *node.all_input_nodes])
+        for node in nodes:
+            follows = not self.backward.isdisjoint(node.all_input_nodes)
+            if follows or (internals.is_tagged_backward(node) and node not in forward):
+                self.backward.add(node)
+
+
+def viewed(node: Node) -> Node:
+    """The node whose bytes this one shows."""
+    while ops.is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def readers(node: Node) -> set[Node]:
+    """Whatever reads its bytes, itself or through a view. The graph's output node counts."""
+    found, views = set(), [node]
+    while views:
+        for user in views.pop().users:
+            if ops.is_view(user):
+                views.append(user)
+            elif not ops.is_size_query(user):
+                found.add(user)
+    return found

@@ -1,0 +1,146 @@
+"""Takes a graph from Dynamo through AOTAutograd, and joins the result to autograd.
+
+What to save for backward depends on the shapes, which are not known until a call. So the
+partitioner keeps the joint graph whole, and gives AOTAutograd two outlines that never run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from memstow.torch._compile import internals
+from memstow.torch._compile.native import native_kernels
+from memstow.torch._compile.passes import gradient_slots
+from memstow.torch._compile.relay import Relay
+from memstow.torch._compile.runner import Runner, Ticket
+from memstow.torch._compile.traced import Traced
+from memstow.torch._compile.translation import translate
+
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, internals.FakeTensor
+
+
+def compile_graph(
+    module: GraphModule, inputs: list[Any], budget: int | str | None
+) -> Callable[..., Any]:
+    compiler = _Compiler(internals.traced_function(), budget)
+    tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
+    has_subclasses = any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+    has_custom_backward = internals.has_custom_backward(module)
+    stages = _in_order_of_use(module, inputs)
+    with native_kernels():
+        compiled = internals.trace(
+            module,
+            inputs,
+            partition_fn=compiler.partition,
+            fw_compiler=compiler.forward,
+            bw_compiler=compiler.backward,
+            inference_compiler=compiler.inference,
+        )
+    runner = compiler.training
+    if runner is None or has_subclasses:
+        return compiled
+    program = runner.program
+    # A hand-written backward is given zeros for an unused output, and need not be linear in them.
+    prunes = program.is_on_host and program.symbols.are_exact and not has_custom_backward
+    relays = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
+    return internals.untraced(_joined(compiled, runner, prunes, stages if relays else []))
+
+
+class _Compiler:
+    def __init__(self, name: str, budget: int | str | None) -> None:
+        self._name = name
+        self._budget = budget
+        self.training: Runner | None = None
+        self.inputs_are_independent = False
+
+    def inference(self, module: GraphModule, _: object) -> internals.Boxed:
+        return internals.boxed(self._runner(Traced.of(module)).infer)
+
+    def partition(
+        self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        if not internals.is_whole_joint_graph(joint):
+            return internals.default_partition(
+                joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+            )
+        traced = Traced.of(joint, num_fwd_outputs)
+        self.training = self._runner(traced)
+        tensor_count = num_fwd_outputs + self.training.saved_count
+        return (
+            _outline([*["tensor"] * tensor_count, "number"]),
+            _outline([None if node is None else "tensor" for node in traced.gradients]),
+        )
+
+    def forward(self, *_: object) -> internals.Boxed:
+        assert self.training is not None
+        self.inputs_are_independent = internals.inputs_are_independent()
+        return internals.boxed(self.training.forward)
+
+    def backward(self, *_: object) -> internals.Boxed:
+        assert self.training is not None
+        return internals.boxed(self.training.backward)
+
+    def _runner(self, traced: Traced) -> Runner:
+        program = translate(traced, has_budget=self._budget is not None)
+        return Runner(program, self._name, self._budget)
+
+
+def _outline(results: Sequence[str | None]) -> GraphModule:
+    graph = Graph()
+    nodes = {kind: graph.call_function(_never_runs) for kind in ("tensor", "number")}
+    nodes["number"].meta["val"] = internals.any_symint()
+    graph.output([kind and nodes[kind] for kind in results])
+    return GraphModule({}, graph)
+
+
+def _never_runs() -> None:
+    raise RuntimeError("memstow's backend cannot be combined with compiled autograd")
+
+
+def _in_order_of_use(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """The inputs that take a gradient. The one that is used first gets its gradient last."""
+    position = {node: index for index, node in enumerate(module.graph.nodes)}
+    first_use = {
+        index: min(position[user] for user in node.users)
+        for index, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if node.users and getattr(inputs[index], "requires_grad", False)
+    }
+    return sorted(first_use, key=first_use.__getitem__)
+
+
+def _joined(
+    compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[int]
+) -> Callable[..., Any]:
+    slots = gradient_slots(runner.program)
+
+    def call(*arguments: Any) -> Any:
+        leaves = (arguments[stage] for stage in stages if arguments[stage].is_leaf)
+        relay = Relay() if any(map(internals.takes_gradient_early, leaves)) else None
+        passed = relay.staged(arguments, stages) if relay else arguments
+        outputs = compiled(*passed)
+        node, ticket = _find_node(outputs, runner)
+        if ticket is not None:
+            node.set_materialize_grads(not prunes)
+            if relay:
+                ticket.relay = relay
+                slot_of = dict(zip(ticket.input_ids, slots, strict=False))
+                for stage in stages:
+                    if id(passed[stage]) in slot_of:
+                        relay.connect(stage, slot_of[id(passed[stage])])
+        return outputs
+
+    return call
+
+
+def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, Ticket | None]:
+    """The autograd node that this call has just made."""
+    for output in outputs:
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            node, numbers = internals.saved_numbers(output)
+            if numbers and isinstance(ticket := numbers[-1], Ticket) and ticket.runner is runner:
+                if not ticket.is_joined:
+                    ticket.is_joined = True
+                    return node, ticket
+    return None, None
