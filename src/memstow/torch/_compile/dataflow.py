@@ -1,6 +1,7 @@
 """A Program at one shape, as the Graph and Rules that the planner takes."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from memstow.planning._graph import Graph, Op
 from memstow.planning._schedule import Rules
@@ -56,13 +57,24 @@ class Dataflow:
         ops.append(Op(END, "", self._names(roots_of(outputs)), [_scratch(END)]))
         return Graph(tensors, ops)
 
-    def rules(self, *, keeps_cheap: bool = False) -> Rules:
+    def as_in_eager(self, graph: Graph) -> tuple[Graph, Rules]:
+        """With nothing in place, and saving all that eager saves."""
+        spared = {kernel.name: self._names(kernel.spared) for kernel in self._program.backward}
+        ops = [
+            replace(op, inputs=[*op.inputs, *spared.get(op.name, ())], inplace=())
+            for op in graph.ops
+        ]
+        rules = self.rules()
+        checkpointed = frozenset(self._names(self._program.checkpointed))
+        return replace(graph, ops=ops), replace(rules, forgotten=checkpointed)
+
+    def rules(self) -> Rules:
         program = self._program
         listed = [*program.forward, *program.backward]
         repeats = {kernel.name: self._ops[kernel.repeat] for kernel in listed if kernel.repeat}
         if not program.is_training:
             return Rules(repeats)
-        forgotten = program.checkpointed | (frozenset() if keeps_cheap else program.cheap)
+        forgotten = program.checkpointed | program.cheap
         needed = {root for kernel in program.backward for root in kernel.reads}
         needed.update(roots_of(program.gradients))
         for kernel in reversed(program.forward):

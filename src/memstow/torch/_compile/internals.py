@@ -25,7 +25,7 @@ __all__ = ["FakeTensor", "OpOverload", "default_partition"]
 Boxed = Callable[[list[Any]], list[Any]]
 """Empties the list that it is given, so that no caller keeps the tensors alive."""
 
-_WRAPPERS = "_call_impl", "_wrapped_call_impl", "inner", "wrapper"
+_WRAPPERS = "inner", "wrapper"
 
 # Tracing
 
@@ -115,7 +115,9 @@ def has_custom_backward(module: GraphModule) -> bool:
 
 def traced_function() -> str:
     codes = TracingContext.get().traced_code
-    code = next((code for code in codes if code.co_name not in _WRAPPERS), codes[0])
+    code = codes[0]
+    if code.co_name in _WRAPPERS:
+        code = next((code for code in codes[::-1] if code.co_name == "forward"), code)
     return f"{code.co_qualname} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
 

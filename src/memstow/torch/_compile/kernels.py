@@ -21,16 +21,14 @@ def dropout_mask(
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """The same draw as dropout's, at one byte an element."""
-    mask = torch.empty_strided(sizes, strides, dtype=torch.uint8, device="cpu")
-    return mask.bernoulli_(probability, generator=generator)
+    return blank(sizes, strides, torch.uint8).bernoulli_(probability, generator=generator)
 
 
 def dropout_scale(
     mask: Tensor, strides: Sequence[int], dtype: torch.dtype, probability: float
 ) -> Tensor:
     """What dropout multiplies by."""
-    scale = torch.empty_strided(mask.shape, strides, dtype=dtype, device="cpu")
-    return scale.copy_(mask).div_(probability)
+    return blank(mask.shape, strides, dtype).copy_(mask).div_(probability)
 
 
 def safe_softmax(scores: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
@@ -38,6 +36,33 @@ def safe_softmax(scores: Tensor, dim: int, *, out: Tensor | None = None) -> Tens
     is_masked = scores.amax(dim, keepdim=True).isneginf()
     weights = torch.softmax(scores, dim, out=out)  # type: ignore[call-overload]
     return weights.masked_fill_(is_masked, 0) if is_masked.any() else weights  # type: ignore[no-any-return]
+
+
+def blank(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+
+
+def pack_pool_indices(
+    indices: Tensor,
+    width: int,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    """Each index less that of its window's place. The difference is exact though both wrap."""
+    rows, columns = (k * d + p for k, d, p in zip(window, dilation, padding, strict=True))
+    dtype = torch.int16 if rows * width + columns < 2**15 else torch.int64
+    return indices.to(dtype, copy=True).sub_(_window_places(indices, width, stride).to(dtype))
+
+
+def unpack_pool_indices(packed: Tensor, width: int, stride: Sequence[int]) -> Tensor:
+    return packed.to(torch.int64, copy=True).add_(_window_places(packed, width, stride))
+
+
+def _window_places(pooled: Tensor, width: int, stride: Sequence[int]) -> Tensor:
+    rows, columns = (torch.arange(size, device="cpu") for size in pooled.shape[-2:])
+    return rows[:, None] * (stride[0] * width) + columns * stride[1]
 
 
 def recording(draw: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
@@ -64,4 +89,6 @@ def replaying(draw: Callable[..., Any]) -> Callable[..., Any]:
     return replay
 
 
-OWN = frozenset({dropout_mask, dropout_scale, safe_softmax})
+OWN = frozenset(
+    {blank, dropout_mask, dropout_scale, pack_pool_indices, safe_softmax, unpack_pool_indices}
+)

@@ -38,8 +38,7 @@ class Plan:
             True: passes.halves(program, accumulating)[1] if accumulating else backward,
         }
         self._backwards: dict[tuple[object, ...], Routine] = {}
-        own = len(program.memory)
-        self.saved = {slot for slot in self.backward().needs if slot < own}
+        self.saved = self.backward().needs | {program.shape.slot}
         """The slots that backward takes from forward, among others."""
         self.forward = passes.forward_routine(program, forward, self.saved, self._watch)
 

@@ -187,7 +187,7 @@ def _report(
             counts[op.op] += 1
             times[op.op] = times.get(op.op, 0) + flow.seconds[op.name]
         once.discard(op.name)
-    before = Scheduler(graph.without_inplace(), flow.rules(keeps_cheap=True)).as_listed()
+    before = Scheduler(*flow.as_in_eager(graph)).as_listed()
     return GraphReport(
         name=name,
         is_training=rules.turn is not None,

@@ -56,6 +56,8 @@ class Kernel:
     after: Sequence["Kernel"] = ()
     in_place: Mapping[Value, Callable[..., Any]] = field(default_factory=dict)
     """By the root that is overwritten, what to call instead."""
+    spared: Sequence[Value] = ()
+    """What eager would keep for it, and it does without."""
     reads: Sequence[Value] = field(init=False)
 
     def __post_init__(self) -> None:

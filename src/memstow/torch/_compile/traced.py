@@ -37,6 +37,23 @@ class Traced:
         """One for each input, or None."""
         return [] if self.output_count is None else self._results()[self.output_count :]
 
+    def calls_of(self, *targets: Any) -> list[Node]:
+        find = self.module.graph.find_nodes
+        return [node for target in targets for node in find(op="call_function", target=target)]
+
+    def insert(self, before: Node, function: Any, *arguments: Any, fake: Any = None) -> Node:
+        """A new call, in the same pass as `before`. With no `fake`, its one operand gives one."""
+        with self.module.graph.inserting_before(before):
+            node = self.module.graph.call_function(function, arguments)
+        if fake is None:
+            source = ops.fake_of(arguments[0])
+            with source.fake_mode:
+                fake = function(source)
+        node.meta["val"] = fake
+        if before in self.backward:
+            self.backward.add(node)
+        return node
+
     def _results(self) -> list[Any]:
         return list(ops.leaves(self.module.graph.output_node().args[0]))
 

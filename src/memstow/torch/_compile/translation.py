@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from memstow.torch._compile import in_place, internals, kernels, ops
+from memstow.torch._compile import aliasing, in_place, internals, kernels, ops, savings
 from memstow.torch._compile.effects import order_effects
 from memstow.torch._compile.program import Call, Kernel, Program, Value, roots_of
-from memstow.torch._compile.rewrites import rewrite
 from memstow.torch._compile.shapes import Layout, Symbols
 from memstow.torch._compile.traced import Traced, readers
 
@@ -20,7 +19,8 @@ _LITERALS = int, float, str, torch.dtype, torch.device, torch.layout, torch.memo
 
 def translate(traced: Traced, *, has_budget: bool) -> Program:
     symbols = Symbols([ops.fake_of(node) for node in traced.inputs])
-    rewrite(traced, symbols)
+    savings.rewrite(traced, symbols)
+    aliasing.rewrite(traced, symbols)
     return _Translator(traced, symbols, has_budget).program()
 
 
@@ -161,6 +161,7 @@ class _Translator:
         kernel = Kernel(node.name, ops.kind(node), call, results, place, signature)
         self._kernels[node] = kernel
         kernel.is_known = is_known
+        kernel.spared = roots_of(map(self._value, node.meta.get("spared", ())))
         if not is_known or fake is None:
             return self._values[node.args[0]] if is_known and ops.written(node) else tree  # type: ignore[index]
         if ops.is_random(node):

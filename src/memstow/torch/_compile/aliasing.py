@@ -1,12 +1,9 @@
-"""Changes to a traced graph that keep its bits, and undo what tracing made it cost."""
-
-from collections.abc import Callable
-from typing import Any
+"""Rewrites for tensors that the caller can see: changed inputs, and gradients that share bytes."""
 
 import torch
 from torch.fx import Node
 
-from memstow.torch._compile import in_place, kernels, ops
+from memstow.torch._compile import in_place, ops
 from memstow.torch._compile.shapes import Symbols
 from memstow.torch._compile.traced import Traced, readers, viewed
 
@@ -15,12 +12,8 @@ aten = torch.ops.aten
 
 def rewrite(traced: Traced, symbols: Symbols) -> None:
     graph = traced.module.graph
-    for node in graph.find_nodes(op="call_function", target=aten.bernoulli.p):
-        _shrink_dropout_mask(node, symbols)
-    for node in graph.find_nodes(op="call_function", target=aten._safe_softmax.default):
-        _use_own_safe_softmax(node)
     position = {node: index for index, node in enumerate(graph.nodes)}
-    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+    for node in traced.calls_of(aten.copy_.default):
         if node not in traced.backward:
             _mutate_directly(node, traced, symbols, position)
     for node in list(graph.nodes):
@@ -28,38 +21,6 @@ def rewrite(traced: Traced, symbols: Symbols) -> None:
             for changed in ops.written(node):
                 _keep_old_value_for_backward(changed, traced)
     _separate_shared_gradients(traced, symbols)
-
-
-def _shrink_dropout_mask(draw: Node, symbols: Symbols) -> None:
-    """Dropout saves a scale as large as its input. Save the mask, and make the scale again."""
-    empty, scale = draw.all_input_nodes[0], next(iter(draw.users), draw)
-    if (
-        empty.target is not aten.empty_like.default
-        or scale.target is not aten.div.Scalar
-        or len(draw.users) != 1
-        or draw.kwargs
-        or not ops.is_known(draw)
-    ):
-        return
-    like, result = ops.fake_of(empty), ops.fake_of(scale)
-    if like.dtype != result.dtype or not symbols.determine(*like.shape, *like.stride()):
-        return
-    draw.target = kernels.dropout_mask
-    draw.args = [*like.shape], [*like.stride()], draw.args[1]
-    with like.fake_mode:
-        draw.meta["val"] = torch.empty_like(like, dtype=torch.uint8)
-    scale.target = kernels.dropout_scale
-    scale.args = draw, [*result.stride()], result.dtype, scale.args[1]
-    if not empty.users:
-        draw.graph.erase_node(empty)
-
-
-def _use_own_safe_softmax(node: Node) -> None:
-    scores = ops.fake_of(node.args[0])
-    if ops.is_known(node) and scores.dtype == ops.fake_of(node).dtype and scores.dim() > 0:
-        sizes = [size for size in scores.shape if isinstance(size, int)]
-        if 0 not in sizes:
-            node.target, node.args, node.kwargs = kernels.safe_softmax, node.args[:2], {}
 
 
 def _mutate_directly(
@@ -106,8 +67,8 @@ def _keep_old_value_for_backward(changed: Node, traced: Traced) -> None:
     if changed.op != "placeholder" or readers(changed).isdisjoint(traced.backward):
         return
     first_op = next(node for node in changed.graph.nodes if node.op != "placeholder")
-    with changed.graph.inserting_before(first_op):
-        old = _add_call(_exact_copy, changed)
+    old = traced.insert(first_op, _exact_copy, changed)
+    traced.backward.discard(old)
     for user in list(changed.users):
         if user is not old and user.op != "output" and changed not in ops.written(user):
             user.replace_input_with(changed, old)
@@ -127,17 +88,8 @@ def _separate_shared_gradients(traced: Traced, symbols: Symbols) -> None:
         root = viewed(node)
         part, whole = (symbols.layout(ops.fake_of(item)) for item in (node, root))
         if root in seen and part and whole and part.element_count == whole.element_count:
-            with output.graph.inserting_before(output):
-                gradients[index] = _add_call(aten.clone.default, node)
+            gradients[index] = traced.insert(output, aten.clone.default, node)
             traced.backward.add(gradients[index])
         seen.add(root)
     if gradients:
         output.args = ([*traced.outputs, *gradients],)
-
-
-def _add_call(function: Callable[..., Any], source: Node) -> Node:
-    node = source.graph.call_function(function, (source,))
-    fake = ops.fake_of(source)
-    with fake.fake_mode:
-        node.meta["val"] = function(fake)
-    return node
