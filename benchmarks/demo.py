@@ -1,30 +1,54 @@
-"""Runs ResNet-50 with and without memstow, in two processes that take turns."""
+"""Runs ResNet-50 with and without memstow, in processes that take turns."""
 
+from collections.abc import Mapping
 from statistics import median
 
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.backend import contenders
+from benchmarks.backend.summary import live_mib, time_ratios
+from benchmarks.contest import WARM_UP_TURNS, Contender, Contest, run_contest
 from benchmarks.heap import summary
-from benchmarks.heap.contest import CONTENDERS, run_contest
+from benchmarks.heap.contenders import CONTENDERS
 from benchmarks.terminal import MiB, progress_bar
 
-_ROUNDS = 9
+_BUDGET = "300MiB"
 
 
 def main() -> None:
     console = Console(highlight=False)
-    console.print("ResNet-50 inference on batches of 16 images, with random weights.")
-    contenders = {name: CONTENDERS[name] for name in ("glibc", "memstow")}
-    with progress_bar() as progress:
-        task = progress.add_task("Taking turns", total=_ROUNDS * len(contenders))
-        records = run_contest("demo", contenders, _ROUNDS, lambda: progress.advance(task))
+    show_heap(console)
+    console.print()
+    show_budget(console)
 
+
+def take_turns(workload: str, field: Mapping[str, Contender], rounds: int) -> Contest:
+    with progress_bar() as progress:
+        task = progress.add_task("Taking turns", total=rounds * len(field))
+        return run_contest(workload, field, rounds, lambda: progress.advance(task))
+
+
+def show_budget(console: Console) -> None:
+    console.print('ResNet-50 training on batches of 8, under torch.compile(backend="memstow").')
+    records = take_turns("training demo", contenders.eager() | contenders.memstow([_BUDGET]), 5)
+    table = Table("")
+    for title in ("Eager", "No budget", f"Budget of {_BUDGET}"):
+        table.add_column(title, justify="right")
+    table.add_row("Peak live tensors", *(f"{live_mib(records, n):,.0f} MiB" for n in records))
+    table.add_row("Time, eager = 1", *(f"{median(time_ratios(records, n)):.2f}" for n in records))
+    console.print(table)
+    console.print("The losses are bit-identical at every step.")
+
+
+def show_heap(console: Console) -> None:
+    console.print("ResNet-50 inference on batches of 16 images, with random weights.")
+    records = take_turns("demo", {name: CONTENDERS[name] for name in ("glibc", "memstow")}, 9)
     table = Table("")
     table.add_column("PyTorch alone", justify="right")
     table.add_column("With memstow", justify="right")
     peaks = [summary.peak_mib([records], name) for name in records]
-    warm = [record.turns[summary.WARM_UP_TURNS :] for record in records.values()]
+    warm = [record.turns[WARM_UP_TURNS:] for record in records.values()]
     table.add_row("Peak memory above the model", *(f"{peak:,.0f} MiB" for peak in peaks))
     table.add_row("Peak RSS of the process", *(f"{t[-1]['peak'] / MiB:,.0f} MiB" for t in warm))
     table.add_row("Time for a batch", *(f"{median(t['seconds'] for t in w):.2f} s" for w in warm))

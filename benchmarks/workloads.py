@@ -136,6 +136,8 @@ def resnet50(compile: Compile, *, train: bool, pretrained: bool = True) -> Step:
         model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
     else:
         model = _random_resnet()
+    # Or the first call would set this, and so force a second compilation.
+    model.config.problem_type = "single_label_classification"
     model = compile(model)
     images = torch.randn(8 if train else 16, 3, 224, 224)
     labels = torch.randint(1000, (len(images),))

@@ -13,4 +13,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """The hook is built afresh for each test run, and the user's cache is left alone."""
-    os.environ["MEMSTOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    if "PYTEST_PARENT" not in os.environ:
+        os.environ["MEMSTOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+# Running the backend installs the hook, so test_backend.py starts these in processes of their own.
+collect_ignore = ["backend"]

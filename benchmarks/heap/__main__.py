@@ -1,22 +1,21 @@
 """Runs the heap beside its peers. Prints Markdown tables, and saves the raw turns and a plot."""
 
 import argparse
-import dataclasses
-import json
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.contest import PATIENT, WARM_UP_TURNS, Contender
 from benchmarks.heap import plot, small_tensors, summary
-from benchmarks.heap.contest import CONTENDERS, Contender, Record, run_contest
-from benchmarks.terminal import describe_machine, progress_bar
+from benchmarks.heap.contenders import CONTENDERS
+from benchmarks.logbook import Logbook
+from benchmarks.terminal import describe_machine
 from benchmarks.workloads import MODELS, WORKLOADS
 
 PARTS = ("models", "small", "images", "kernels")
 # These three are close, so they meet again in new processes, whose pages lie elsewhere.
 FASTEST = {name: CONTENDERS[name] for name in ("jemalloc tuned", "tcmalloc", "memstow")}
 KERNEL_CACHES = {
-    "uncapped": Contender(install_options={"idle_seconds": 3600, "kernel_cache": None}),
+    "uncapped": Contender(install_options={**PATIENT, "kernel_cache": None}),
     "capped": CONTENDERS["memstow"],
 }
 
@@ -35,31 +34,13 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    options.out.mkdir(parents=True, exist_ok=True)
     print(f"{describe_machine()}, torch {version('torch')}")
-    log = options.out / "heap.jsonl"
-    if not options.resume or not log.exists():
-        log.write_text("")
-    saved = [json.loads(line) for line in log.read_text().splitlines()]
-
-    def contest(workload: str, contenders: Mapping[str, Contender], rounds: int) -> summary.Contest:
-        for entry in saved:
-            if entry[0] == workload and list(entry[1]) == list(contenders):
-                saved.remove(entry)
-                return {name: Record(**fields) for name, fields in entry[1].items()}
-        with progress_bar() as progress:
-            task = progress.add_task(f"{workload:22}", total=rounds * len(contenders))
-            records = run_contest(workload, contenders, rounds, lambda: progress.advance(task))
-        with log.open("a") as lines:
-            print(json.dumps([workload, records], default=dataclasses.asdict), file=lines)
-        return records
-
-    warm_up = summary.WARM_UP_TURNS
+    contest = Logbook(options.out / "heap.jsonl", resume=options.resume).contest
     if "models" in options.parts:
         results = {
-            workload: [contest(workload, CONTENDERS, warm_up + options.rounds)]
+            workload: [contest(workload, CONTENDERS, WARM_UP_TURNS + options.rounds)]
             + [
-                contest(workload, FASTEST, warm_up + options.rematch_rounds)
+                contest(workload, FASTEST, WARM_UP_TURNS + options.rematch_rounds)
                 for _ in range(options.rematches)
             ]
             for workload in options.workloads

@@ -1,18 +1,14 @@
 """Turns the records of contests into figures and tables."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean, mean, median
 
-from benchmarks.heap.contest import Record
+from benchmarks.contest import WARM_UP_TURNS, Contest
 from benchmarks.heap.small_tensors import CASES
+from benchmarks.ratios import speed_ratios, with_interval
 from benchmarks.terminal import MiB, table
 
-WARM_UP_TURNS = 2
-_RESAMPLES = 2000
-
-# One contest's records by contender. A workload has several contests, each with new processes.
-Contest = Mapping[str, Record]
+# A workload has several contests, each with new processes.
 Results = Mapping[str, Sequence[Contest]]
 
 
@@ -26,18 +22,6 @@ def peak_mib(contests: Sequence[Contest], name: str) -> float:
     return float(median(peaks) - common_base(contests)) / MiB
 
 
-def speed_ratios(contests: Sequence[Contest], name: str, reference: str) -> list[float]:
-    """How many times as fast as `reference` it was, in each warm round that both ran."""
-    return [
-        theirs["seconds"] / ours["seconds"]
-        for contest in contests
-        if name in contest and reference in contest
-        for ours, theirs in list(zip(contest[name].turns, contest[reference].turns, strict=True))[
-            WARM_UP_TURNS:
-        ]
-    ]
-
-
 def speed(contests: Sequence[Contest], name: str, reference: str = "glibc") -> float:
     return median(speed_ratios(contests, name, reference))
 
@@ -45,17 +29,6 @@ def speed(contests: Sequence[Contest], name: str, reference: str = "glibc") -> f
 def warm_faults(contests: Sequence[Contest], name: str) -> float:
     records = [contest[name] for contest in contests if name in contest]
     return float(mean(turn["faults"] for r in records for turn in r.turns[WARM_UP_TURNS:]))
-
-
-def _with_interval(samples: Sequence[Sequence[float]]) -> str:
-    """The geometric mean of the samples' medians, with its 90% bootstrap interval."""
-    chance = random.Random(0)
-    estimates = sorted(
-        geometric_mean(median(chance.choices(sample, k=len(sample))) for sample in samples)
-        for _ in range(_RESAMPLES)
-    )
-    low, high = estimates[_RESAMPLES // 20], estimates[-_RESAMPLES // 20]
-    return f"{geometric_mean(map(median, samples)):.2f} ({low:.2f} to {high:.2f})"
 
 
 def model_tables(results: Results) -> str:
@@ -77,7 +50,7 @@ def model_tables(results: Results) -> str:
 
     def against_rivals(workloads: Sequence[Sequence[Contest]]) -> list[str]:
         return [
-            _with_interval([speed_ratios(contests, "memstow", rival) for contests in workloads])
+            with_interval([speed_ratios(contests, "memstow", rival) for contests in workloads])
             for rival in rivals
         ]
 
@@ -108,7 +81,7 @@ def small_tensor_table(contest: Contest) -> str:
         }
         ratios = [a / b for a, b in zip(times["memstow"], times["tcmalloc"], strict=True)]
         medians = (f"{median(sample):,.0f}" for sample in times.values())
-        rows.append([f"`{level}`", threads, *medians, _with_interval([ratios])])
+        rows.append([f"`{level}`", threads, *medians, with_interval([ratios])])
     header = ["Through", "Threads", *contest, "memstow's time over tcmalloc's"]
     return table("Nanoseconds to allocate and free a small tensor", header, rows)
 
@@ -131,7 +104,7 @@ def varying_images_table(contest: Contest, images_a_turn: int) -> str:
 
 def kernel_cache_table(results: Results) -> str:
     rows = [
-        [workload, _with_interval([speed_ratios(contests, "capped", "uncapped")])]
+        [workload, with_interval([speed_ratios(contests, "capped", "uncapped")])]
         for workload, contests in results.items()
     ]
     return table("Speed with capped kernel caches, uncapped = 1", ["Workload", "Speed"], rows)

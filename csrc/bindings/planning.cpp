@@ -1,6 +1,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "bindings/bindings.h"
 #include "check/collisions.h"
@@ -18,8 +19,10 @@ using Numbers = std::vector<std::int64_t>;
 using Indices = std::vector<int>;
 using OpTuple = std::tuple<Indices, Indices, Indices, std::vector<order::InPlace>>;
 
-// For a search that has released the GIL: lets Ctrl-C end it.
+// For a search that has released the GIL: lets Ctrl-C end it. Only the main thread gets signals,
+// and another that asked for the GIL while Python exits would abort the process.
 Deadline interruptible(double seconds) {
+  if (gettid() != getpid()) return Deadline(seconds);
   return Deadline(seconds, [] {
     const nb::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();

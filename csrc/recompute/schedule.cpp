@@ -15,8 +15,8 @@ namespace {
 constexpr std::size_t kMostGrowth = 8;
 // Splits that are worked out exactly before the best is taken, and before giving up.
 constexpr int kSplitsCompared = 4, kMostSplitsTried = 200;
-// In ops of sequences looked at: about a second.
-constexpr std::int64_t kPolishSteps = 25'000'000;
+// In ops of sequences looked at: about a second, and about a minute.
+constexpr std::int64_t kPolishSteps = 25'000'000, kMostSteps = 2'000'000'000;
 constexpr int kMostFruitlessRounds = 150;
 // The descent ends when it cannot gain this share of the peak.
 constexpr Bytes kFinestShareOfPeak = 512;
@@ -129,10 +129,11 @@ class Search {
   bool evaluate(const Sequence& sequence) {
     deadline_.passed();
     steps_taken_ += std::ssize(sequence);
-    return sequence.size() <= most_length_ && trial_.assign(sequence);
+    return steps_taken_ <= kMostSteps && sequence.size() <= most_length_ && trial_.assign(sequence);
   }
 
   bool split_once(Timeline& timeline, Bytes target, double noise) {
+    if (steps_taken_ > kMostSteps) return false;
     std::vector<Split> splits = propose_splits(problem_, costs_, timeline, target);
     steps_taken_ += 2 * timeline.length();
     for (Split& split : splits) split.promise *= jitter(noise);
@@ -216,7 +217,8 @@ Sequence within_budget(const Problem& problem, const Sequence& listed,
   Timeline best = start;
   blind.descend(best, budget);
   if (reordered.peak < best.peak) best = reordered;
-  const Bytes target = std::max(budget, best.peak);
+  const Timeline floor = best;
+  const Bytes target = std::max(budget, floor.peak);
 
   Search search(problem, costs, start.ops.size(), deadline);
   search.relax(best, target);
@@ -226,7 +228,8 @@ Sequence within_budget(const Problem& problem, const Sequence& listed,
     if (search.cost_of(attempt) < search.cost_of(best)) best = attempt;
   }
   search.polish(best, target);
-  return best.ops;
+  // A peak that was reached by the luck of the costs could not be promised again.
+  return budget < floor.peak && best.peak < floor.peak ? floor.ops : best.ops;
 }
 
 }  // namespace memstow::recompute

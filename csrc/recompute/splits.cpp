@@ -6,8 +6,8 @@
 namespace memstow::recompute {
 namespace {
 
-// Values below this share of the peak are not worth a step of the search.
-constexpr Bytes kLeastShareOfPeak = 4096;
+// A value is not worth a step of the search if it is small beside both the peak and the average.
+constexpr Bytes kLeastShareOfPeak = 4096, kLeastShareOfMean = 4;
 // How much of a split's gain an input may use up by being kept, before it is made again instead.
 constexpr double kKeepingShares[] = {0.02, 0.6};
 
@@ -126,7 +126,12 @@ class Proposer {
 std::vector<Split> propose_splits(const Problem& problem, const std::vector<double>& costs,
                                   const Timeline& timeline, Bytes target) {
   std::vector<int> last_use;
-  for (const Timeline::Value& value : timeline.values) last_use.push_back(value.birth);
+  Bytes mean = 0;
+  for (const Timeline::Value& value : timeline.values) {
+    last_use.push_back(value.birth);
+    mean += problem.sizes[value.storage] / std::ssize(timeline.values);
+  }
+  const Bytes negligible = std::min(timeline.peak / kLeastShareOfPeak, mean / kLeastShareOfMean);
   Proposer proposer(problem, costs, timeline, target);
   std::vector<Split> splits;
   for (int step = 0; step < timeline.length(); ++step) {
@@ -135,7 +140,7 @@ std::vector<Split> propose_splits(const Problem& problem, const std::vector<doub
       const int before = std::exchange(last_use[index], step);
       const bool is_callers = value.death == timeline.length() && step > timeline.turn_step;
       if (before < timeline.peak_step && timeline.peak_step < step && !is_callers &&
-          problem.sizes[value.storage] > timeline.peak / kLeastShareOfPeak) {
+          problem.sizes[value.storage] > negligible) {
         proposer.propose(value.storage, before, step, splits);
       }
     }

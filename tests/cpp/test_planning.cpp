@@ -1,11 +1,13 @@
-// Runs the packer and the search for an order on random input, chiefly for the sanitizers' sake.
+// Runs the packer and the searches on random input, chiefly for the sanitizers' sake.
 
 #include <algorithm>
+#include <numeric>
 
 #include "check/collisions.h"
 #include "harness.h"
 #include "order/reorder.h"
 #include "pack/pack.h"
+#include "recompute/schedule.h"
 
 namespace memstow {
 
@@ -51,6 +53,35 @@ TEST(a_new_order_respects_dependencies_and_is_no_worse) {
     }
     CHECK(std::ranges::max(graph.profile(found).during) <=
           std::ranges::max(graph.profile(listed).during));
+  }
+}
+
+TEST(a_schedule_meets_every_budget_from_its_least_up) {
+  std::mt19937 random(3);
+  for (int layers = 1; layers < 14; layers += 3) {
+    // Forward op i writes storage i. After the turn, each op also reads one of those, in reverse.
+    recompute::Problem problem;
+    problem.turn = layers;
+    for (int op = 0; op <= 2 * layers + 1; ++op) {
+      const bool is_pure = op != layers && op <= 2 * layers && random() % 8;
+      problem.ops.push_back({{}, {}, {op}, {}, is_pure});
+      if (op > 0) problem.ops.back().reads.push_back(op - 1);
+      if (op > layers && op <= 2 * layers) problem.ops.back().reads.push_back(2 * layers - op);
+      problem.sizes.push_back(static_cast<order::Bytes>(100 + random() % 100));
+      problem.maker.push_back(is_pure ? op : recompute::kNone);
+    }
+    problem.is_forgotten.resize(problem.sizes.size());
+    recompute::Sequence listed(problem.ops.size());
+    std::iota(listed.begin(), listed.end(), 0);
+    const std::vector<double> costs(listed.size(), 1);
+    Deadline deadline(60);
+    recompute::Timeline timeline(problem);
+    CHECK(timeline.assign(recompute::within_budget(problem, listed, costs, 0, deadline)));
+    const order::Bytes least = timeline.peak;
+    for (const order::Bytes budget : {least, least + 300}) {
+      CHECK(timeline.assign(recompute::within_budget(problem, listed, costs, budget, deadline)));
+      CHECK(timeline.peak <= budget);
+    }
   }
 }
 

@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Node
 
-from memstow.torch._compile import in_place, ops
-from memstow.torch._compile.shapes import Symbols
+from memstow.torch._compile import in_place, internals, kernels, ops
+from memstow.torch._compile.shapes import Symbols, is_plain
 from memstow.torch._compile.traced import Traced, readers, viewed
 
 aten = torch.ops.aten
@@ -12,6 +12,8 @@ aten = torch.ops.aten
 
 def rewrite(traced: Traced, symbols: Symbols) -> None:
     graph = traced.module.graph
+    for node in traced.calls_of(aten.copy.default):
+        _shrink_assignment(node, symbols)
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node in traced.calls_of(aten.copy_.default):
         if node not in traced.backward:
@@ -19,8 +21,28 @@ def rewrite(traced: Traced, symbols: Symbols) -> None:
     for node in list(graph.nodes):
         if node not in traced.backward:
             for changed in ops.written(node):
-                _keep_old_value_for_backward(changed, traced)
+                # In the functional graph, backward reads it as it was before the change.
+                if changed.op == "placeholder" and readers(changed) & traced.backward:
+                    traced.copy_input(changed)
     _separate_shared_gradients(traced, symbols)
+
+
+def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
+    """For `x[i] = y`, tracing first puts `y` in a copy of all of `x`, and scatters from there."""
+    old, new = copy.args[:2]
+    if not (isinstance(old, Node) and isinstance(new, Node) and ops.is_known(copy)):
+        return
+    if any(user.target not in in_place.SCATTERS or user.args[0] is copy for user in copy.users):
+        return
+    fake = ops.fake_of(copy)
+    wanted, given = symbols.layout(fake), symbols.layout(ops.fake_of(new))
+    fits = wanted and given and (wanted.dtype, wanted.sizes) == (given.dtype, given.sizes)
+    if fits and viewed(new) is not viewed(old):
+        copy.replace_all_uses_with(new)
+        copy.graph.erase_node(copy)
+    elif symbols.determine(*fake.shape):
+        copy.target, copy.args = kernels.converted, (new, [*fake.shape], fake.dtype)
+        copy.kwargs, copy.meta["val"] = {}, fake.new_empty(fake.shape)
 
 
 def _mutate_directly(
@@ -41,7 +63,7 @@ def _mutate_directly(
             return
         if node is target:
             break
-        if 0 not in in_place.forms(node.target) or in_place.needs_contiguous(node.target):
+        if 0 not in in_place.forms(node.target) or in_place.needs_like_operands(node.target):
             return
         source, *others = node.all_input_nodes
         if (
@@ -62,20 +84,36 @@ def _mutate_directly(
         node.meta |= {"writes": target, "val": None}
 
 
-def _keep_old_value_for_backward(changed: Node, traced: Traced) -> None:
-    """In the functional graph, backward reads an input as it was before forward changed it."""
-    if changed.op != "placeholder" or readers(changed).isdisjoint(traced.backward):
-        return
-    first_op = next(node for node in changed.graph.nodes if node.op != "placeholder")
-    old = traced.insert(first_op, _exact_copy, changed)
-    traced.backward.discard(old)
-    for user in list(changed.users):
-        if user is not old and user.op != "output" and changed not in ops.written(user):
-            user.replace_input_with(changed, old)
+def inputs_that_may_change(traced: Traced) -> list[Node]:
+    """Eager does not save these, so the caller may change them before backward, and what reads
+    them cannot be recomputed. One that is small beside what is made of it is copied instead."""
+    found = []
+    for node in traced.inputs:
+        fake, users = ops.fake_of(node), readers(node)
+        if not is_plain(fake) or node in traced.parameters or not users.isdisjoint(traced.backward):
+            continue
+        if any(internals.checkpoint_region(user) is not None for user in users):
+            continue
+        found.append(node)
+        results = [f for f in ops.leaves([*map(ops.fake_of, users)]) if is_plain(f)]
+        is_small = any(2 * _traced_bytes(fake) <= _traced_bytes(result) for result in results)
+        if is_small and _is_only_read(node):
+            traced.copy_input(node)
+    return found
 
 
-def _exact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+def _traced_bytes(fake: torch.Tensor) -> int:
+    return internals.example_of(fake.numel()) * fake.element_size()
+
+
+def _is_only_read(node: Node) -> bool:
+    """By known kernels, and at no fixed offset in its storage."""
+    return all(
+        _is_only_read(user) and "as_strided" not in str(user.target)
+        if ops.is_view(user)
+        else ops.is_size_query(user) or (ops.is_known(user) and not ops.written(user))
+        for user in node.users
+    )
 
 
 def _separate_shared_gradients(traced: Traced, symbols: Symbols) -> None:
@@ -88,7 +126,9 @@ def _separate_shared_gradients(traced: Traced, symbols: Symbols) -> None:
         root = viewed(node)
         part, whole = (symbols.layout(ops.fake_of(item)) for item in (node, root))
         if root in seen and part and whole and part.element_count == whole.element_count:
-            gradients[index] = traced.insert(output, aten.clone.default, node)
+            with ops.fake_of(node).fake_mode:
+                fake = ops.fake_of(node).clone()
+            gradients[index] = traced.insert(output, aten.clone.default, node, fake=fake)
             traced.backward.add(gradients[index])
         seen.add(root)
     if gradients:

@@ -39,7 +39,9 @@ def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | N
     if mode is not None:
         raise ArgumentError(f"memstow's backend has no modes; got mode={quoted(mode)}")
     if unknown := [name for name in options if name != "budget"]:
-        raise ArgumentError(f'the only option of memstow\'s backend is "budget"; got {listed(unknown)}')
+        raise ArgumentError(
+            f'the only option of memstow\'s backend is "budget"; got {listed(unknown)}'
+        )
     budget = options.get("budget")
     if budget is None or (isinstance(budget, str) and budget.strip().lower() == LEAST):
         return budget and LEAST

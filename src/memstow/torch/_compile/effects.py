@@ -1,13 +1,18 @@
 """Keeps side effects in their order, and forbids repeating what they would change."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from memstow.torch._compile.program import Kernel, Value
 
 
-def order_effects(writes: Mapping[Kernel, Sequence[Value]], random: Container[Kernel]) -> None:
-    """Sets `after` and narrows `repeat`. `writes` has every kernel, in the order traced."""
-    changing = {root for roots in writes.values() for root in roots}
+def order_effects(
+    writes: Mapping[Kernel, Sequence[Value]], random: Container[Kernel], unstable: Iterable[Value]
+) -> None:
+    """Sets `after` and narrows `repeat`. `writes` has every kernel, in the order traced.
+
+    `unstable` has the inputs that something outside the graph may change.
+    """
+    changing = {root for roots in (*writes.values(), unstable) for root in roots}
     last_writer: dict[Value, Kernel] = {}
     readers_since: dict[Value, list[Kernel]] = {root: [] for root in changing}
     previous_effect = previous_check = None

@@ -75,8 +75,9 @@ SCATTERS: Mapping[Any, Any] = {
 }
 
 
-def needs_contiguous(op: object) -> bool:
-    return op in SOFTMAXES
+def needs_like_operands(op: object) -> bool:
+    """Tracing mispredicts the type and strides of a gradient whose operands differ in them."""
+    return op in SOFTMAXES or "_backward" in str(op)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -17,14 +18,16 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import CheckpointPolicy
 
-__all__ = ["FakeTensor", "OpOverload", "default_partition"]
+__all__ = ["FakeTensor", "OpOverload"]
 
 Boxed = Callable[[list[Any]], list[Any]]
 """Empties the list that it is given, so that no caller keeps the tensors alive."""
 
+_NO_BOUND = 2**62
 _WRAPPERS = "inner", "wrapper"
 
 # Tracing
@@ -36,9 +39,41 @@ def trace(module: GraphModule, inputs: list[Any], **compilers: Any) -> Callable[
         torch._functorch.config.patch(backward_pass_autocast="off"),
         # Keeps a draw that nothing uses, since it moves the generator.
         torch._inductor.config.patch(fallback_random=True),
+        _autocast_cache_kept() if _uses_autocast(module) else contextlib.nullcontext(),
     ):
         backend = aot_autograd(keep_inference_input_mutations=True, **compilers)
         return backend(module, inputs)
+
+
+@contextlib.contextmanager
+def _autocast_cache_kept() -> Iterator[None]:
+    """Eager casts a leaf once however often it is used, and so sums its gradients in the low
+    precision. Tracing turns that cache off, and makes no tensor a leaf."""
+    mirror = torch._mirror_autograd_meta_to  # type: ignore[attr-defined]
+
+    def mirror_leaves_too(source: torch.Tensor, copy: torch.Tensor) -> None:
+        if source.is_leaf and source.requires_grad:
+            copy.requires_grad_()
+        else:
+            mirror(source, copy)
+
+    with (
+        mock.patch.object(proxy_tensor, "disable_autocast_cache", contextlib.nullcontext),
+        mock.patch.object(torch, "_mirror_autograd_meta_to", mirror_leaves_too),
+    ):
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()
+
+
+def _uses_autocast(module: GraphModule) -> bool:
+    return torch.is_autocast_enabled("cpu") or _calls(module, torch.amp._enter_autocast)  # type: ignore[attr-defined]
+
+
+def _calls(module: GraphModule, target: object) -> bool:
+    parts = (part for part in module.modules() if isinstance(part, GraphModule))
+    return any(node.target is target for part in parts for node in part.graph.nodes)
 
 
 def boxed(function: Boxed) -> Boxed:
@@ -54,19 +89,27 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def decompositions_replaced(kernels: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
-    """Changes what these ops turn into when traced. With None they do as they do in eager."""
-    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-    originals = {op: dict(op.py_kernels) for op in kernels}
+def tracing_changed(
+    decompositions: Mapping[Any, Callable[..., Any] | None],
+    shapes: Mapping[Any, Callable[..., Any]],
+) -> Iterator[None]:
+    """Changes what ops turn into when traced, where None means as in eager, and gives ops a rule
+    for their result's shape where they have none for symbolic sizes."""
+    keys = torch._C.DispatchKey
+    originals = {op: dict(op.py_kernels) for op in (*decompositions, *shapes)}
     try:
-        for op, kernel in kernels.items():
-            for key in keys:
+        for op, kernel in decompositions.items():
+            for key in (keys.Autograd, keys.CompositeImplicitAutograd):
                 if op.py_kernels.pop(key, None) and kernel:
                     op.py_kernels[key] = kernel
+        for op, kernel in shapes.items():
+            op.py_kernels.setdefault(keys.Meta, kernel)
+        for op in originals:
             op._dispatch_cache.clear()
         yield
     finally:
         for op, original in originals.items():
+            op.py_kernels.clear()
             op.py_kernels.update(original)
             op._dispatch_cache.clear()
 
@@ -74,6 +117,14 @@ def decompositions_replaced(kernels: Mapping[Any, Callable[..., Any] | None]) ->
 def is_whole_joint_graph(module: GraphModule) -> bool:
     """The partitioner is also called for regions nested inside one."""
     return "desc" in module.graph.output_node().meta
+
+
+def partition_region(
+    joint: GraphModule, inputs: Any, **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    # Or the forward pass's draws would be kept in backward too.
+    with torch._inductor.config.patch(fallback_random=False):
+        return default_partition(joint, inputs, **options)
 
 
 def is_tangent(node: Node) -> bool:
@@ -104,13 +155,7 @@ def inputs_are_independent() -> bool:
 
 
 def has_custom_backward(module: GraphModule) -> bool:
-    target = torch.ops.higher_order.autograd_function_apply
-    return any(
-        node.target is target
-        for part in module.modules()
-        if isinstance(part, GraphModule)
-        for node in part.graph.nodes
-    )
+    return _calls(module, torch.ops.higher_order.autograd_function_apply)
 
 
 def traced_function() -> str:
@@ -150,6 +195,10 @@ def overload_name(op: OpOverload) -> str:
     return op._overloadname
 
 
+def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
 # Symbolic sizes
 
 
@@ -163,11 +212,16 @@ def _normal_form(environment: ShapeEnv, formula: sympy.Expr) -> sympy.Expr:
     return sympy.expand(environment.simplify(formula))
 
 
+def example_of(value: int | torch.SymInt) -> int:
+    """Its value in the call that was traced, or 0 if it depends on data."""
+    return value if isinstance(value, int) else int(value.node.hint or 0)
+
+
 def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
     """For each symbol in it. None where nothing bounds it."""
     ranges = value.node.shape_env.var_to_range
     return {
-        symbol: int(ranges[symbol].upper) if ranges[symbol].upper.is_Integer else None
+        symbol: int(ranges[symbol].upper) if ranges[symbol].upper < _NO_BOUND else None
         for symbol in expression(value).free_symbols
     }
 
@@ -178,12 +232,12 @@ def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
 @contextlib.contextmanager
 def bare_kernels() -> Iterator[None]:
     """The traced graph already holds all that autograd and autocast would add."""
-    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         yield
 
 
 def backward_keeps_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def backward_id() -> int:
@@ -192,6 +246,12 @@ def backward_id() -> int:
 
 def after_backward(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+
+
+def is_batched(gradient: object) -> bool:
+    """As under `is_grads_batched`."""
+    is_legacy = torch._C._functorch.is_legacy_batchedtensor
+    return isinstance(gradient, torch.Tensor) and is_legacy(gradient)
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from memstow._locks import ProcessLock
 
 GENERATOR_STATE_BYTES = 5056
+_ALIGNMENT = 64
 
 _generator_lock = ProcessLock()
 
@@ -34,12 +35,26 @@ def dropout_scale(
 def safe_softmax(scores: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
     """Attention's softmax, which gives zeros for a row that is all masked, with no second copy."""
     is_masked = scores.amax(dim, keepdim=True).isneginf()
-    weights = torch.softmax(scores, dim, out=out)  # type: ignore[call-overload]
-    return weights.masked_fill_(is_masked, 0) if is_masked.any() else weights  # type: ignore[no-any-return]
+    weights = torch.softmax(scores, dim, out=out)
+    return weights.masked_fill_(is_masked, 0) if is_masked.any() else weights
 
 
 def blank(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+
+
+def converted(source: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(sizes, dtype=dtype, device="cpu").copy_(source)
+
+
+def exact_copy(tensor: Tensor) -> Tensor:
+    """With the same strides and alignment, on both of which a kernel's rounding can depend."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    count = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in axes)
+    offset = tensor.data_ptr() % _ALIGNMENT // tensor.element_size()
+    block = tensor.new_empty(_ALIGNMENT + count)
+    block[offset : offset + count] = tensor.as_strided([count], [1])
+    return block.as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def pack_pool_indices(
@@ -90,5 +105,14 @@ def replaying(draw: Callable[..., Any]) -> Callable[..., Any]:
 
 
 OWN = frozenset(
-    {blank, dropout_mask, dropout_scale, pack_pool_indices, safe_softmax, unpack_pool_indices}
+    {
+        blank,
+        converted,
+        exact_copy,
+        dropout_mask,
+        dropout_scale,
+        pack_pool_indices,
+        safe_softmax,
+        unpack_pool_indices,
+    }
 )

@@ -1,6 +1,7 @@
 """Keeps PyTorch's eager kernels where tracing would swap in slower or differently rounded ones."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,18 +19,37 @@ _RESAMPLERS = words("""
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """)
+# Their gradients are channels-last if the incoming one is.
+_KEEP_FORMAT = words("upsample_bilinear2d upsample_trilinear3d")
 
 
 @contextlib.contextmanager
 def native_kernels() -> Iterator[None]:
-    replacements: dict[Any, Callable[..., Any] | None] = {}
-    for name in _NATIVE | _RESAMPLERS:
+    decompositions: dict[Any, Callable[..., Any] | None] = {
+        getattr(aten, name).default: None for name in _NATIVE
+    }
+    shapes: dict[Any, Callable[..., Any]] = {
+        aten.hardshrink_backward.default: _like_gradient,
+        aten.softshrink_backward.default: _like_gradient,
+    }
+    for name in _RESAMPLERS:
         if packet := getattr(aten, name, None):
-            replacements[packet.default] = None
-            if name in _RESAMPLERS:
-                replacements[packet.vec] = _resampler(packet.default)
-    with internals.decompositions_replaced(replacements):
+            decompositions |= {packet.default: None, packet.vec: _resampler(packet.default)}
+            rule = functools.partial(_resampled_gradient, keeps_format=name in _KEEP_FORMAT)
+            shapes[getattr(aten, f"{name}_backward").default] = rule
+    with internals.tracing_changed(decompositions, shapes):
         yield
+
+
+def _like_gradient(gradient: Tensor, source: Tensor, _: float) -> Tensor:
+    return gradient * source
+
+
+def _resampled_gradient(
+    gradient: Tensor, _: object, sizes: Sequence[int], *__: object, keeps_format: bool
+) -> Tensor:
+    layout = internals.suggested_format(gradient) if keeps_format else torch.contiguous_format
+    return torch.empty(sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
 
 
 def _resampler(op: Callable[..., Tensor]) -> Callable[..., Tensor]:

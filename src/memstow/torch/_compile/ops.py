@@ -17,8 +17,10 @@ from memstow.torch._compile.shapes import is_plain
 aten = torch.ops.aten
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
-# Their results are not ordinary memory, or are not safe to make up for a trial run.
-_PECULIAR = words("_efficientzerotensor mkldnn_rnn_layer mkldnn_rnn_layer_backward")
+# Their results are not ordinary memory, or they write what their schemas say they only read.
+_PECULIAR = words("""
+    _efficientzerotensor batch_norm_update_stats mkldnn_rnn_layer mkldnn_rnn_layer_backward
+""")
 
 
 def fake_of(node: object) -> Any:

@@ -1,5 +1,6 @@
 """Writes a schedule out as the routines of its forward and backward passes."""
 
+import enum
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,12 +8,21 @@ import torch
 
 from memstow.planning._schedule import Schedule
 from memstow.torch._compile.dataflow import END, TURN
-from memstow.torch._compile.program import Call, Kernel, Program, Value
+from memstow.torch._compile.program import Call, Kernel, Program, Value, roots_of
 from memstow.torch._compile.routine import Assembler, Routine
 from memstow.torch._compile.shapes import Layout, Shape
 
 Watch = Callable[[Kernel, Callable[..., Any]], Callable[..., Any]]
 """May wrap what a kernel calls."""
+
+
+class Overwriting(enum.IntEnum):
+    """What a backward pass may write over."""
+
+    NOTHING = 0
+    OWN = 1
+    """Only what it has made itself, so that the saved tensors serve again."""
+    ANY = 2
 
 
 class Run(NamedTuple):
@@ -30,7 +40,9 @@ def halves(program: Program, schedule: Schedule) -> tuple[list[Run], list[Run]]:
             half = backward
         elif op.name != END:
             kernel = kernels[op.name]
-            half.append(Run(kernel, next((r for r in kernel.in_place if r.name == overwrites), None)))
+            half.append(
+                Run(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
+            )
     return forward, backward
 
 
@@ -40,8 +52,16 @@ def forward_routine(
     assembler = Assembler()
     for run in runs:
         _add_run(assembler, run, watch)
+    return assembler.finish([*saved, *(root.slot for root in roots_of(program.outputs))])
+
+
+def outputs_routine(program: Program) -> Routine:
+    """Derives the outputs that are views. Autograd should see these, so they are made apart."""
+    assembler = Assembler()
     assembler.derive(program.outputs)
-    return assembler.finish([*saved, *(value.slot for value in program.outputs)])
+    routine = assembler.finish(value.slot for value in program.outputs)
+    # Backward may need what these leave.
+    return routine._replace(instructions=[i._replace(frees=()) for i in routine.instructions])
 
 
 def gradient_slots(program: Program) -> range:
@@ -55,7 +75,7 @@ def backward_routine(
     watch: Watch,
     *,
     absent: Collection[Value] = (),
-    keeps_saved: bool = False,
+    may_overwrite: Overwriting = Overwriting.ANY,
 ) -> Routine:
     """`absent` has the tangents of outputs that the loss did not use."""
     assembler = Assembler()
@@ -69,7 +89,7 @@ def backward_routine(
         if step == len(runs):
             break
         run = runs[step]
-        if keeps_saved and run.overwrites not in written:
+        if may_overwrite < (Overwriting.OWN if run.overwrites in written else Overwriting.ANY):
             run = Run(run.kernel, None)
         if pruner.needs(run):
             _add_run(assembler, run, watch)
@@ -86,13 +106,15 @@ def _add_run(assembler: Assembler, run: Run, watch: Watch) -> None:
 
 def _gradients_due(program: Program, runs: Sequence[Run]) -> dict[int, list[tuple[int, Value]]]:
     """By the number of runs after which a hook may change the gradient, or even its input."""
-    last_use = {}
+    last_use: dict[Value, int] = {}
     for step, (kernel, _) in enumerate(runs, 1):
         tensors_read = [root for root in kernel.reads if root.layout]
         last_use |= dict.fromkeys([*tensors_read, *kernel.results], step)
     due: dict[int, list[tuple[int, Value]]] = {}
     for index, slot in enumerate(gradient_slots(program)):
         gradient = program.gradients[index]
+        if gradient.is_constant and program.memory[gradient.slot] is None:
+            continue
         roots = [*gradient.roots, *program.inputs[index : index + 1]]
         step = max((last_use.get(root, 0) for root in roots), default=0)
         due.setdefault(step, []).append((slot, gradient))
@@ -126,7 +148,6 @@ class _Pruner:
             return False
         for root in sorted(absent, key=lambda value: value.slot):
             self._assembler.add(Call(_zeros(root.layout), [self._shape]), root.slot, [root])
-        self._absent -= absent
         return True
 
     def _passes_through(self, run: Run) -> bool:
@@ -149,7 +170,7 @@ def _itself(value: object) -> object:
 
 
 def _zeros(layout: Layout | None) -> Callable[[Shape], torch.Tensor | None]:
-    return lambda shape: shape.empty(layout).zero_() if layout else None
+    return lambda shape: shape.filled(layout, 0) if layout else None
 
 
 def _copier(layout: Layout | None) -> Callable[[Shape, torch.Tensor], torch.Tensor]:

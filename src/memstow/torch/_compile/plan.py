@@ -1,5 +1,6 @@
 """A schedule that is ready to run."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,8 @@ class Plan:
         """
         self.report = report
         self.learned: Costs = {}
+        self.hooked_calls: weakref.WeakSet[object] = weakref.WeakSet()
+        """A checkpoint around the graph will run these again, and needs the same plan then."""
         self._program = program
         self._learning = learning
         forward, backward = passes.halves(program, schedule)
@@ -42,14 +45,18 @@ class Plan:
         """The slots that backward takes from forward, among others."""
         self.forward = passes.forward_routine(program, forward, self.saved, self._watch)
 
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self.learned) and not self.hooked_calls
+
     def backward(
         self,
         absent: tuple[Value, ...] = (),
         *,
-        keeps_saved: bool = False,
+        may_overwrite: passes.Overwriting = passes.Overwriting.ANY,
         accumulates: bool = False,
     ) -> Routine:
-        key = absent, keeps_saved, accumulates
+        key = absent, may_overwrite, accumulates
         if (routine := self._backwards.get(key)) is None:
             if len(self._backwards) >= _MOST_BACKWARD_VARIANTS:
                 self._backwards.clear()
@@ -58,7 +65,7 @@ class Plan:
                 self._backward_runs[accumulates],
                 self._watch,
                 absent=absent,
-                keeps_saved=keeps_saved,
+                may_overwrite=may_overwrite,
             )
         return routine
 

@@ -1,11 +1,11 @@
 """Gives each call of a graph a plan, and decides when a new one is worth making."""
 
-from collections import Counter, OrderedDict, deque
+import contextlib
+from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from memstow._errors import BudgetError, HookError
-from memstow._locks import ProcessLock
 from memstow._sizes import format_enough, format_size
 from memstow.planning._graph import Graph
 from memstow.planning._schedule import Rules, Schedule, Scheduler
@@ -13,7 +13,7 @@ from memstow.planning._schedule_check import check_schedule
 from memstow.report._explanation import GraphReport
 from memstow.torch._compile.dataflow import Dataflow
 from memstow.torch._compile.plan import Plan
-from memstow.torch._compile.probe import Costs, Prober, kernel_settings
+from memstow.torch._compile.probe import Costs, Prober, kernel_settings, measuring
 from memstow.torch._compile.program import Program
 from memstow.torch._compile.shapes import Shape
 from memstow.torch._install import install, is_installed
@@ -22,15 +22,13 @@ LEAST = "min"
 
 # With no budget, a plan serves until the tensors have grown by this much.
 _GROWTH = 1.5
-_SHAPES_PLANNED = 256
+_SHAPES_PLANNED = 512
 _SCHEDULES_KEPT = 16
 # Once shapes have forced this many searches, each aims lower, so that it serves larger shapes too.
 _EXACT_SEARCHES = 3
 _MARGIN = 0.1
 # A schedule made for another shape recomputes too much if it leaves this much of the budget unused.
 _MOST_UNUSED = 0.25
-
-_lock = ProcessLock()
 
 
 class FreePlanner:
@@ -39,7 +37,7 @@ class FreePlanner:
     def __init__(self, program: Program, name: str) -> None:
         self._program = program
         self._name = name
-        self._prober = Prober(program, needs_times=False)
+        self._prober = Prober(program, has_budget=False)
         self._sizes = Counter(
             value.layout.nbytes for k in program.kernels for value in k.results if value.layout
         )
@@ -50,18 +48,16 @@ class FreePlanner:
     def plan_for(self, inputs: Sequence[Any], shape: Shape) -> Plan:
         if self._plan is None or shape is not self._last_shape:
             total = sum(shape(size) * count for size, count in self._sizes.items())
-            with _lock():
+            with measuring():
                 if self._plan is None or total > self._ceiling:
                     self._plan, self._ceiling = self._make(inputs, shape), total * _GROWTH
                 self._last_shape = shape
         return self._plan
 
     def _make(self, inputs: Sequence[Any], shape: Shape) -> Plan:
-        try:
+        # A missing compiler should not stop the backend, which only loses sight of scratch.
+        with contextlib.suppress(HookError):
             _install_hook()
-        except HookError:
-            # A missing compiler should not stop the backend, which only loses sight of scratch.
-            pass
         flow = Dataflow(self._program, shape, self._prober.costs(inputs, shape))
         graph, rules = flow.graph(), flow.rules()
         scheduler = Scheduler(graph, rules)
@@ -85,23 +81,24 @@ class BudgetPlanner:
         self._program = program
         self._name = name
         self._budget = budget
-        self._prober = Prober(program, needs_times=True)
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._prober = Prober(program, has_budget=True)
+        self._entries: dict[Hashable, _Entry] = {}
         self._schedules: deque[Schedule] = deque(maxlen=_SCHEDULES_KEPT)
 
     def plan_for(self, inputs: Sequence[Any], shape: Shape) -> Plan:
         key = shape.key, kernel_settings()
-        with _lock():
+        if (entry := self._entries.get(key)) and not entry.plan.is_outdated:
+            return entry.plan
+        with measuring():
             entry = self._entries.get(key)
             if entry is None:
                 self._require_measurable()
                 entry = self._make(shape, self._prober.costs(inputs, shape))
-            elif entry.plan.learned:
+            elif entry.plan.is_outdated:
                 entry = self._make(shape, entry.costs | entry.plan.learned)
             self._entries[key] = entry
-            self._entries.move_to_end(key)
             if len(self._entries) > _SHAPES_PLANNED:
-                self._entries.popitem(last=False)
+                del self._entries[next(iter(self._entries))]
         return entry.plan
 
     def _require_measurable(self) -> None:
@@ -149,9 +146,9 @@ class BudgetPlanner:
         if near:
             return exact.like(min(near, key=lambda s: _seconds(s, flow.seconds)))
         margin = _MARGIN if len(self._schedules) >= _EXACT_SEARCHES else 0
-        schedule = exact.like(roomy.within(int(budget * (1 - margin)), flow.seconds))
-        if schedule.peak_bytes > budget:
-            schedule = exact.within(budget, flow.seconds)
+        schedule = roomy.within(int(budget * (1 - margin)), flow.seconds)
+        fits = schedule.peak_bytes <= budget
+        schedule = exact.like(schedule) if fits else exact.within(budget, flow.seconds)
         if schedule.peak_bytes > budget:
             raise BudgetError(
                 f"{self._name} needs a budget of at least {format_enough(schedule.peak_bytes)} "

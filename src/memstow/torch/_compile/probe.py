@@ -1,5 +1,6 @@
-"""Measures what a graph cannot show: each kernel's scratch, its time, and what it really returns."""
+"""Measures what a graph cannot show: a kernel's scratch, its time, and what it really returns."""
 
+import contextlib
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,11 @@ from memstow.torch._compile import internals, ops
 from memstow.torch._compile.program import Call, Kernel, Program, Value, derivation, roots_of
 from memstow.torch._compile.shapes import Shape, has_symbols, is_plain
 
-_meter_lock = ProcessLock()
+measuring = ProcessLock()
+"""There is one meter. Planning takes the same lock, so that the two cannot deadlock."""
+
+_interrupted: list[int] = []
+"""For each measurement under way, the peaks of its stretches so far."""
 
 
 class Cost(NamedTuple):
@@ -29,18 +34,22 @@ Costs = dict[Hashable, Cost]
 
 
 class Prober:
-    """Runs one kernel of each signature alone, on the real inputs and otherwise on zeros."""
+    """Runs one kernel of each signature alone, on the real inputs and otherwise on made-up ones."""
 
-    def __init__(self, program: Program, *, needs_times: bool) -> None:
+    def __init__(self, program: Program, *, has_budget: bool) -> None:
         self._program = program
-        self._needs_times = needs_times
-        self._samples = {kernel.signature: kernel for kernel in program.kernels if kernel.trial}
+        self._has_budget = has_budget
+        kernels = sorted(program.kernels, key=lambda kernel: bool(kernel.in_place))
+        self._samples = {kernel.signature: kernel for kernel in kernels if kernel.trial}
         self._shapeless: dict[Hashable, Costs] = {}
+        self._free_bytes = 0
 
     def costs(self, inputs: Sequence[Any], shape: Shape) -> Costs:
         """Leaves out the kernels that cannot be tried."""
         program = self._program
         real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
+        real = {root: item for root, item in real.items() if not _is_mask(root)}
+        self._free_bytes = _core.memory_info()[0]
         shapeless = self._shapeless.setdefault(kernel_settings(), {})
         found = dict(shapeless)
         with internals.bare_kernels():
@@ -54,31 +63,39 @@ class Prober:
     def _try(self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape) -> Cost | None:
         assert kernel.trial is not None
         function = kernel.trial.function
-        operands = self._made_up(kernel.trial, real, shape)
-        if operands is None:
+        if self._has_budget:
+            # A trial must fit too, and the plan may count on working in place.
+            function = next(iter(kernel.in_place.values()), function)
+        missing = [root for root in roots_of(kernel.trial.operands) if root not in real]
+        if any(root.layout is None for root in missing):
             return None
-        try:
-            cost = measure(kernel, function, operands, shape)[1]
-            if self._needs_times:
-                # The first run may have paid for building the kernel, and for fresh pages.
-                again = measure(kernel, function, operands, shape)[1]
-                cost = cost._replace(seconds=min(cost.seconds, again.seconds))
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError, ValueError):
-            # Zeros are not valid for it, as for an inverse or an integer division.
+        layouts = [value.layout for value in (*missing, *kernel.results) if value.layout]
+        if sum(shape(layout.nbytes) for layout in layouts) > self._free_bytes:
             return None
-        return cost
+        # Zero is the safest index, but not a divisor or a probability.
+        for filler in (0, 1):
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                return self._run(kernel, function, self._made_up(kernel.trial, real, filler), shape)
+        return None
 
-    def _made_up(self, call: Call, real: Mapping[Value, Any], shape: Shape) -> list[Any] | None:
-        held: dict[Value, Any] = {}
+    def _run(
+        self, kernel: Kernel, function: Callable[..., Any], operands: Sequence[Any], shape: Shape
+    ) -> Cost:
+        cost = measure(kernel, function, operands, shape)[1]
+        if not self._has_budget:
+            return cost
+        # The first run may have paid for building the kernel, and for fresh pages.
+        again = measure(kernel, function, operands, shape)[1]
+        return cost._replace(seconds=min(cost.seconds, again.seconds))
+
+    def _made_up(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
+        held = {root: real[root] for root in roots_of(call.operands) if root in real}
         for root in roots_of(call.operands):
-            if root in real:
-                held[root] = real[root]
-            elif root.layout:
-                held[root] = shape.empty(root.layout).zero_()
-            else:
-                return None
+            if root not in held:
+                assert root.layout is not None
+                # A mask that selects everything takes the most scratch.
+                number = True if _is_mask(root) else filler
+                held[root] = real[self._program.shape].filled(root.layout, number)
 
         def fetch(values: Sequence[Value]) -> list[Any]:
             return [held.get(value, self._program.memory[value.slot]) for value in values]
@@ -89,6 +106,10 @@ class Prober:
         return fetch(call.operands)
 
 
+def _is_mask(value: Value) -> bool:
+    return value.layout is not None and value.layout.dtype == torch.bool
+
+
 def kernel_settings() -> Hashable:
     """What else decides which kernel runs, and how much scratch it takes."""
     return torch.get_num_threads(), torch.backends.mkldnn.enabled
@@ -97,16 +118,10 @@ def kernel_settings() -> Hashable:
 def measure(
     kernel: Kernel, function: Callable[..., Any], operands: Sequence[Any], shape: Shape
 ) -> tuple[Any, Cost]:
-    with _meter_lock():
-        _core.start_meter()
-        try:
-            start = time.perf_counter()
-            returned = function(*operands)
-            seconds = time.perf_counter() - start
-        finally:
-            peak = _core.stop_meter()
+    returned, peak, seconds = _metered(function, operands)
     seen = {item.untyped_storage().data_ptr() for item in ops.leaves(operands) if is_plain(item)}
     result_bytes, is_as_traced = [], True
+    overwritten = kernel.results[0] if function in kernel.in_place.values() else None
     for value, tensor in zip(kernel.results, ops.leaves(returned), strict=False):
         if value.layout is None or not is_plain(tensor):
             result_bytes.append(0)
@@ -116,8 +131,28 @@ def measure(
         seen.add(storage.data_ptr())
         result_bytes.append(storage.nbytes() if is_new else 0)
         if tensor.numel() > 0:
-            is_as_traced &= is_new and _has_strides(tensor, [*map(shape, value.layout.strides)])
+            is_as_traced &= is_new or value is overwritten
+            is_as_traced &= _has_strides(tensor, [*map(shape, value.layout.strides)])
     return returned, Cost(max(peak - sum(result_bytes), 0), seconds, result_bytes, is_as_traced)
+
+
+def _metered(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, int, float]:
+    """An op may itself call a compiled function. Their peaks then add up, to be safe."""
+    with measuring():
+        if _interrupted:
+            _interrupted[-1] += _core.stop_meter()
+        _interrupted.append(0)
+        _core.start_meter()
+        try:
+            start = time.perf_counter()
+            returned = function(*operands)
+            seconds = time.perf_counter() - start
+        finally:
+            peak = _core.stop_meter() + _interrupted.pop()
+            if _interrupted:
+                _interrupted[-1] += peak
+                _core.start_meter()
+    return returned, peak, seconds
 
 
 def _has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:

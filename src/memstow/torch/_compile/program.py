@@ -34,6 +34,10 @@ class Value:
         return self.base or self
 
     @property
+    def is_constant(self) -> bool:
+        return not self.roots and not self.recipe
+
+    @property
     def name(self) -> str:
         return f"v{self.slot}"
 

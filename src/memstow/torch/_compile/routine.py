@@ -23,10 +23,15 @@ class Routine(NamedTuple):
 
 def run(instructions: Iterable[Instruction], memory: list[Any]) -> None:
     with internals.bare_kernels():
-        for function, fetch, place, frees in instructions:
-            memory[place] = function(*fetch(memory))
-            for slot in frees:
-                memory[slot] = None
+        run_tracked(instructions, memory)
+
+
+def run_tracked(instructions: Iterable[Instruction], memory: list[Any]) -> None:
+    """Autograd learns of the views that these make."""
+    for function, fetch, place, frees in instructions:
+        memory[place] = function(*fetch(memory))
+        for slot in frees:
+            memory[slot] = None
 
 
 class _Entry(NamedTuple):
@@ -69,7 +74,7 @@ class Assembler:
             if is_pure and needed.isdisjoint(written):
                 continue
             read = [value.slot for value in operands]
-            frees = (written | set(read)) - needed
+            frees = written.union(v.slot for v in operands if not v.is_constant) - needed
             needed.difference_update(written)
             needed.update(read)
             instructions.append(Instruction(function, _fetcher(read), place, tuple(frees)))

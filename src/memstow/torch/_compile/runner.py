@@ -1,17 +1,19 @@
 """Runs a Program under the plan for each call's shapes."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from memstow._errors import BudgetWarning
 from memstow.torch._compile import internals
-from memstow.torch._compile.passes import gradient_slots
+from memstow.torch._compile.passes import Overwriting, gradient_slots, outputs_routine
 from memstow.torch._compile.plan import Plan
 from memstow.torch._compile.planner import BudgetPlanner, FreePlanner
 from memstow.torch._compile.program import Program
 from memstow.torch._compile.relay import Relay
-from memstow.torch._compile.routine import run
+from memstow.torch._compile.routine import run, run_tracked
 from memstow.torch._explain import note_run
 
 
@@ -23,10 +25,16 @@ class Ticket(int):
     numbers: dict[int, Any]
     """By slot, whatever is saved and is not a tensor."""
     is_hooked: bool
+    """Whether the caller's hooks have seen the saved tensors."""
+    awaited: "_Awaited | None"
     input_ids: Sequence[int]
     is_joined = False
     """Whether the call that made it has returned."""
     relay: Relay | None = None
+
+
+class _Awaited:
+    """Lives from a forward pass until its backward pass, or until its graph is dropped."""
 
 
 class Runner:
@@ -38,6 +46,7 @@ class Runner:
         # Plans differ in what they save, but autograd needs a fixed number of tensors.
         roots = [program.shape, *program.inputs, *(r for k in program.forward for r in k.results)]
         self._savable = [value.slot for value in roots]
+        self._outputs = outputs_routine(program)
         self._views_out = [value for value in program.outputs if value.base]
         self.saved_count = len(self._savable) + len(self._views_out)
 
@@ -50,6 +59,9 @@ class Runner:
         ticket.runner, ticket.input_ids = self, [*map(id, inputs)]
         ticket.is_hooked = internals.saved_tensors_are_hooked()
         ticket.plan, memory = self._run_forward(inputs)
+        ticket.awaited = _Awaited()
+        if ticket.is_hooked:
+            ticket.plan.hooked_calls.add(ticket.awaited)
         ticket.numbers = {}
         needed, nothing = ticket.plan.saved, torch.empty(0, device="cpu")
         saved = []
@@ -67,10 +79,11 @@ class Runner:
     def backward(self, arguments: list[Any]) -> list[Any]:
         program, slots = self.program, gradient_slots(self.program)
         ticket: Ticket = arguments[0]
+        ticket.awaited = None
         tangents = dict(zip(program.tangents, arguments[1 + self.saved_count :], strict=True))
         routine = ticket.plan.backward(
             tuple(value for value, real in tangents.items() if real is None and value.layout),
-            keeps_saved=ticket.is_hooked or internals.backward_keeps_graph(),
+            may_overwrite=self._overwriting(ticket, tangents.values()),
             accumulates=ticket.relay is not None,
         )
         given = dict(zip(self._savable, arguments[1:], strict=False)) | ticket.numbers
@@ -85,6 +98,20 @@ class Runner:
         run(routine.instructions, memory)
         return memory[slots.start :]
 
+    def _overwriting(self, ticket: Ticket, tangents: Iterable[Any]) -> Overwriting:
+        if any(map(internals.is_batched, tangents)):
+            return Overwriting.NOTHING
+        if not internals.backward_keeps_graph():
+            return Overwriting.OWN if ticket.is_hooked else Overwriting.ANY
+        report = ticket.plan.report
+        if isinstance(report.budget, int) and report.budget < report.peak_bytes_before:
+            warnings.warn(
+                f"{report.name}: with retain_graph, saved tensors may come on top of the budget",
+                BudgetWarning,
+                stacklevel=1,
+            )
+        return Overwriting.OWN
+
     def _run_forward(self, inputs: list[Any]) -> tuple[Plan, list[Any]]:
         program = self.program
         shape = program.symbols.bind(inputs)
@@ -96,4 +123,5 @@ class Runner:
             memory[value.slot] = inputs[position]
         inputs.clear()
         run(plan.forward.instructions, memory)
+        run_tracked(self._outputs.instructions, memory)
         return plan, memory

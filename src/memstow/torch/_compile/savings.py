@@ -66,7 +66,7 @@ def _use_own_safe_softmax(node: Node) -> None:
 
 def _split_convolution_backward(node: Node, traced: Traced) -> None:
     """It runs two kernels. Apart, the weight's gradient can wait until memory is free."""
-    *operands, (for_input, for_weight, for_bias) = node.args  # type: ignore[misc]
+    operands, (for_input, for_weight, for_bias) = node.args[:-1], ops.argument(node, "output_mask")
     if not (for_input and for_weight and ops.is_known(node)):
         return
     with node.graph.inserting_before(node):

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
 
 from memstow.torch._compile import internals
 
-Extent = int | sympy.Expr
+Extent: TypeAlias = int | sympy.Expr
 
 _SHAPES_REMEMBERED = 1024
-# Stands for a size that depends on data and has no bound.
+# Stands for a size that depends on data, where no budget calls for its upper bound.
 _GUESS = 1024
 
 
@@ -47,11 +47,17 @@ class Shape:
             [*map(self, layout.sizes)], [*map(self, layout.strides)], self(layout.offset)
         )
 
+    def filled(self, layout: Layout, value: int) -> torch.Tensor:
+        tensor = self.empty(layout)
+        tensor.as_strided([self(layout.nbytes) // layout.dtype.itemsize], [1], 0).fill_(value)
+        return tensor
+
 
 class Symbols:
-    """Reads a graph's symbols off its inputs. One that depends on data gets its upper bound."""
+    """Reads a graph's symbols off its inputs. One that depends on data gets a stand-in value."""
 
-    def __init__(self, fake_inputs: Sequence[object]) -> None:
+    def __init__(self, fake_inputs: Sequence[object], *, assumes_worst: bool) -> None:
+        self._assumes_worst = assumes_worst
         self._readers: dict[sympy.Symbol, tuple[int, Callable[[Any], int]]] = {}
         self._bounds: dict[sympy.Symbol, int | None] = {}
         self._layouts: dict[tuple[object, ...], Layout] = {}
@@ -103,6 +109,8 @@ class Symbols:
 
     def _new_shape(self, *values: int) -> Shape:
         bounds = {key: _GUESS if bound is None else bound for key, bound in self._bounds.items()}
+        if not self._assumes_worst:
+            bounds = {key: min(bound, _GUESS) for key, bound in bounds.items()}
         return Shape(dict(zip(self._readers, values, strict=True)) | bounds)
 
 
@@ -134,11 +142,11 @@ def _plain(formula: sympy.Expr) -> Extent:
     return int(formula) if formula.is_Integer else formula
 
 
-def _numbers_in(fake: object) -> list[tuple[object, Callable[[Any], int]]]:
+def _numbers_in(fake: object) -> list[tuple[object, Callable[[Any], Any]]]:
     """Each number that describes an input, with the way to read it from the real one."""
     if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
         return [(fake, int)]
-    numbers: list[tuple[object, Callable[[Any], int]]] = []
+    numbers: list[tuple[object, Callable[[Any], Any]]] = []
     for axis in range(fake.dim()):
         numbers.append((fake.size(axis), functools.partial(torch.Tensor.size, dim=axis)))
         numbers.append((fake.stride(axis), functools.partial(torch.Tensor.stride, dim=axis)))

@@ -1,11 +1,12 @@
 """A functional ATen graph, as AOTAutograd hands it over."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch.fx import GraphModule, Node
 
-from memstow.torch._compile import internals, ops
+from memstow.torch._compile import internals, kernels, ops
 
 
 @dataclass
@@ -16,9 +17,14 @@ class Traced:
     output_count: int | None
     """How many results are the forward pass's. The rest are gradients. None for inference."""
     backward: set[Node]
+    parameters: set[Node] = field(default_factory=set)
+    """The inputs that are being trained."""
 
     @classmethod
-    def of(cls, module: GraphModule, output_count: int | None = None) -> Self:
+    def of(
+        cls, module: GraphModule, output_count: int | None = None, weights: Iterable[int] = ()
+    ) -> Self:
+        """`weights` has the positions of the inputs that are parameters or buffers."""
         placeholders = module.graph.find_nodes(op="placeholder")
         if output_count is None:
             return cls(module, placeholders, [], None, set())
@@ -26,6 +32,8 @@ class Traced:
         tangents = [node for node in placeholders if internals.is_tangent(node)]
         traced = cls(module, inputs, tangents, output_count, set(tangents))
         traced._find_backward()
+        trained = {i for i, gradient in enumerate(traced.gradients) if gradient is not None}
+        traced.parameters = {inputs[index] for index in trained.intersection(weights)}
         return traced
 
     @property
@@ -41,18 +49,25 @@ class Traced:
         find = self.module.graph.find_nodes
         return [node for target in targets for node in find(op="call_function", target=target)]
 
-    def insert(self, before: Node, function: Any, *arguments: Any, fake: Any = None) -> Node:
-        """A new call, in the same pass as `before`. With no `fake`, its one operand gives one."""
+    def insert(self, before: Node, function: Any, *arguments: Any, fake: Any) -> Node:
+        """A new call, in the same pass as `before`."""
         with self.module.graph.inserting_before(before):
             node = self.module.graph.call_function(function, arguments)
-        if fake is None:
-            source = ops.fake_of(arguments[0])
-            with source.fake_mode:
-                fake = function(source)
         node.meta["val"] = fake
         if before in self.backward:
             self.backward.add(node)
         return node
+
+    def copy_input(self, node: Node) -> None:
+        """Whatever only reads this input will read a copy that is taken first."""
+        first = next(other for other in self.module.graph.nodes if other.op != "placeholder")
+        fake = ops.fake_of(node)
+        like = fake.new_empty_strided(fake.shape, fake.stride())
+        copy = self.insert(first, kernels.exact_copy, node, fake=like)
+        self.backward.discard(copy)
+        for user in list(node.users):
+            if user is not copy and user.op != "output" and node not in ops.written(user):
+                user.replace_input_with(node, copy)
 
     def _results(self) -> list[Any]:
         return list(ops.leaves(self.module.graph.output_node().args[0]))

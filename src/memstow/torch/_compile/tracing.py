@@ -43,6 +43,7 @@ def compile_graph(
         return compiled
     program = runner.program
     # A hand-written backward is given zeros for an unused output, and need not be linear in them.
+    has_custom_backward |= any(not k.is_known and len(k.results) > 1 for k in program.forward)
     prunes = program.is_on_host and program.symbols.are_exact and not has_custom_backward
     relays = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
     return internals.untraced(_joined(compiled, runner, prunes, stages if relays else []))
@@ -62,10 +63,11 @@ class _Compiler:
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
     ) -> tuple[GraphModule, GraphModule]:
         if not internals.is_whole_joint_graph(joint):
-            return internals.default_partition(
+            return internals.partition_region(
                 joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
             )
-        traced = Traced.of(joint, num_fwd_outputs)
+        weights = options.get("static_lifetime_input_indices") or ()
+        traced = Traced.of(joint, num_fwd_outputs, weights)
         self.training = self._runner(traced)
         tensor_count = num_fwd_outputs + self.training.saved_count
         return (
@@ -139,8 +141,8 @@ def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, Ticket | No
     for output in outputs:
         if isinstance(output, torch.Tensor) and output.requires_grad:
             node, numbers = internals.saved_numbers(output)
-            if numbers and isinstance(ticket := numbers[-1], Ticket) and ticket.runner is runner:
-                if not ticket.is_joined:
-                    ticket.is_joined = True
-                    return node, ticket
+            ticket = numbers[-1] if numbers else None
+            if isinstance(ticket, Ticket) and ticket.runner is runner and not ticket.is_joined:
+                ticket.is_joined = True
+                return node, ticket
     return None, None

@@ -18,10 +18,11 @@ _LITERALS = int, float, str, torch.dtype, torch.device, torch.layout, torch.memo
 
 
 def translate(traced: Traced, *, has_budget: bool) -> Program:
-    symbols = Symbols([ops.fake_of(node) for node in traced.inputs])
+    symbols = Symbols([ops.fake_of(node) for node in traced.inputs], assumes_worst=has_budget)
+    unstable = aliasing.inputs_that_may_change(traced) if has_budget and traced.tangents else []
     savings.rewrite(traced, symbols)
     aliasing.rewrite(traced, symbols)
-    return _Translator(traced, symbols, has_budget).program()
+    return _Translator(traced, symbols, has_budget).program(unstable)
 
 
 class _Translator:
@@ -36,14 +37,15 @@ class _Translator:
         self._formulas: dict[Hashable, Value] = {}
         self._shape = self._root(None)
 
-    def program(self) -> Program:
+    def program(self, unstable: Sequence[Node]) -> Program:
         traced = self._traced
         for node in traced.module.graph.nodes:
             if node.op != "output":
                 self._values[node] = self._translate(node)
         nodes = sorted(self._kernels, key=traced.backward.__contains__)
         writes = {self._kernels[n]: [self._value(w).storage for w in ops.written(n)] for n in nodes}
-        order_effects(writes, {self._kernels[n] for n in nodes if ops.is_random(n)})
+        random = {self._kernels[node] for node in nodes if ops.is_random(node)}
+        order_effects(writes, random, map(self._value, unstable))
         self._protect_what_others_hold()
         repeatable = {node: kernel for node, kernel in self._kernels.items() if kernel.repeat}
         return Program(
@@ -212,11 +214,11 @@ class _Translator:
         fakes = [f for f in map(ops.fake_of, ops.leaves(args)) if isinstance(f, torch.Tensor)]
         if any(fake.is_conj() or fake.is_neg() for fake in fakes):
             return
-        operands, offers = kernel.call.operands, {}
-        if in_place.needs_contiguous(op) and any(
-            value.layout and value.layout.strides != layout.strides for value in operands
-        ):
+        operands = kernel.call.operands
+        layouts = {value.layout._replace(offset=0, nbytes=0) for value in operands if value.layout}
+        if in_place.needs_like_operands(op) and len(layouts) > 1:
             return
+        offers: dict[Value, Callable[..., Any]] = {}
         for position, form in forms.items():
             if position >= len(args) or operands[position].layout != layout:
                 continue
@@ -232,6 +234,7 @@ class _Translator:
         """Only a known kernel's result, which no unknown op has seen, may be overwritten."""
         everything = [*self._kernels.values()]
         ours = {result for kernel in everything if kernel.is_known for result in kernel.results}
+        ours -= {k.results[0] for n, k in self._kernels.items() if n.target is kernels.exact_copy}
         ours -= {root for kernel in everything if not kernel.is_known for root in kernel.reads}
         for kernel in [*everything, *(k.repeat for k in everything if k.repeat)]:
             kernel.in_place = {root: f for root, f in kernel.in_place.items() if root in ours}
@@ -283,7 +286,7 @@ def _by_position(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Cal
     return call
 
 
-def _flattened(function: Callable[..., Any], fake: Sequence[Any]) -> Callable[..., list[Any]]:
+def _flattened(function: Callable[..., Any], fake: object) -> Callable[..., list[Any]]:
     """Returns exactly one item for each slot."""
     outline = _outline(fake)
     return lambda *operands: _flatten(function(*operands), outline)

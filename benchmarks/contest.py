@@ -7,11 +7,16 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+WARM_UP_TURNS = 2
+# Waiting for its turn must not count as being idle.
+PATIENT = {"idle_seconds": 3600}
 
 _SETTLE_SECONDS = 0.03  # OpenMP threads spin for a moment after their last job
 
@@ -21,26 +26,19 @@ class Contender:
     library: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     install_options: Mapping[str, object] | None = None
-
-
-CONTENDERS = {
-    "glibc": Contender(),
-    "jemalloc": Contender("jemalloc"),
-    "jemalloc tuned": Contender(
-        "jemalloc",
-        {"MALLOC_CONF": "thp:always,metadata_thp:auto,dirty_decay_ms:-1,muzzy_decay_ms:-1"},
-    ),
-    "tcmalloc": Contender("tcmalloc_minimal"),
-    "mimalloc": Contender("mimalloc"),
-    # Waiting for its turn must not count as being idle.
-    "memstow": Contender(install_options={"idle_seconds": 3600}),
-}
+    compile_options: Mapping[str, object] | None = None
+    """For torch.compile, and `activation_memory_budget` for its partitioner."""
+    is_exact: bool = True
 
 
 @dataclass
 class Record:
     loaded_rss: int
     turns: list[dict[str, Any]]
+
+
+Contest = Mapping[str, Record]
+"""By contender."""
 
 
 def _library_path(name: str) -> str:
@@ -54,19 +52,20 @@ def _library_path(name: str) -> str:
     )
 
 
-def _start(workload: str, contender: Contender) -> subprocess.Popen[str]:
+def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[str]:
     environment = {**os.environ, **contender.environment, "PYTHONHASHSEED": "0"}
+    environment["TORCHINDUCTOR_CACHE_DIR"] = cache
     environment.pop("LD_PRELOAD", None)
     if contender.library:
         environment["LD_PRELOAD"] = _library_path(contender.library)
-    options = json.dumps(contender.install_options)
+    options = json.dumps([contender.install_options, contender.compile_options])
     return subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.heap.worker", workload, options],
+        [sys.executable, "-m", "benchmarks.worker", workload, options],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         env=environment,
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[1],
     )
 
 
@@ -85,11 +84,12 @@ def run_contest(
     rounds: int,
     on_turn: Callable[[], None] = lambda: None,
 ) -> dict[str, Record]:
-    """Each round gives every contender one turn, in a new order. All must compute the same bits."""
+    """Each round gives each contender a turn, in a new order. Exact ones must agree in bits."""
     with contextlib.ExitStack() as stack:
         processes = {}
         for name, contender in contenders.items():
-            processes[name] = stack.enter_context(_start(workload, contender))
+            cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            processes[name] = stack.enter_context(_start(workload, contender, cache))
             stack.callback(processes[name].kill)
         records = {name: Record(_answer(name, p)["rss"], []) for name, p in processes.items()}
         for number in range(rounds):
@@ -98,7 +98,8 @@ def run_contest(
                 print(file=processes[name].stdin, flush=True)
                 records[name].turns.append(_answer(name, processes[name]))
                 on_turn()
-            digests = {name: record.turns[-1].get("digest") for name, record in records.items()}
+            exact = [name for name, contender in contenders.items() if contender.is_exact]
+            digests = {name: records[name].turns[-1].get("digest") for name in exact}
             if len(set(digests.values())) > 1:
                 raise SystemExit(f"{workload}: results differ in round {number}: {digests}")
     return records

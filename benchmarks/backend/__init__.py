@@ -1,0 +1,1 @@
+"""The compile backend beside eager and Inductor, all on memstow's heap."""

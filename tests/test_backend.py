@@ -1,0 +1,28 @@
+"""Runs each file of tests/backend in a process of its own, since the backend installs the hook."""
+
+import sys
+
+import pytest
+
+from processes import ROOT, run, succeed
+
+FILES = sorted((ROOT / "tests" / "backend").glob("test_*.py"))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_file(path):
+    succeed(sys.executable, "-m", "pytest", "-q", path, env={"PYTEST_PARENT": "1"}, timeout=600)
+
+
+def test_with_no_import_and_no_compiler_only_a_budget_is_refused(tmp_path):
+    program = """
+import torch
+x = torch.ones(3, requires_grad=True)
+torch.compile(lambda x: x.mul(2).sum(), backend="memstow")(x).backward()
+print(x.grad.tolist())
+torch.compile(lambda x: x + 1, backend="memstow", options={"budget": "min"})(x)
+"""
+    environment = {"CXX": "/no/compiler", "MEMSTOW_CACHE_DIR": str(tmp_path)}
+    result = run(sys.executable, "-c", program, env=environment)
+    assert result.stdout == "[2.0, 2.0, 2.0]\n"
+    assert "HookError" in result.stderr
