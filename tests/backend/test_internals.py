@@ -64,6 +64,7 @@ def test_schemas():
     assert internals.written_arguments(aten.add.out) == ["out"]
     assert internals.overload_name(aten.add.out) == "out"
     assert ops._overload_with_generator(aten.rand.default) is aten.rand.generator
+    assert internals.direct(aten.neg.default)(torch.ones(())) == -1
     image = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last)
     assert internals.suggested_format(image) == torch.channels_last
     assert torch.get_rng_state().nbytes == kernels.GENERATOR_STATE_BYTES

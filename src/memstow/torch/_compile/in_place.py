@@ -115,6 +115,7 @@ def _underscored(op: object) -> OpOverload | None:
 
 def _onto(variant: Any, position: int) -> Callable[..., Any]:
     keyword = internals.written_arguments(variant)[0] if isinstance(variant, OpOverload) else "out"
+    variant = internals.direct(variant)
 
     def overwrite(*operands: Any, **options: Any) -> Any:
         return variant(*operands, **options, **{keyword: operands[position]})

@@ -195,6 +195,11 @@ def overload_name(op: OpOverload) -> str:
     return op._overloadname
 
 
+def direct(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Without the Python frame around an op."""
+    return function._op if type(function) is OpOverload else function
+
+
 def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
 

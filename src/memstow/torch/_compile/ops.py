@@ -17,6 +17,7 @@ from memstow.torch._compile.shapes import is_plain
 aten = torch.ops.aten
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
+_REARRANGING = words("_unsafe_view alias detach expand permute squeeze t transpose unsqueeze view")
 # Their results are not ordinary memory, or they write what their schemas say they only read.
 _PECULIAR = words("""
     _efficientzerotensor batch_norm_update_stats mkldnn_rnn_layer mkldnn_rnn_layer_backward
@@ -57,6 +58,10 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
     return aten_name(node) in VIEWS
+
+
+def only_rearranges(node: Node) -> bool:
+    return aten_name(node) in _REARRANGING
 
 
 def is_size_query(node: Node) -> bool:

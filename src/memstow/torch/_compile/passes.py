@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memstow.planning._schedule import Schedule
+from memstow.torch._compile import internals
 from memstow.torch._compile.dataflow import END, TURN
 from memstow.torch._compile.program import Call, Kernel, Program, Value, roots_of
 from memstow.torch._compile.routine import Assembler, Routine
@@ -152,7 +153,7 @@ class _Pruner:
 
     def _passes_through(self, run: Run) -> bool:
         kernel, operands = run.kernel, run.kernel.call.operands
-        if kernel.call.function is not torch.ops.aten.add.Tensor:
+        if kernel.call.function is not internals.direct(torch.ops.aten.add.Tensor):
             return False
         present, result = [value for value in operands if self.has(value)], kernel.results[0]
         if len(present) != 1 or present[0].layout is None:

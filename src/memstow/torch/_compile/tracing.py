@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from memstow.torch._compile import internals
 from memstow.torch._compile.native import native_kernels
 from memstow.torch._compile.passes import gradient_slots
-from memstow.torch._compile.relay import Relay
+from memstow.torch._compile.relay import Relay, plan_stages
 from memstow.torch._compile.runner import Runner, Ticket
 from memstow.torch._compile.traced import Traced
 from memstow.torch._compile.translation import translate
@@ -28,7 +28,7 @@ def compile_graph(
     tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
     has_subclasses = any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
     has_custom_backward = internals.has_custom_backward(module)
-    stages = _in_order_of_use(module, inputs)
+    stages = plan_stages(module, inputs)
     with native_kernels():
         compiled = internals.trace(
             module,
@@ -101,24 +101,14 @@ def _never_runs() -> None:
     raise RuntimeError("memstow's backend cannot be combined with compiled autograd")
 
 
-def _in_order_of_use(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
-    """The inputs that take a gradient. The one that is used first gets its gradient last."""
-    position = {node: index for index, node in enumerate(module.graph.nodes)}
-    first_use = {
-        index: min(position[user] for user in node.users)
-        for index, node in enumerate(module.graph.find_nodes(op="placeholder"))
-        if node.users and getattr(inputs[index], "requires_grad", False)
-    }
-    return sorted(first_use, key=first_use.__getitem__)
-
-
 def _joined(
-    compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[int]
+    compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[Sequence[int]]
 ) -> Callable[..., Any]:
     slots = gradient_slots(runner.program)
+    positions = [position for stage in stages for position in stage]
 
     def call(*arguments: Any) -> Any:
-        leaves = (arguments[stage] for stage in stages if arguments[stage].is_leaf)
+        leaves = (arguments[position] for position in positions if arguments[position].is_leaf)
         relay = Relay() if any(map(internals.takes_gradient_early, leaves)) else None
         passed = relay.staged(arguments, stages) if relay else arguments
         outputs = compiled(*passed)
@@ -128,9 +118,9 @@ def _joined(
             if relay:
                 ticket.relay = relay
                 slot_of = dict(zip(ticket.input_ids, slots, strict=False))
-                for stage in stages:
-                    if id(passed[stage]) in slot_of:
-                        relay.connect(stage, slot_of[id(passed[stage])])
+                for position in positions:
+                    if id(passed[position]) in slot_of:
+                        relay.connect(position, slot_of[id(passed[position])])
         return outputs
 
     return call

@@ -35,6 +35,7 @@ class _Translator:
         """A Value, or for a kernel with several results, nested lists of them."""
         self._kernels: dict[Node, Kernel] = {}
         self._formulas: dict[Hashable, Value] = {}
+        self._returned = {node for node in traced.outputs if isinstance(node, Node)}
         self._shape = self._root(None)
 
     def program(self, unstable: Sequence[Node]) -> Program:
@@ -84,6 +85,8 @@ class _Translator:
             return self._derived(self._call(node.target, node.args, {}), fake, is_view=True)
         if ops.is_size_query(node) and self._symbols.determine(fake):
             return self._value(fake)
+        if same := self._same_view_earlier(node):
+            return same
         assert callable(node.target)
         call = self._call(node.target, node.args, node.kwargs)
         if ops.is_view(node) or (ops.is_arithmetic(node) and node.users):
@@ -91,6 +94,17 @@ class _Translator:
         return self._add_kernel(node, call)
 
     # Values
+
+    def _same_view_earlier(self, node: Node) -> Value | None:
+        """Backward is full of views that undo each other, and each would cost a call."""
+        if not ops.only_rearranges(node) or node in self._returned:
+            return None
+        layout, source = self._symbols.layout(ops.fake_of(node)), node
+        while layout and ops.only_rearranges(source):
+            source = source.all_input_nodes[0]
+            if self._values[source].layout == layout:
+                return self._value(source)
+        return None
 
     def _new_value(self, fake: object) -> Value:
         value = Value(len(self._memory), self._symbols.layout(fake))
@@ -274,7 +288,7 @@ def _slots(values: Sequence[Value]) -> slice:
 
 def _by_position(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
     """Takes the keywords' values as its last operands."""
-    names = tuple(kwargs)
+    function, names = internals.direct(function), tuple(kwargs)
     if not names:
         return function
     count = len(names)
