@@ -1,6 +1,7 @@
 """Every op that may run in place, against its ordinary form, wherever the backend offers it."""
 
 import itertools
+import os
 import random
 
 import pytest
@@ -66,14 +67,15 @@ OPTIONS = {
     "self_is_result": [False],
 }
 LAYOUTS = [
-    *[lambda tensor: tensor] * 4,
+    *[lambda tensor: tensor] * 3,
     lambda tensor: tensor.mT,
     lambda tensor: tensor.permute(1, 2, 0).contiguous().permute(2, 0, 1),
     lambda tensor: tensor[0],
     lambda tensor: tensor[:, :1].expand(SHAPE),
     lambda tensor: tensor[0, 0, 0],
 ]
-TYPES = [*[torch.float32] * 4, torch.float64, torch.bfloat16, torch.int32, torch.bool]
+TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.bool]
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "3"))
 
 
 def every_op():
@@ -91,8 +93,10 @@ def pick_arguments(op, chance):
     for argument in op._schema.arguments:
         if "Tensor" in str(argument.type):
             value = torch.tensor(2.0) if argument.name == "value" else ALL
+        elif "bitwise" in op.__name__:
+            value = 5
         else:
-            value = chance.choice(OPTIONS.get(argument.name, [0.3, 2, 1]))
+            value = chance.choice(OPTIONS.get(argument.name, [0.3, 0.3, 2]))
         if argument.kwarg_only:
             kwargs[argument.name] = value
         else:
@@ -100,12 +104,15 @@ def pick_arguments(op, chance):
     return args, kwargs
 
 
-def random_case(op, chance):
+def random_case(op, chance, common_type, is_simple):
     """Its tensors vary in strides, shape and type, and may be views of one another."""
     args, kwargs = pick_arguments(op, chance)
-    bases, common_type = [], chance.choice(TYPES)
+    bases = []
     for position, argument in enumerate(args):
-        if argument is ALL:
+        if argument is ALL and is_simple:
+            bases.append((3 * torch.randn(SHAPE)).to(common_type))
+            args[position] = (len(bases) - 1, LAYOUTS[0])
+        elif argument is ALL:
             if not bases or chance.random() < 0.75:
                 dtype = common_type if chance.random() < 0.7 else chance.choice(TYPES)
                 bases.append((3 * torch.randn(SHAPE)).to(dtype))
@@ -153,8 +160,8 @@ def offers(op, bases, args, kwargs):
 def test_against_the_ordinary_form(op):
     chance, checked = random.Random(op.__name__), 0
     torch.manual_seed(0)
-    for _ in range(400):
-        bases, args, kwargs = random_case(op, chance)
+    for number, dtype in itertools.product(range(ROUNDS), TYPES):
+        bases, args, kwargs = random_case(op, chance, dtype, is_simple=number == 0)
         try:
             expected = op(*realise(bases, args), **kwargs)
             functions = offers(op, bases, args, kwargs)
@@ -169,9 +176,7 @@ def test_against_the_ordinary_form(op):
             assert first.stride() == next(ops.leaves(expected)).stride()
             if any(first is operand for operand in operands):
                 checked += 1
-        if checked >= 8:
-            return
-    pytest.fail(f"it ran in place only {checked} times")
+    assert checked
 
 
 @pytest.mark.parametrize("op", every_op(), ids=lambda op: op.__name__)

@@ -102,6 +102,9 @@ def forms(op: Any) -> Mapping[int, Form]:
 def _underscored(op: object) -> OpOverload | None:
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return None
+    if op is aten.mul.Scalar:
+        # mul_.Scalar would first round the number to the tensor's type.
+        return aten.mul_.Tensor  # type: ignore[no-any-return]
     name, names = op.overloadpacket.__name__, internals.argument_names(op)
     if name not in POINTWISE | UPDATES or internals.written_arguments(op):
         return None

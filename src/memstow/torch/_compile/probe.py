@@ -26,7 +26,7 @@ class Cost(NamedTuple):
     result_bytes: Sequence[int]
     """A result can be a small part of a large block."""
     is_as_traced: bool
-    """Its results have the strides predicted, and share no bytes with other tensors."""
+    """Its results have the strides predicted, and share bytes only where they are meant to."""
 
 
 Costs = dict[Hashable, Cost]
@@ -131,7 +131,7 @@ def measure(
         seen.add(storage.data_ptr())
         result_bytes.append(storage.nbytes() if is_new else 0)
         if tensor.numel() > 0:
-            is_as_traced &= is_new or value is overwritten
+            is_as_traced &= is_new != (value is overwritten)
             is_as_traced &= _has_strides(tensor, [*map(shape, value.layout.strides)])
     return returned, Cost(max(peak - sum(result_bytes), 0), seconds, result_bytes, is_as_traced)
 
