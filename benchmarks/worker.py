@@ -41,6 +41,8 @@ def load_turn(
     import memstow
     from benchmarks.workloads import WORKLOADS
 
+    # If threads race to make MKL's first vector call, one can get a less exact kernel.
+    torch.ones(1).sqrt()
     torch.manual_seed(0)
     workload = WORKLOADS[name]
     step = workload.load(compiler(compile_options))
