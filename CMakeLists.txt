@@ -56,7 +56,12 @@ add_library(memstow_core STATIC
   csrc/recompute/rearrange.cpp
   csrc/recompute/schedule.cpp
   csrc/recompute/splits.cpp
-  csrc/recompute/timeline.cpp)
+  csrc/recompute/timeline.cpp
+  csrc/step/history.cpp
+  csrc/step/plan.cpp
+  csrc/step/recording.cpp
+  csrc/step/step.cpp
+  csrc/step/stepper.cpp)
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads)
@@ -73,7 +78,9 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
   csrc/bindings/heap.cpp
   csrc/bindings/module.cpp
-  csrc/bindings/planning.cpp)
+  csrc/bindings/planning.cpp
+  csrc/bindings/python_origin.cpp
+  csrc/bindings/step.cpp)
 target_link_libraries(_core PRIVATE memstow_core)
 memstow_warnings(_core)
 

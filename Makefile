@@ -8,7 +8,7 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test lint format check-install bench bench-backend bench-heap bench-plan clean
+.PHONY: demo test lint format check-install bench bench-backend bench-heap bench-plan bench-static clean
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -29,7 +29,10 @@ format: $(VENV)/.dev
 check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
-bench: bench-plan bench-heap bench-backend
+bench: bench-plan bench-heap bench-backend bench-static
+
+bench-static: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.static $(ARGS)
 
 bench-backend: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.backend $(ARGS)

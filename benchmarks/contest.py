@@ -28,6 +28,7 @@ class Contender:
     install_options: Mapping[str, object] | None = None
     compile_options: Mapping[str, object] | None = None
     """For torch.compile, and `activation_memory_budget` for its partitioner."""
+    is_static: bool = False
     is_exact: bool = True
 
 
@@ -58,7 +59,7 @@ def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[
     environment.pop("LD_PRELOAD", None)
     if contender.library:
         environment["LD_PRELOAD"] = _library_path(contender.library)
-    options = json.dumps([contender.install_options, contender.compile_options])
+    options = json.dumps([contender.install_options, contender.compile_options, contender.is_static])
     return subprocess.Popen(
         [sys.executable, "-m", "benchmarks.worker", workload, options],
         stdin=subprocess.PIPE,

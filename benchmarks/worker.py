@@ -1,5 +1,6 @@
 """One contender's process: it loads a workload, then runs one turn for each line that it reads."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -34,7 +35,7 @@ def compiler(options: dict[str, Any] | None) -> Callable[[Any], Any]:
 
 
 def load_turn(
-    name: str, compile_options: dict[str, Any] | None
+    name: str, compile_options: dict[str, Any] | None, is_static: bool
 ) -> Callable[[int], dict[str, object]]:
     import torch
 
@@ -46,32 +47,41 @@ def load_turn(
     torch.manual_seed(0)
     workload = WORKLOADS[name]
     step = workload.load(compiler(compile_options))
+    static = memstow.static(step) if is_static else None
+
+    def measure(index: int) -> dict[str, Any]:
+        memstow.reset_peak()
+        before, start = memstow.stats(), time.perf_counter()
+        output = (static or step)(index)
+        seconds, after = time.perf_counter() - start, memstow.stats()
+        return {
+            "output": output.numpy().tobytes(),
+            "seconds": seconds,
+            "live_peak": after.peak_live_bytes - before.live_bytes,
+            "device_calls": after.device_calls - before.device_calls,
+            "page_moves": after.page_moves - before.page_moves,
+            "hit_rate": static.stats().hit_rate if static else 0,
+        }
 
     def turn(number: int) -> dict[str, object]:
-        first = number * workload.steps_a_turn
-        outputs, seconds, live_peaks = [], [], []
-        faults = page_faults()
-        for index in range(first, first + workload.steps_a_turn):
-            memstow.reset_peak()
-            live, start = memstow.stats().live_bytes, time.perf_counter()
-            outputs.append(step(index))
-            seconds.append(time.perf_counter() - start)
-            live_peaks.append(memstow.stats().peak_live_bytes - live)
-        faults = page_faults() - faults
-        digest = hashlib.sha256(b"".join(output.numpy().tobytes() for output in outputs))
+        first, faults = number * workload.steps_a_turn, page_faults()
+        steps = [measure(first + index) for index in range(workload.steps_a_turn)]
+        columns = {key: [each[key] for each in steps] for key in steps[0]}
         return {
-            "seconds": sum(seconds),
-            "first_seconds": seconds[0],
-            "faults": faults,
-            "live_peak": max(live_peaks),
-            "digest": digest.hexdigest(),
+            **{key: sum(columns[key]) for key in ("seconds", "device_calls", "page_moves")},
+            "faults": page_faults() - faults,
+            "first_seconds": columns["seconds"][0],
+            "live_peak": max(columns["live_peak"]),
+            "hit_rates": columns["hit_rate"],
+            "static": dataclasses.asdict(static.stats()) if static else None,
+            "digest": hashlib.sha256(b"".join(columns["output"])).hexdigest(),
         }
 
     return turn
 
 
 def main() -> None:
-    name, (install_options, compile_options) = sys.argv[1], json.loads(sys.argv[2])
+    name, (install_options, *options) = sys.argv[1], json.loads(sys.argv[2])
     if (library := os.environ.get("LD_PRELOAD")) and (
         os.path.realpath(library) not in Path("/proc/self/maps").read_text()
     ):
@@ -85,7 +95,7 @@ def main() -> None:
 
         turn = load_small_turn()
     else:
-        turn = load_turn(name, compile_options)
+        turn = load_turn(name, *options)
     # Restarts the kernel's high-water mark, so that it covers the steps alone.
     Path("/proc/self/clear_refs").write_text("5")
     print(json.dumps({"rss": memory("VmRSS")}), flush=True)

@@ -1,7 +1,7 @@
 """Real PyTorch programs. Each loads a model and returns a step that takes the step's number."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -17,6 +17,7 @@ Compile = Callable[[Any], Any]
 
 LSTM_BUCKETS = (30, 10, 60, 20, 50, 40)
 ENCODER_LENGTHS = (72, 256, 24, 140)
+GENERATED_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,31 @@ def many_kernels(compile: Compile) -> Step:
     return _training(model, lambda _: model(images).pooler_output.square().mean())
 
 
+def text_generation(compile: Compile) -> Step:
+    """A token a step, so that each is longer than the last, and a new prompt every 48 steps."""
+    model = compile(_pretrained("AutoModelForCausalLM", "distilbert/distilgpt2"))
+    last: Any = None
+
+    def next_token(number: int) -> Tensor:
+        nonlocal last
+        if number % GENERATED_TOKENS == 0:
+            last = model(torch.randint(50_000, (4, random.Random(number).randint(8, 64))))
+        else:
+            last = model(last.logits[:, -1:].argmax(2), past_key_values=last.past_key_values)
+        tokens: Tensor = last.logits[:, -1].argmax(1)
+        return tokens
+
+    return _inference(model, next_token)
+
+
+def mlp(compile: Compile, *, width: int, lengths: Sequence[int], train: bool) -> Step:
+    layers = (layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU()))
+    model = compile(nn.Sequential(*layers))
+    rows = torch.randn(max(lengths), width)
+    run = _training if train else _inference
+    return run(model, lambda number: model(rows[: lengths[number % len(lengths)]]).mean())
+
+
 MODELS = {
     "LSTM training": Workload(lstm_training, len(LSTM_BUCKETS)),
     "Neural Style": Workload(neural_style),
@@ -205,8 +231,16 @@ MODELS = {
     "MiniLM training": Workload(partial(minilm, train=True)),
     "distilgpt2 training": Workload(distilgpt2_training),
 }
+# Hard cases for static steps: little repeats, or there is little work to hide the cost of a call.
+_SHUFFLED = random.Random(0).sample(range(1, 5001), 5000)
+IRREGULAR = {
+    "text generation": Workload(text_generation, GENERATED_TOKENS),
+    "5,000 lengths": Workload(partial(mlp, width=64, lengths=_SHUFFLED, train=False), 250),
+    "tiny MLP": Workload(partial(mlp, width=32, lengths=[16], train=True), 250),
+}
 WORKLOADS = {
     **MODELS,
+    **IRREGULAR,
     "varying images": Workload(varying_images, 10),
     "many kernels": Workload(many_kernels, 2),
     "demo": Workload(partial(resnet50, train=False, pretrained=False)),

@@ -17,5 +17,5 @@ def private_cache(tmp_path_factory):
         os.environ["MEMSTOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-# Running the backend installs the hook, so test_backend.py starts these in processes of their own.
-collect_ignore = ["backend"]
+# These install the hook, so test_hooked.py starts them in processes of their own.
+collect_ignore = ["hooked"]

@@ -97,6 +97,7 @@ KINDS = {
     "gzip": lambda _: (gzip.compress((SAMPLES / "buffers.csv").read_bytes(), mtime=0), bytes),
     "onnx": lambda _: (model_bytes(), bytes),
     "graph": lambda _: (stored("graph-v1.json"), as_json),
+    "trace": lambda _: (stored("trace-v1.json"), as_json),
     "snapshot": lambda _: (snapshot(), pickle.dumps),
     "chrome": lambda _: (chrome_trace(), as_json),
     "export": lambda path: (exported_program(path), as_archive),

@@ -87,7 +87,7 @@ def test_check_names_the_colliding_tensors(command, tmp_path):
         ("plan heads.onnx --dim batch", "NAME=N"),
         ("plan buffers.csv --alignment 0", "alignment"),
         ("plan buffers.csv --timeout -1", "timeout"),
-        ("plan buffers.csv -o buffers.csv", "overwrite its own input"),
+        ("plan buffers.csv -o buffers.csv", "overwrite the input"),
         ("plan buffers.csv -o no/folder.csv", "folder does not exist"),
         ("plan plan-v1.json", "it is a plan"),
         ("check buffers.csv", "no offset column"),

@@ -15,9 +15,24 @@ std::optional<Run> Extents::take(std::size_t bytes, std::size_t alignment) {
   const std::size_t size = round_up(bytes, unit_);
   const auto best = free_.lower_bound({size + subtract_or_zero(alignment, unit_), 0});
   if (best == free_.end()) return std::nullopt;
+  return carve(extents_.find(best->second), round_up(best->second, alignment), bytes);
+}
 
-  auto extent = extents_.find(best->second);
-  const std::size_t first = round_up(extent->first, alignment);
+std::optional<Run> Extents::take_at(std::size_t offset, std::size_t bytes) {
+  if (!covers(offset) || offset % unit_ != 0 || bytes == 0) return std::nullopt;
+  const auto extent = std::prev(extents_.upper_bound(offset));
+  const std::size_t room = extent->first + extent->second.size - offset;
+  if (!extent->second.is_free() || bytes > room) return std::nullopt;
+  return carve(extent, offset, bytes);
+}
+
+std::size_t Extents::top() const {
+  const auto& [first, last] = *extents_.rbegin();
+  return last.is_free() ? first : offsets_.end;
+}
+
+Run Extents::carve(ExtentMap::iterator extent, std::size_t first, std::size_t bytes) {
+  const std::size_t size = round_up(bytes, unit_);
   try {
     if (first > extent->first) extent = split(extent, first);
     if (extent->second.size > size) split(extent, first + size);

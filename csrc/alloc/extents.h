@@ -20,6 +20,11 @@ class Extents {
   // The smallest free extent that fits, lowest first. May throw std::bad_alloc, changing nothing.
   std::optional<Run> take(std::size_t bytes, std::size_t alignment);
 
+  // The same for a given place. Empty unless all of it is free.
+  std::optional<Run> take_at(std::size_t offset, std::size_t bytes);
+  // Where the highest taken extent ends, or the start if there is none.
+  std::size_t top() const;
+
   struct Returned {
     Run extent;
     std::size_t requested_bytes;
@@ -47,6 +52,7 @@ class Extents {
   };
   using ExtentMap = std::map<std::size_t, Extent>;
 
+  Run carve(ExtentMap::iterator extent, std::size_t first, std::size_t bytes);
   ExtentMap::iterator split(ExtentMap::iterator whole, std::size_t at);
   void list_as_free(ExtentMap::iterator extent, FreeSet::node_type node);
   void coalesce(ExtentMap::iterator extent, FreeSet::node_type node);

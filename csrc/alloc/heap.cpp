@@ -24,7 +24,9 @@ Heap::Heap(Device& device)
     : pool_(device, wanted_address_bytes(device)),
       slabs_(pool_, eighths(pool_, 1)),
       medium_(pool_, {eighths(pool_, 1), eighths(pool_, 2)}, kMinAlignment),
-      large_(pool_, {eighths(pool_, 2), eighths(pool_, 8)}, kMinAlignment),
+      large_(pool_, {eighths(pool_, 2), eighths(pool_, 7)}, kMinAlignment),
+      arena_start_(eighths(pool_, 7)),
+      arena_(pool_, {arena_start_, eighths(pool_, 8)}, kMinAlignment),
       base_(pool_.base()) {
   if (const int error = pthread_key_create(&cache_key_, &Heap::on_thread_exit)) {
     throw std::system_error(error, std::generic_category(), "cannot create a thread key");
@@ -88,6 +90,27 @@ Shortage Heap::place(std::size_t bytes, std::size_t alignment, ThreadCache* cach
   return Shortage::kNone;
 }
 
+std::size_t Heap::open_arena() {
+  const std::lock_guard lock(mutex_);
+  pool_.begin_steady_spell();
+  const std::size_t clear = round_up(arena_.top() - arena_start_, kPageBytes);
+  return clear < eighths(pool_, 1) / 2 ? clear : 0;
+}
+
+void Heap::close_arena() {
+  const std::lock_guard lock(mutex_);
+  pool_.end_steady_spell();
+}
+
+void* Heap::allocate_in_arena(std::size_t offset, std::size_t bytes) noexcept {
+  const std::lock_guard lock(mutex_);
+  enter();
+  const auto [shortage, place] = arena_.take_at(arena_start_ + offset, bytes);
+  if (shortage != Shortage::kNone) return nullptr;
+  tally_.count_allocation(bytes);
+  return reinterpret_cast<void*>(base_ + place);
+}
+
 void Heap::deallocate_small_slowly(SmallBlock block, std::size_t size_class) noexcept {
   const std::lock_guard lock(mutex_);
   ThreadCache* cache = enter();
@@ -103,7 +126,7 @@ void Heap::deallocate_small_slowly(SmallBlock block, std::size_t size_class) noe
 
 bool Heap::deallocate_extent(void* data) noexcept {
   const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) - base_;
-  Zone& zone = medium_.covers(offset) ? medium_ : large_;
+  Zone& zone = medium_.covers(offset) ? medium_ : arena_.covers(offset) ? arena_ : large_;
   if (!zone.covers(offset)) return data == nullptr;
   const std::lock_guard lock(mutex_);
   enter();
@@ -173,6 +196,7 @@ void Heap::release_all() noexcept {
   slabs_.trim();
   medium_.trim();
   large_.trim();
+  arena_.trim();
 }
 
 AllocatorStats Heap::stats() {

@@ -20,10 +20,10 @@ struct HeapSettings {
   std::optional<Clock::duration> idle_time;
 };
 
-// The general allocator. Three zones share one pool of pages, so that a small survivor never pins
+// The general allocator. Four zones share one pool of pages, so that a small survivor never pins
 // the pages of a big block:
 //
-//   | small: slabs, below 64 KiB | medium: below 2 MiB | large ...                          |
+//   | small: slabs, below 64 KiB | medium: below 2 MiB | large ...  | arena: planned blocks |
 //
 // Destroying a heap unmaps its blocks, so it must outlive them and the threads that used it.
 class Heap final : public Allocator, private ForkAware {
@@ -63,6 +63,14 @@ class Heap final : public Allocator, private ForkAware {
     deallocate_small_slowly(block, size_class);
     return true;
   }
+
+  bool is_small(void* data) const noexcept { return slabs_.find(data) != nullptr; }
+
+  // For one step at a time. Returns where its plan should start, past any block left behind.
+  std::size_t open_arena();
+  void close_arena();
+  // Null unless that range of the arena is free and memory can be had for it.
+  void* allocate_in_arena(std::size_t offset, std::size_t bytes) noexcept;
 
   std::size_t release() override;
   // Exact, but for peak_live_bytes when several threads allocate: it may be off by 4 MiB a thread.
@@ -119,6 +127,8 @@ class Heap final : public Allocator, private ForkAware {
   Slabs slabs_;
   Zone medium_;
   Zone large_;
+  const std::size_t arena_start_;
+  Zone arena_;
   const std::uintptr_t base_;
   pthread_key_t cache_key_{};
   LopsidedFence fence_;

@@ -39,7 +39,7 @@ PagePool::PagePool(Device& device, std::size_t address_bytes)
   lazy_blocks_.reserve(kMostLazyBlocks);
 }
 
-Shortage PagePool::acquire(Run block) {
+Shortage PagePool::acquire(Run block, Use use) {
   const Run pages = pages_touched(block);
   pages_.prepare(pages.first, pages.end);
   if (const Shortage shortage = admit(block); shortage != Shortage::kNone) return shortage;
@@ -56,7 +56,8 @@ Shortage PagePool::acquire(Run block) {
     ready &= page.backed && !(page.fine_grained && page.uses == 1);
   }
   const Run interior = interior_pages(block);
-  if (!(interior.empty() || back_lazily(interior)) || !(ready || back(block))) {
+  const bool may_be_lazy = use == Use::kOnce && !interior.empty();
+  if ((may_be_lazy && !back_lazily(interior)) || !(ready || back(block))) {
     unwatch(interior);
     drop_uses(pages);
     return Shortage::kDevice;
@@ -64,6 +65,7 @@ Shortage PagePool::acquire(Run block) {
   // Only a block's first and last page can be shared, and only shared pages are trimmed.
   for (const std::size_t i : {pages.first, pages.end - 1}) untrim(i, units_touched(i, block));
   mark_pages_ = std::max(mark_pages_, backed_pages_);
+  peak_used_pages_ = std::max(peak_used_pages_, backed_pages_ - idle_pages_);
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
   return Shortage::kNone;
 }
@@ -120,7 +122,12 @@ bool PagePool::back(Run block) {
   const auto lacks_memory = [&](std::size_t i) { return !pages_[i].backed; };
   for (Run gap = first_run(pages, lacks_memory); !gap.empty() && idle_pages_ > 0;
        gap = first_run({gap.first, pages.end}, lacks_memory)) {
-    const std::size_t offered = move_idle_pages_to(gap);
+    std::size_t offered = steady_slack(gap.size());
+    if (offered == 0) {
+      const Run source = pages_to_move(gap.size());
+      move_idle_pages(source, gap.first);
+      offered = source.size();
+    }
     // Where the move failed, the idle pages were unmapped, and fresh ones take their place.
     if (lacks_memory(gap.first) && !map_fresh({gap.first, gap.first + offered}, Fresh::kOrdinary)) {
       return false;
@@ -143,23 +150,40 @@ bool PagePool::grow(Run pages, Fresh kind) {
   return map_fresh({pages.first, split}, Fresh::kOrdinary) && map_fresh({split, pages.end}, kind);
 }
 
-// Takes the pages freed last: the processor's cache may still hold them, and any surplus is left
-// alone to grow old. Returns how many pages left the idle list.
-std::size_t PagePool::move_idle_pages_to(Run target) {
+// An arena has a few more pages than are ever in use at once, and those would be moved to and fro
+// for ever. Once every idle page has served in this spell, this many may be fresh instead.
+std::size_t PagePool::steady_slack(std::size_t wanted_pages) const {
+  if (!steady_since_ || idle_.front()->idle_since < *steady_since_) return 0;
+  const std::size_t allowed = peak_used_pages_ + peak_used_pages_ / 100 + 1;
+  // admit() has counted on every idle page being used.
+  const bool is_limited = policy_.heed_headroom || policy_.limit_bytes != kUnlimited;
+  return is_limited ? 0 : std::min(wanted_pages, subtract_or_zero(allowed, backed_pages_));
+}
+
+// The pages freed last: the processor's cache may still hold them, and any surplus is left alone to
+// grow old. But in a steady spell those are about to be used again, so older ones go first.
+Run PagePool::pages_to_move(std::size_t most) const {
+  if (steady_since_ && idle_.front()->idle_since < *steady_since_) {
+    const Run old = idle_run_from(idle_.front(), *steady_since_);
+    return {old.first, old.first + std::min(old.size(), most)};
+  }
   const Page* newest = idle_.back();
   Run source{newest->index, newest->index + 1};
   for (const Page* page = newest->previous;
-       page && page->index + 1 == source.first && source.size() < target.size();
-       page = page->previous) {
+       page && page->index + 1 == source.first && source.size() < most; page = page->previous) {
     --source.first;
   }
+  return source;
+}
+
+void PagePool::move_idle_pages(Run source, std::size_t target) {
   ++device_calls_;
-  const bool moved = range_->move(source, target.first);
+  const bool moved = range_->move(source, target);
   for (std::size_t i = 0; i < source.size(); ++i) {
     Page& from = pages_[source.first + i];
     idle_.remove(&from);
     if (!moved) continue;
-    Page& to = pages_[target.first + i];
+    Page& to = pages_[target + i];
     to.backed = true;
     to.fine_grained = from.fine_grained;
     to.seen_resident = from.seen_resident;
@@ -168,7 +192,6 @@ std::size_t PagePool::move_idle_pages_to(Run target) {
   }
   idle_pages_ -= source.size();
   forget(source);
-  return source.size();
 }
 
 bool PagePool::map_fresh(Run pages, Fresh kind) {
@@ -244,6 +267,7 @@ void PagePool::release_idle(Clock::time_point cutoff) noexcept {
   if (idle_pages_ == idle_before && cutoff != Clock::time_point::max()) return;
   range_->tidy();
   mark_pages_ = backed_pages_;
+  peak_used_pages_ = backed_pages_ - idle_pages_;
   shed_pages_ = 0;
 }
 

@@ -22,6 +22,9 @@ struct PagePolicy {
   bool huge_pages = true;
 };
 
+// A planned block comes back to the same pages, so they are not swapped for untouched ones.
+enum class Use { kOnce, kPlanned };
+
 // Keeps memory behind the pages that blocks use, and as little else as it can. Not thread-safe.
 //
 // No page gets fresh memory while another is idle: the idle one's memory moves there. So holes
@@ -39,8 +42,12 @@ class PagePool {
   void set_policy(const PagePolicy& policy) { policy_ = policy; }
 
   // Backs the bytes of a new block. May throw std::bad_alloc. On any failure nothing is held.
-  Shortage acquire(Run block);
+  Shortage acquire(Run block, Use use = Use::kOnce);
   void relinquish(Run block) noexcept;
+
+  // Between these, blocks repeat their places, so a few more pages can end all moving.
+  void begin_steady_spell() { steady_since_ = Clock::now(); }
+  void end_steady_spell() { steady_since_.reset(); }
 
   // Unmaps the pages that have been idle since `cutoff` or longer.
   void release_idle(Clock::time_point cutoff = Clock::time_point::max()) noexcept;
@@ -56,7 +63,10 @@ class PagePool {
   // A child would share idle pages until the parent wrote to them, and then hold copies.
   void before_fork() noexcept;
   void after_fork_in_parent() noexcept;
-  void after_fork_in_child() noexcept { release_idle(); }
+  void after_fork_in_child() noexcept {
+    end_steady_spell();
+    release_idle();
+  }
 
  private:
   struct Page {
@@ -91,7 +101,9 @@ class PagePool {
   Shortage admit(Run block);
   std::size_t headroom(std::size_t wanted_bytes);
   bool back(Run block);
-  std::size_t move_idle_pages_to(Run target);
+  std::size_t steady_slack(std::size_t wanted_pages) const;
+  Run pages_to_move(std::size_t most) const;
+  void move_idle_pages(Run source, std::size_t target);
   bool grow(Run pages, Fresh kind);
   bool map_fresh(Run pages, Fresh kind);
   bool promote(Run pages);
@@ -125,6 +137,8 @@ class PagePool {
   std::size_t peak_reserved_bytes_ = 0;
   std::uint64_t device_calls_ = 0;
   std::uint64_t page_moves_ = 0;
+  std::size_t peak_used_pages_ = 0;  // since idle pages were last released
+  std::optional<Clock::time_point> steady_since_;
 
   WriteForecast forecast_;
   std::vector<LazyBlock> lazy_blocks_;

@@ -19,18 +19,12 @@ class Zone {
   };
 
   Placement take(std::size_t bytes, std::size_t alignment) noexcept {
-    std::optional<Run> block;
-    Shortage shortage = Shortage::kDevice;
-    try {
-      block = extents_.take(bytes, alignment);
-      if (block) shortage = pool_.acquire(*block);
-    } catch (const std::bad_alloc&) {
-      // No memory for bookkeeping is a shortage like any other.
-    }
-    if (shortage == Shortage::kNone) return {shortage, block->first};
-    if (block) extents_.give_back(block->first);
-    return {shortage};
+    return back([&] { return extents_.take(bytes, alignment); }, Use::kOnce);
   }
+  Placement take_at(std::size_t offset, std::size_t bytes) noexcept {
+    return back([&] { return extents_.take_at(offset, bytes); }, Use::kPlanned);
+  }
+  std::size_t top() const { return extents_.top(); }
 
   // The bytes that were requested, or 0 if no block starts at `offset`.
   std::size_t give_back(std::size_t offset) noexcept {
@@ -46,6 +40,21 @@ class Zone {
   }
 
  private:
+  template <typename Take>
+  Placement back(Take take, Use use) noexcept {
+    std::optional<Run> block;
+    Shortage shortage = Shortage::kDevice;
+    try {
+      block = take();
+      if (block) shortage = pool_.acquire(*block, use);
+    } catch (const std::bad_alloc&) {
+      // No memory for bookkeeping is a shortage like any other.
+    }
+    if (shortage == Shortage::kNone) return {shortage, block->first};
+    if (block) extents_.give_back(block->first);
+    return {shortage};
+  }
+
   PagePool& pool_;
   Extents extents_;
 };

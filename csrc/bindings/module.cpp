@@ -5,4 +5,5 @@
 NB_MODULE(_core, module) {
   memstow::bind_heap(module);
   memstow::bind_planning(module);
+  memstow::bind_step(module);
 }

@@ -3,6 +3,8 @@
 #include "alloc/heap.h"
 #include "hooks/hook_api.h"
 #include "hooks/meter.h"
+#include "step/history.h"
+#include "step/stepper.h"
 
 namespace memstow {
 
@@ -10,6 +12,8 @@ namespace memstow {
 Device& host_device();
 Heap& host_heap();
 Meter& host_meter();
+step::Stepper& host_stepper();
+step::History& host_history();
 
 const MemstowHookApi& host_hook_api();
 

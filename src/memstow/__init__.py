@@ -24,8 +24,10 @@ from memstow._version import __version__
 from memstow.report._explanation import Explanation, GraphReport
 from memstow.runtime._heap import memory_info, release, reset_peak, stats
 from memstow.runtime._stats import Stats
+from memstow.runtime._step_stats import StepStats
 from memstow.torch._explain import explain
 from memstow.torch._install import install
+from memstow.torch._static import static
 
 if TYPE_CHECKING:
     from memstow._planner_api import (
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
         plan,
         plan_buckets,
         save_plan,
+        save_report,
     )
 else:
     # Loaded on first use, since every process under `memstow run` imports this package.
@@ -77,6 +80,7 @@ __all__ = [
     "Plan",
     "PlanError",
     "Stats",
+    "StepStats",
     "Trace",
     "__version__",
     "check",
@@ -90,5 +94,7 @@ __all__ = [
     "release",
     "reset_peak",
     "save_plan",
+    "save_report",
+    "static",
     "stats",
 ]

@@ -8,6 +8,7 @@ from memstow.planning._pack import Packing, pack
 from memstow.planning._plan import BucketPlan, Plan
 from memstow.planning._planner import plan, plan_buckets
 from memstow.planning._trace import Buffer, Trace
+from memstow.report._page import save_report
 
 __all__ = [
     "BucketPlan",
@@ -23,4 +24,5 @@ __all__ = [
     "plan",
     "plan_buckets",
     "save_plan",
+    "save_report",
 ]

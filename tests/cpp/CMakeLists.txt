@@ -6,6 +6,7 @@ add_executable(core_tests
   test_heap_threads.cpp
   test_host.cpp
   test_meter.cpp
-  test_planning.cpp)
+  test_planning.cpp
+  test_steps.cpp)
 target_link_libraries(core_tests PRIVATE memstow_core)
 memstow_warnings(core_tests)

@@ -1,9 +1,15 @@
 """Options that several commands share."""
 
 import argparse
+import os
 
 from memstow._errors import ArgumentError
 from memstow._text import quoted
+
+FILE_KINDS = (
+    "a saved trace, buffer CSV, graph JSON, ONNX, a torch.export archive, a PyTorch memory snapshot "
+    "or a profiler trace, gzipped or not"
+)
 
 
 def add_source_options(parser: argparse.ArgumentParser, dim_help: str) -> None:
@@ -24,3 +30,17 @@ def parse_dims(settings: list[str]) -> dict[str, list[int]]:
             raise ArgumentError(f"--dim takes NAME=N, such as batch_size=32; got {quoted(setting)}")
         dims[name] = list(dict.fromkeys([*dims.get(name, []), *map(int, words)]))
     return dims
+
+
+def check_output(output: str, inputs: list[str]) -> None:
+    """Before the work, so that none of it is wasted."""
+    if not os.path.isdir(os.path.dirname(output) or "."):
+        raise ArgumentError(f"{output}: its folder does not exist")
+    if os.path.isdir(output) or not output:
+        raise ArgumentError(f"{quoted(output)} is a folder or empty; give a file's name")
+    if os.path.exists(output) and any(
+        os.path.exists(p) and os.path.samefile(p, output) for p in inputs
+    ):
+        raise ArgumentError(
+            f"{output}: that would overwrite the input; choose another name"
+        )

@@ -2,11 +2,10 @@
 
 import argparse
 import itertools
-import os
 import sys
 
 from memstow._errors import ArgumentError
-from memstow.cli._options import add_source_options, parse_dims
+from memstow.cli._options import FILE_KINDS, add_source_options, check_output, parse_dims
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="buffer CSV, graph JSON, ONNX, a torch.export archive, a PyTorch memory snapshot or a "
-        "profiler trace, gzipped or not; several files share one arena",
+        help=f"{FILE_KINDS}; several files share one arena",
     )
     add_source_options(parser, "a symbolic dimension; several values (N,M) share one arena")
     parser.add_argument("--reorder", action="store_true", help="search for a better order of ops")
@@ -39,7 +37,7 @@ def execute(options: argparse.Namespace) -> int:
     from memstow.formats._plan_writer import write_json
 
     if options.output:
-        _check_output(options.output, options.files)
+        check_output(options.output, options.files)
     sources = {
         label: memstow.load(path, dims, device=options.device)
         for label, path, dims in _buckets(options.files, parse_dims(options.dim))
@@ -64,18 +62,6 @@ def execute(options: argparse.Namespace) -> int:
     else:
         print(plan)
     return 0
-
-
-def _check_output(output: str, inputs: list[str]) -> None:
-    """Before the search, so that none of it is wasted."""
-    if not os.path.isdir(os.path.dirname(output) or "."):
-        raise ArgumentError(f"{output}: its folder does not exist")
-    if os.path.exists(output) and any(
-        os.path.exists(p) and os.path.samefile(p, output) for p in inputs
-    ):
-        raise ArgumentError(
-            f"{output}: the plan would overwrite its own input; choose another name"
-        )
 
 
 def _buckets(paths: list[str], dims: dict[str, list[int]]) -> list[tuple[str, str, dict[str, int]]]:

@@ -9,19 +9,25 @@ from itertools import takewhile
 from typing import NoReturn
 
 from memstow._errors import ArgumentError, HookError
+from memstow.cli._options import check_output
 from memstow.cli._session import open_session
 from memstow.runtime._heap import parse_limit
 
-_OPTIONS_WITH_VALUE = ("--limit",)
+_OPTIONS_WITH_VALUE = ("--limit", "--report")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "memstow run [--limit SIZE] (script.py | -m module | -c code) [args ...]"
+    parser.usage = (
+        "memstow run [--limit SIZE] [--report OUT] (script.py | -m module | -c code) [args ...]"
+    )
     parser.add_argument(
         "--limit",
         metavar="SIZE",
         help="raise torch.OutOfMemoryError past this many reserved bytes in a process (such as "
         "4GiB), or with 'auto' when the container or machine has no more",
+    )
+    parser.add_argument(
+        "--report", metavar="OUT", help="at the end, write a web page on where the memory went"
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help="whatever would follow `python`")
 
@@ -48,9 +54,11 @@ def execute(options: argparse.Namespace) -> NoReturn:
         if "S" in word:
             raise ArgumentError("python's -S skips the start-up file that memstow needs; drop it")
     parse_limit(options.limit)
+    if options.report is not None:
+        check_output(options.report, program)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
-    os.execve(sys.executable, [sys.executable, *program], open_session(options.limit))
+    os.execve(sys.executable, [sys.executable, *program], open_session(options.limit, options.report))
 
 
 def _require_startup_file() -> None:

@@ -14,23 +14,30 @@ import sys
 import threading
 
 from memstow._errors import Error
+from memstow._text import printable
 from memstow.report._run_summary import render_run_summary
 from memstow.runtime._heap import stats
+from memstow.runtime._history import finish_history, start_history
 from memstow.runtime._stats import Stats
 from memstow.torch._install import RUN_LIMIT_VARIABLE, install, is_installed
 
 # The startup files read this one too.
 _PID_VARIABLE = "MEMSTOW_RUN_PID"
 _LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
+_REPORT_VARIABLE = "MEMSTOW_RUN_REPORT"
 
 _refused = False
 
 
-def open_session(limit: str | None) -> dict[str, str]:
+def open_session(limit: str | None, report: str | None) -> dict[str, str]:
     """The environment for the program that this process is about to become."""
     environment = {**os.environ, _PID_VARIABLE: str(os.getpid())}
     if limit is not None:
         environment[RUN_LIMIT_VARIABLE] = limit
+    environment.pop(_REPORT_VARIABLE, None)
+    if report is not None:
+        # The program may change its folder.
+        environment[_REPORT_VARIABLE] = os.path.abspath(report)
     with contextlib.suppress(OSError, AttributeError):
         name = f"memstow-{os.urandom(8).hex()}"
         # From 3 up, lest it stand in for a standard stream that was closed.
@@ -50,6 +57,8 @@ def on_torch_import() -> None:
             os._exit(2)  # SystemExit would end this thread alone
         _refused = True
         raise SystemExit(2) from None
+    if _REPORT_VARIABLE in os.environ and _is_first_process():
+        start_history()
     atexit.register(_report_to_first_process)
     # Workers that multiprocessing forks leave through os._exit, which skips atexit.
     from multiprocessing import util
@@ -68,6 +77,8 @@ def print_summary() -> None:
             for counters in dict(map(json.loads, lines)).values():
                 children.append(Stats(**counters))
     summary = render_run_summary(stats() if is_installed() else None, children)
+    if _REPORT_VARIABLE in os.environ:
+        summary += f"memstow: {_write_report(os.environ[_REPORT_VARIABLE])}\n"
     # The program may have closed or replaced either stream.
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
@@ -77,6 +88,24 @@ def print_summary() -> None:
             sys.__stderr__.flush()
 
 
+def _write_report(path: str) -> str:
+    """Returns what to tell the user."""
+    if not is_installed():
+        return "no report: it covers the first process alone, and that did not import torch"
+    run = finish_history(os.path.basename(sys.argv[0]) if sys.argv else "")
+    from memstow.report._page import save_run_report
+
+    try:
+        save_run_report(run, path)
+    except Error as error:
+        return f"no report: {error}"
+    return f"wrote {printable(path)}"
+
+
+def _is_first_process() -> bool:
+    return os.environ.get(_PID_VARIABLE) == str(os.getpid())
+
+
 def _report_when_worker_ends(_: object) -> None:
     from multiprocessing import util
 
@@ -84,7 +113,7 @@ def _report_when_worker_ends(_: object) -> None:
 
 
 def _report_to_first_process() -> None:
-    if os.environ.get(_PID_VARIABLE) == str(os.getpid()):
+    if _is_first_process():
         return
     if (ledger := _open_ledger(os.O_WRONLY | os.O_APPEND)) is not None:
         with contextlib.suppress(OSError), open(ledger, "a") as lines:

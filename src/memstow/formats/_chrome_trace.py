@@ -28,6 +28,8 @@ def read_events(events: object, name: str, wanted_device: str | None) -> Trace:
             recording.allocate(address, change)
         elif change < 0:
             recording.free(address, -change)
+        if "Total Reserved" in arguments and whole_number(arguments, "Total Reserved", place):
+            recording.note_reserved(arguments["Total Reserved"])
 
     # The running total shows what was live before the first event and is never freed.
     _, first, place = chosen[0]
@@ -35,15 +37,11 @@ def read_events(events: object, name: str, wanted_device: str | None) -> Trace:
         at_start = whole_number(first, "Total Allocated", place) - first["Bytes"]
         if at_start > recording.initial_live_bytes:
             recording.add_earlier(at_start - recording.initial_live_bytes)
-    reserved = max(
-        whole_number(arguments, "Total Reserved", place) if "Total Reserved" in arguments else 0
-        for _, arguments, place in chosen
-    )
     if device == "cpu":
         notes.append("the profiler leaves out CPU tensors that were made before it started")
     else:
         notes.append("the sizes are PyTorch's rounded blocks, not the requests")
-    return recording.finish(name, reserved or None, notes)
+    return recording.finish(name, notes)
 
 
 def _memory_events(events: object) -> dict[str, list[_Event]]:

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from memstow._errors import ArgumentError, FormatError, InputWarning
 from memstow._text import listed, quoted
-from memstow.formats import _buffer_csv, _chrome_trace, _files, _graph_json, _snapshot
+from memstow.formats import _buffer_csv, _chrome_trace, _files, _graph_json, _snapshot, _trace_json
 from memstow.formats._plan_writer import BUCKET_FORMAT, PLAN_FORMAT
 from memstow.planning._graph import Graph
 from memstow.planning._trace import Trace
@@ -23,8 +23,8 @@ def load(
 ) -> Graph | Trace:
     """Read a Graph or a Trace. The content decides the kind, and any kind may be gzipped.
 
-    Graph JSON, ONNX and torch.export archives give a Graph. Buffer CSV, PyTorch memory snapshots
-    and profiler traces give a Trace. No code in a file is ever run.
+    Graph JSON, ONNX and torch.export archives give a Graph. Saved traces, buffer CSV, PyTorch
+    memory snapshots and profiler traces give a Trace. No code in a file is ever run.
 
     Args:
         path: The file.
@@ -98,6 +98,8 @@ def _read_document(document: Any, name: str, device: str | None) -> Graph | Trac
     kind = document.get("format")
     if kind == _graph_json.FORMAT:
         return _graph_json.read_graph(document, name)
+    if kind == _trace_json.FORMAT:
+        return _trace_json.read_trace(document, name)
     if "traceEvents" in document:
         return _chrome_trace.read_events(document["traceEvents"], name, device)
     if kind in (PLAN_FORMAT, BUCKET_FORMAT):

@@ -36,6 +36,11 @@ class Recording:
         self._open: dict[int, list[int]] = {}
         self._seen: set[int] = set()
         self.initial_live_bytes = 0
+        self.reserved: list[tuple[int, int]] = []
+
+    def note_reserved(self, total: int) -> None:
+        if not self.reserved or self.reserved[-1][1] != total:
+            self.reserved.append((self._time, total))
 
     def allocate(self, address: int, size: int, origin: str = "") -> None:
         self._time += 1
@@ -66,7 +71,8 @@ class Recording:
         self._origins.append(origin)
         return self._blocks[-1]
 
-    def finish(self, name: str, peak_reserved_bytes: int | None, notes: list[str]) -> Trace:
+    def finish(self, name: str, notes: list[str]) -> Trace:
+        peak_reserved_bytes = max((total for _, total in self.reserved), default=None)
         if self.initial_live_bytes:
             earlier = format_size(self.initial_live_bytes)
             notes = [*notes, f"the history is truncated: {earlier} was live when it began"]
@@ -78,6 +84,7 @@ class Recording:
             name=name,
             origins=tuple(self._origins),
             peak_reserved_bytes=peak_reserved_bytes,
+            reserved=tuple(self.reserved) if peak_reserved_bytes else (),
             initial_live_bytes=self.initial_live_bytes,
             notes=tuple(notes),
         )

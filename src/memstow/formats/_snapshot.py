@@ -3,7 +3,6 @@
 import io
 import pickle
 from collections import Counter
-from itertools import accumulate
 from typing import Any, NoReturn
 
 from memstow import _core
@@ -45,12 +44,9 @@ def read_snapshot(data: bytes, name: str, wanted_device: str | None) -> Trace:
     segments = [segment for segment, at in zip(segments, indices, strict=True) if at == index]
 
     recording = Recording()
-    changes = _replay(events, recording)
-    _add_earlier_blocks(segments, recording, len(data))
     reserved_at_end = sum(whole_number(segment, "total_size", "a segment") for segment in segments)
-    peak_reserved = max(
-        accumulate((-change for change in reversed(changes)), initial=reserved_at_end)
-    )
+    _replay(events, recording, reserved_at_end)
+    _add_earlier_blocks(segments, recording, len(data))
     if not events:
         notes.append(
             "the snapshot has no history, only the blocks that were live when it was taken"
@@ -59,7 +55,7 @@ def read_snapshot(data: bytes, name: str, wanted_device: str | None) -> Trace:
         notes.append(
             "it uses several streams, which would have to wait for each other to share bytes"
         )
-    return recording.finish(name, peak_reserved, notes)
+    return recording.finish(name, notes)
 
 
 def _unpickle(data: bytes) -> object:
@@ -92,25 +88,30 @@ def _refuse_repeats(record_count: int, file_bytes: int) -> None:
         raise FormatError("the snapshot's lists repeat each other")
 
 
-def _replay(events: list[Record], recording: Recording) -> list[int]:
-    """Returns the changes to reserved bytes."""
+def _replay(events: list[Record], recording: Recording, reserved_at_end: int) -> None:
     actions = [event.get("action") if type(event.get("action")) is str else "" for event in events]
     # Only a completed free lets the bytes be used again, but a history can leave those out.
     freeing = (
         ("free_completed", "free") if "free_completed" in actions else ("free_requested", "free")
     )
-    changes = []
+    changes = {
+        number: _SEGMENT_SIGNS[action] * whole_number(events[number], "size", f"event {number}")
+        for number, action in enumerate(actions)
+        if action in _SEGMENT_SIGNS
+    }
+    reserved = reserved_at_end - sum(changes.values())
+    recording.note_reserved(max(reserved, 0))
     for number, (event, action) in enumerate(zip(events, actions, strict=True)):
         place = f"event {number}"
-        if action in _SEGMENT_SIGNS:
-            changes.append(_SEGMENT_SIGNS[action] * whole_number(event, "size", place))
+        if number in changes:
+            reserved += changes[number]
+            recording.note_reserved(max(reserved, 0))
         elif action == "alloc" or action in freeing:
             address, size = whole_number(event, "addr", place), whole_number(event, "size", place)
             if action == "alloc":
                 recording.allocate(address, size, _origin(event))
             else:
                 recording.free(address, size)
-    return changes
 
 
 def _add_earlier_blocks(segments: list[Record], recording: Recording, file_bytes: int) -> None:

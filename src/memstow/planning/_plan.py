@@ -93,19 +93,28 @@ class Plan:
         ]
         return "\n".join(map(printable, lines))
 
+    @cached_property
+    def _writers(self) -> dict[str, tuple[int, str]]:
+        """By tensor, the step and kind of the op that writes it."""
+        order = enumerate(self._lifetimes.order)
+        return {name: (step, op.op) for step, op in order for name in op.outputs}
+
+    def _label(self, index: int) -> tuple[str, str]:
+        """A buffer's name, and the source line or kind of op that made it."""
+        if isinstance(self.source, Trace):
+            origins = self.source.origins
+            return self.source.buffers[index].name, origins[index] if origins else ""
+        # Of the tensors that take turns in this buffer, the one that has it at the peak.
+        names = self._lifetimes.tensors[index]
+        name = ([n for n in names if self._writers[n][0] <= self._peak[1]] or names[:1])[-1]
+        return name, self._writers[name][1]
+
     def _largest_at_peak(self) -> list[str]:
         buffers, moment = self._lifetimes.buffers, self._peak[1]
         live = [i for i, buffer in enumerate(buffers) if buffer.lower <= moment < buffer.upper]
-        written = {name: op for op in self._lifetimes.order[: moment + 1] for name in op.outputs}
         lines = []
         for index in heapq.nlargest(_LARGEST_SHOWN, live, key=lambda i: buffers[i].size):
-            if isinstance(self.source, Trace):
-                name = buffers[index].name
-                origin = self.source.origins[index] if self.source.origins else ""
-            else:
-                # Of the tensors that take turns in this buffer, the one that has it now.
-                name = [name for name in self._lifetimes.tensors[index] if name in written][-1]
-                origin = written[name].op
+            name, origin = self._label(index)
             size = format_size(buffers[index].size)
             lines.append(f"{size:>12}  {name}" + (f"  ({origin})" if origin else ""))
         if len(live) > _LARGEST_SHOWN:

@@ -1,6 +1,7 @@
 """Buffers whose lifetimes are already known."""
 
 import operator
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -89,6 +90,8 @@ class Trace:
     """For each buffer, the source line that made it, where that was recorded."""
     peak_reserved_bytes: int | None = None
     """The most that the recorded allocator held, where that was recorded."""
+    reserved: Sequence[tuple[int, int]] = ()
+    """(time, bytes) whenever what the recorded allocator held changed."""
     initial_live_bytes: int = 0
     """Bytes already live when recording began. Above 0, the history is truncated."""
     notes: Sequence[str] = ()
@@ -115,6 +118,13 @@ class Trace:
     @cached_property
     def peak_live_bytes(self) -> int:
         return peak_of(self._columns)[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `memstow.load` and the commands read."""
+        # Imported here because the formats are built on this module.
+        from memstow.formats._trace_json import save_trace
+
+        save_trace(self, path)
 
     def __repr__(self) -> str:
         return f"<Trace {self.name!r}: {len(self.buffers):,} buffers>"

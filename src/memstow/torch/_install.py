@@ -57,6 +57,12 @@ def is_installed() -> bool:
     return _installed
 
 
+def install_if_absent() -> None:
+    """Leaves the settings of an earlier `install` alone."""
+    if not _installed:
+        install()
+
+
 def _import_torch() -> None:
     try:
         import torch  # noqa: F401

@@ -16,7 +16,7 @@ from memstow.torch._compile.plan import Plan
 from memstow.torch._compile.probe import Costs, Prober, kernel_settings, measuring
 from memstow.torch._compile.program import Program
 from memstow.torch._compile.shapes import Shape
-from memstow.torch._install import install, is_installed
+from memstow.torch._install import install_if_absent, is_installed
 
 LEAST = "min"
 
@@ -57,7 +57,7 @@ class FreePlanner:
     def _make(self, inputs: Sequence[Any], shape: Shape) -> Plan:
         # A missing compiler should not stop the backend, which only loses sight of scratch.
         with contextlib.suppress(HookError):
-            _install_hook()
+            install_if_absent()
         flow = Dataflow(self._program, shape, self._prober.costs(inputs, shape))
         graph, rules = flow.graph(), flow.rules()
         scheduler = Scheduler(graph, rules)
@@ -109,7 +109,7 @@ class BudgetPlanner:
                 f"{self._name} cannot have a budget: a tensor's size depends on data and has no "
                 "bound. Give it one with torch._check"
             )
-        _install_hook()
+        install_if_absent()
 
     def _make(self, shape: Shape, costs: Costs) -> _Entry:
         flow = Dataflow(self._program, shape, costs)
@@ -157,11 +157,6 @@ class BudgetPlanner:
             )
         self._schedules.append(schedule)
         return schedule
-
-
-def _install_hook() -> None:
-    if not is_installed():
-        install()
 
 
 def _seconds(schedule: Schedule, seconds: Mapping[str, float]) -> float:

@@ -1,4 +1,4 @@
-"""Runs each file of tests/backend in a process of its own, since the backend installs the hook."""
+"""Runs each file of tests/hooked in a process of its own, since a hook cannot be removed."""
 
 import sys
 
@@ -6,7 +6,7 @@ import pytest
 
 from processes import ROOT, run, succeed
 
-FILES = sorted((ROOT / "tests" / "backend").glob("test_*.py"))
+FILES = sorted((ROOT / "tests" / "hooked").glob("test_*.py"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

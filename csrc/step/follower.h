@@ -1,0 +1,65 @@
+#pragma once
+
+#include <bitset>
+
+#include "step/step.h"
+
+namespace memstow::step {
+
+// Picks the plan for a call while it runs, since only its allocations show which one it is. It
+// keeps to one plan until the call contradicts it, and then turns to another that still fits.
+class Follower {
+ public:
+  Follower() = default;
+  explicit Follower(const Step& step) : step_(&step) {
+    for (std::size_t i = 0; i < step.plans().size(); ++i) fitting_.set(i);
+  }
+
+  // The offset for the block that is allocated at `time`, if there is one.
+  std::optional<std::size_t> place(std::size_t time, std::size_t size) {
+    const std::vector<Plan>& plans = step_->plans();
+    rule_out([&](const Plan& plan) {
+      return time >= plan.slots.size() || plan.freed_before[time] != freed_ ||
+             (plan.slots[time].is_temporary() && plan.slots[time].size < size);
+    });
+    if (time == 0) current_ = step_->expected_plan(size);
+    if (fitting_.any() && !(current_ && fitting_[*current_])) current_ = tightest(time);
+    if (!current_ || time >= plans[*current_].slots.size()) return std::nullopt;
+    const Block& slot = plans[*current_].slots[time];
+    if (!slot.is_temporary() || slot.size < size) return std::nullopt;
+    return plans[*current_].offsets[time];
+  }
+
+  void note_free(std::size_t block, std::size_t time) {
+    ++freed_;
+    rule_out([&](const Plan& plan) { return plan.slots[block].death != time; });
+  }
+
+ private:
+  template <typename Contradicts>
+  void rule_out(Contradicts contradicts) {
+    const std::vector<Plan>& plans = step_->plans();
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      if (fitting_[i] && contradicts(plans[i])) fitting_.reset(i);
+    }
+  }
+
+  std::size_t tightest(std::size_t time) const {
+    const std::vector<Plan>& plans = step_->plans();
+    const auto rank = [&](std::size_t i) {
+      return std::pair(plans[i].slots[time].size, ~plans[i].last_used);
+    };
+    std::optional<std::size_t> best;
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      if (fitting_[i] && (!best || rank(i) < rank(*best))) best = i;
+    }
+    return *best;
+  }
+
+  const Step* step_ = nullptr;
+  std::bitset<Step::kMostPlans> fitting_;
+  std::optional<std::size_t> current_;
+  std::uint32_t freed_ = 0;
+};
+
+}  // namespace memstow::step

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "alloc/heap.h"
+#include "step/origins.h"
+
+namespace memstow::step {
+
+// Watches a whole run in bounded memory: the large blocks around its peak, and samples throughout.
+class History final : private ForkAware {
+ public:
+  // Time counts allocations and frees.
+  struct Block {
+    std::size_t size;
+    std::uint64_t lower, upper;
+    std::uint32_t origin;
+  };
+  struct Sample {
+    double seconds;
+    std::size_t live_bytes;  // the most since the sample before
+    std::size_t reserved_bytes, resident_bytes;
+  };
+  struct Summary {
+    std::vector<Block> blocks;  // cut to the time around the peak
+    bool is_whole;
+    std::vector<std::string> origins;
+    std::vector<Sample> samples;
+  };
+
+  explicit History(Heap& heap) : heap_(heap) { watch_forks(*this); }
+  ~History() { stop_watching_forks(*this); }
+
+  // Once. It keeps `reach` events on either side of the peak.
+  void start(OriginReader read_origin, std::uint64_t reach = 100'000);
+  Summary finish();
+
+  bool is_running() const { return running_.load(std::memory_order_acquire); }
+  void count_allocation(void* block, std::size_t bytes) noexcept;
+  void count_free(void* block) noexcept;
+
+ private:
+  void forget_the_distant();
+  void sample(bool is_forced);
+
+  void before_fork() noexcept override { mutex_.lock(); }
+  void after_fork_in_parent() noexcept override { mutex_.unlock(); }
+  void after_fork_in_child() noexcept override;
+
+  Heap& heap_;
+  std::atomic<bool> running_ = false;
+  OriginReader read_origin_ = nullptr;
+  std::uint64_t reach_ = 0;
+  std::mutex mutex_;  // never held while calling the heap
+  Origins origins_;
+  std::unordered_map<void*, Block> live_;
+  std::vector<Block> freed_;
+  std::uint64_t time_ = 0, peak_time_ = 0;
+  std::size_t live_bytes_ = 0, peak_bytes_ = 0, recent_peak_bytes_ = 0;
+  std::vector<Sample> samples_;
+  Clock::time_point start_, next_sample_;
+  Clock::duration interval_ = std::chrono::milliseconds(2);
+};
+
+}  // namespace memstow::step

@@ -1,0 +1,50 @@
+#include "step/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "alloc/allocator.h"
+#include "check/collisions.h"
+#include "pack/pack.h"
+
+namespace memstow::step {
+namespace {
+
+constexpr std::size_t kShareAboveBound = 500;
+
+}  // namespace
+
+Plan::Plan(Recording recording)
+    : slots(std::move(recording)),
+      offsets(slots.size()),
+      freed_before(slots.size() + 1),
+      lower_bound(lower_bound_of(slots)) {
+  for (const Block& slot : slots) {
+    if (slot.is_temporary()) ++freed_before[slot.death];
+  }
+  std::partial_sum(freed_before.begin(), freed_before.end(), freed_before.begin());
+}
+
+std::optional<Plan> make_plan(Recording recording, std::size_t sufficient_height, double seconds) {
+  Plan plan(std::move(recording));
+  std::vector<std::int64_t> sizes, lowers, uppers;
+  for (std::size_t i = 0; i < plan.slots.size(); ++i) {
+    if (!plan.slots[i].is_temporary()) continue;
+    sizes.push_back(static_cast<std::int64_t>(plan.slots[i].size));
+    lowers.push_back(static_cast<std::int64_t>(i));
+    uppers.push_back(plan.slots[i].death);
+  }
+  const std::size_t near_bound = plan.lower_bound + plan.lower_bound / kShareAboveBound;
+  const pack::Options options{kMinAlignment,
+                              static_cast<std::int64_t>(std::max(sufficient_height, near_bound))};
+  Deadline deadline(seconds);
+  const pack::Packing packing = pack::pack({sizes, lowers, uppers}, options, deadline);
+  if (!find_collisions(sizes, lowers, uppers, packing.offsets, 1).empty()) return std::nullopt;
+  for (std::size_t i = 0; i < lowers.size(); ++i) {
+    plan.offsets[static_cast<std::size_t>(lowers[i])] = static_cast<std::size_t>(packing.offsets[i]);
+  }
+  plan.height = static_cast<std::size_t>(packing.height);
+  return plan;
+}
+
+}  // namespace memstow::step

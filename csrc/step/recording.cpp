@@ -1,0 +1,42 @@
+#include "step/recording.h"
+
+#include <algorithm>
+
+#include "alloc/allocator.h"
+#include "util/bytes.h"
+
+namespace memstow::step {
+
+std::size_t lower_bound_of(const Recording& recording) {
+  std::vector<std::size_t> freed(recording.size() + 1);
+  std::size_t live = 0, peak = 0;
+  for (std::size_t time = 0; time < recording.size(); ++time) {
+    live -= freed[time];
+    const Block& block = recording[time];
+    if (!block.is_temporary()) continue;
+    const std::size_t size = round_up(block.size, kMinAlignment);
+    freed[block.death] += size;
+    peak = std::max(peak, live += size);
+  }
+  return peak;
+}
+
+bool have_one_structure(const Recording& a, const Recording& b) {
+  return std::ranges::equal(a, b, {}, &Block::death, &Block::death);
+}
+
+bool covers(const Recording& larger, const Recording& smaller) {
+  return std::ranges::equal(larger, smaller, [](const Block& slot, const Block& block) {
+    return !block.is_temporary() || slot.size >= block.size;
+  });
+}
+
+Recording merged(Recording a, const Recording& b) {
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    a[i].size = std::max(a[i].size, b[i].size);
+    if (a[i].origin == 0) a[i].origin = b[i].origin;
+  }
+  return a;
+}
+
+}  // namespace memstow::step

@@ -1,0 +1,90 @@
+#include "step/stepper.h"
+
+namespace memstow::step {
+
+void Stepper::enter(const std::shared_ptr<Step>& step, OriginReader read_origin) {
+  const bool wants_arena = step->begin();
+  const std::thread::id self = std::this_thread::get_id();
+  if (owner_ == self) {
+    ++call_.depth;
+    return step->conclude(State::kJoined);
+  }
+  if (!wants_arena) return;
+  if (std::thread::id nobody; !owner_.compare_exchange_strong(nobody, self)) {
+    return step->conclude(State::kTaken);
+  }
+  const std::size_t base = heap_.open_arena();
+  const std::lock_guard lock(mutex_);
+  call_ = {step, read_origin, Follower(*step), base, Clock::now(), 1, false, {}, {}};
+}
+
+void Stepper::leave(bool has_succeeded) {
+  if (owner_ != std::this_thread::get_id() || --call_.depth > 0) return;
+  Call call;
+  {
+    const std::lock_guard lock(mutex_);
+    std::swap(call, call_);
+  }
+  heap_.close_arena();
+  owner_ = std::thread::id();
+  if (!has_succeeded) return call.step->conclude(State::kFailed);
+  if (call.has_overflowed) return call.step->conclude(State::kTooLong);
+  call.outcome.seconds = std::chrono::duration<double>(Clock::now() - call.start).count();
+  try {
+    call.step->conclude(std::move(call.outcome));
+  } catch (const std::bad_alloc&) {
+    // The call's result matters more than a plan for the next.
+    call.step->conclude(State::kTooLong);
+  }
+}
+
+void* Stepper::allocate_recorded(std::size_t bytes) {
+  if (call_.has_overflowed) return heap_.allocate(bytes);
+  const std::optional<std::size_t> offset = advise(bytes);
+  void* const planned = offset ? heap_.allocate_in_arena(call_.base + *offset, bytes) : nullptr;
+  void* const block = planned ? planned : heap_.allocate(bytes);
+  record(block, bytes, planned != nullptr);
+  return block;
+}
+
+std::optional<std::size_t> Stepper::advise(std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return call_.follower.place(call_.outcome.recording.size(), bytes);
+}
+
+void Stepper::record(void* block, std::size_t bytes, bool is_planned) noexcept try {
+  // A planned block's origin is already in its plan.
+  const std::string place = call_.read_origin && !is_planned ? call_.read_origin() : "";
+  const std::lock_guard lock(mutex_);
+  Recording& recording = call_.outcome.recording;
+  recording.push_back({bytes, Block::kSurvives, origins_.number_of(place)});
+  call_.live[block] = {static_cast<std::uint32_t>(recording.size() - 1), is_planned};
+  call_.has_overflowed = recording.size() > Step::kMostBlocks;
+} catch (const std::bad_alloc&) {
+  call_.has_overflowed = true;
+}
+
+void Stepper::note_free(void* block) noexcept {
+  const std::lock_guard lock(mutex_);
+  const auto entry = call_.live.extract(block);
+  if (!entry) return;
+  const auto [index, is_planned] = entry.mapped();
+  Recording& recording = call_.outcome.recording;
+  recording[index].death = static_cast<std::uint32_t>(recording.size());
+  call_.follower.note_free(index, recording.size());
+  if (is_planned) call_.outcome.planned_bytes += recording[index].size;
+}
+
+std::string Stepper::origin(std::uint32_t number) {
+  const std::lock_guard lock(mutex_);
+  return origins_.places().at(number);
+}
+
+// A child goes its own way, as a data loader's worker does, so the call in progress ends here.
+void Stepper::after_fork_in_child() noexcept {
+  call_ = {};
+  owner_ = std::thread::id();
+  mutex_.unlock();
+}
+
+}  // namespace memstow::step

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "alloc/heap.h"
+#include "step/follower.h"
+#include "step/origins.h"
+
+namespace memstow::step {
+
+// Stands before a heap. While a step runs, it records the large blocks of that step's thread and
+// offers each its planned place in the heap's arena. One step has the arena at a time.
+class Stepper final : private ForkAware {
+ public:
+  explicit Stepper(Heap& heap) : heap_(heap) { watch_forks(*this); }
+  ~Stepper() { stop_watching_forks(*this); }
+
+  // Calls nest. The caller keeps these two, and any other use of the same Step, from overlapping.
+  void enter(const std::shared_ptr<Step>& step, OriginReader read_origin = nullptr);
+  void leave(bool has_succeeded);
+
+  void* allocate(std::size_t bytes) {
+    if (bytes < kLeastRecordedBytes || owner_ != std::this_thread::get_id()) {
+      return heap_.allocate(bytes);
+    }
+    return allocate_recorded(bytes);
+  }
+
+  bool deallocate(void* block) noexcept {
+    // First, or the owner could be given the same address before this one is struck off.
+    if (owner_ != std::thread::id() && !heap_.is_small(block)) note_free(block);
+    return heap_.deallocate(block);
+  }
+
+  std::string origin(std::uint32_t number);
+
+ private:
+  struct Live {
+    std::uint32_t index;
+    bool is_planned;
+  };
+  // What is known of the call that has the arena.
+  struct Call {
+    std::shared_ptr<Step> step;
+    OriginReader read_origin = nullptr;
+    Follower follower;
+    std::size_t base = 0;
+    Clock::time_point start;
+    int depth = 0;
+    bool has_overflowed = false;
+    Outcome outcome;
+    std::unordered_map<void*, Live> live;
+  };
+
+  void* allocate_recorded(std::size_t bytes);
+  std::optional<std::size_t> advise(std::size_t bytes);
+  void record(void* block, std::size_t bytes, bool is_planned) noexcept;
+  void note_free(void* block) noexcept;
+
+  void before_fork() noexcept override { mutex_.lock(); }
+  void after_fork_in_parent() noexcept override { mutex_.unlock(); }
+  void after_fork_in_child() noexcept override;
+
+  Heap& heap_;
+  std::atomic<std::thread::id> owner_;
+  std::mutex mutex_;  // never held while calling the heap
+  Call call_;
+  Origins origins_;
+};
+
+}  // namespace memstow::step

@@ -1,0 +1,76 @@
+"""memstow's own trace file."""
+
+import json
+from typing import Any
+
+from memstow._errors import FormatError
+from memstow._text import quoted
+from memstow.formats._files import FilePath, replacing, require_version
+from memstow.formats._recording import whole_number
+from memstow.planning._pack import parse_alignment
+from memstow.planning._trace import Buffer, Trace
+
+FORMAT = "memstow-trace"
+
+
+def save_trace(trace: Trace, path: FilePath) -> None:
+    header = {
+        "format": FORMAT,
+        "version": 1,
+        "name": trace.name,
+        "alignment": parse_alignment(trace.alignment),
+        "peak_reserved_bytes": trace.peak_reserved_bytes,
+        "reserved": trace.reserved,
+        "initial_live_bytes": trace.initial_live_bytes,
+        "notes": trace.notes,
+    }
+    origins = [[origin] for origin in trace.origins] or [[]] * len(trace.buffers)
+    rows = (json.dumps([*row, *origin]) for row, origin in zip(trace.buffers, origins, strict=True))
+    with replacing(path) as file:
+        # A line for each buffer, so that the file can be read and compared.
+        file.write(json.dumps(header)[:-1] + ', "buffers": [\n' + ",\n".join(rows) + "\n]}\n")
+
+
+def read_trace(document: dict[str, Any], file_name: str) -> Trace:
+    require_version(document, 1)
+    given = {key: value for key, value in document.items() if value is not None}
+    fields = {"alignment": 1, "initial_live_bytes": 0, "reserved": [], "notes": [], **given}
+    rows = [_read_row(row, index) for index, row in enumerate(_list(fields, "buffers"))]
+    name, notes = fields.get("name"), _list(fields, "notes")
+    if not all(isinstance(note, str) for note in notes):
+        raise FormatError('"notes" must be a list of texts')
+    return Trace(
+        [buffer for buffer, _ in rows],
+        name=name if isinstance(name, str) else file_name,
+        alignment=parse_alignment(whole_number(fields, "alignment", "the trace")),
+        origins=tuple(o or "" for _, o in rows) if any(o is not None for _, o in rows) else (),
+        peak_reserved_bytes=whole_number(fields, "peak_reserved_bytes", "the trace")
+        if "peak_reserved_bytes" in fields
+        else None,
+        reserved=tuple(map(_read_change, _list(fields, "reserved"))),
+        initial_live_bytes=whole_number(fields, "initial_live_bytes", "the trace"),
+        notes=tuple(notes),
+    )
+
+
+def _list(fields: dict[str, Any], key: str) -> list[Any]:
+    if not isinstance(value := fields.get(key), list):
+        raise FormatError(f'"{key}" must be a list')
+    return value
+
+
+def _read_row(row: object, index: int) -> tuple[Buffer, str | None]:
+    match row:
+        case [int(size), int(lower), int(upper), *texts] if len(texts) <= 2:
+            name, origin = [*texts, None, None][:2]
+            is_text = all(isinstance(text, str) for text in texts)
+            if is_text and bool not in map(type, (size, lower, upper)):
+                return Buffer(size, lower, upper, name or ""), origin
+    raise FormatError(f"buffers[{index}] is not [size, lower, upper, name, origin]: {quoted(row)}")
+
+
+def _read_change(change: object) -> tuple[int, int]:
+    match change:
+        case [int(time), int(total)] if abs(time) < 2**63 and 0 <= total < 2**64:
+            return time, total
+    raise FormatError(f'"reserved" must hold [time, bytes] pairs; got {quoted(change)}')

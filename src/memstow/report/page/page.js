@@ -1,0 +1,161 @@
+// Plotly draws the lines and axes, and handles zooming. It would take seconds over 100,000
+// rectangles, so those go on a canvas behind it. Names never reach Plotly, which reads markup.
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const count = data.sizes.length;
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
+const MARGIN = { l: 64, r: 12, t: 30, b: 42 };
+const MAP_SHARE = 0.64;
+const CONFIG = { responsive: true, displayModeBar: false, doubleClick: "reset", showTips: false };
+const COLOURS = ["#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#76b7b2", "#edc948", "#9c755f"];
+
+const powerOf = (bytes) => Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), UNITS.length - 1);
+
+function formatSize(bytes) {
+  const power = powerOf(bytes);
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${UNITS[power]}`;
+}
+
+function line(name, colour, power, points, shape) {
+  return {
+    name,
+    x: points.map(([time]) => time),
+    y: points.map(([, bytes]) => bytes / 1024 ** power),
+    mode: "lines",
+    line: { color: colour, width: 1.5, shape },
+    hovertemplate: `%{y:,.1f} ${UNITS[power]}`,
+  };
+}
+
+function layout(settings) {
+  return {
+    margin: { ...MARGIN, autoexpand: false },
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { family: "system-ui, sans-serif" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hovermode: "x unified",
+    ...settings,
+  };
+}
+
+function drawRun() {
+  const power = powerOf(Math.max(...data.samples.map((sample) => sample[3])));
+  const column = (index) => data.samples.map((sample) => [sample[0], sample[index]]);
+  const lines = [
+    line("Process RSS", "#59636e", power, column(3), "linear"),
+    line("Reserved", "#4e79a7", power, column(2), "linear"),
+    line("Live", "#e6550d", power, column(1), "linear"),
+  ];
+  const axes = {
+    xaxis: { title: { text: "Seconds" } },
+    yaxis: { title: { text: UNITS[power] }, rangemode: "tozero" },
+  };
+  return Plotly.newPlot("run", lines, layout(axes), CONFIG);
+}
+
+function liveOverTime() {
+  const changes = new Map();
+  for (let i = 0; i < count; i++) {
+    changes.set(data.lowers[i], (changes.get(data.lowers[i]) ?? 0) + data.sizes[i]);
+    changes.set(data.uppers[i], (changes.get(data.uppers[i]) ?? 0) - data.sizes[i]);
+  }
+  let live = 0;
+  return Array.from(Float64Array.from(changes.keys()).sort(), (time) => [time, (live += changes.get(time))]);
+}
+
+const map = document.getElementById("map");
+const canvas = document.getElementById("buffers");
+const tip = document.getElementById("tip");
+const mapPower = powerOf(data.arena);
+
+// The map's place in pixels, and the times and offsets that it shows.
+function view() {
+  const plotHeight = map.clientHeight - MARGIN.t - MARGIN.b;
+  const [first, last] = map.layout.xaxis.range;
+  const [bottom, top] = map.layout.yaxis.range.map((value) => value * 1024 ** mapPower);
+  const width = map.clientWidth - MARGIN.l - MARGIN.r;
+  const height = plotHeight * MAP_SHARE;
+  return { x: MARGIN.l, y: MARGIN.t + plotHeight - height, width, height, first, last, bottom, top };
+}
+
+function drawBuffers() {
+  const { x, y, width, height, first, last, bottom, top } = view();
+  Object.assign(canvas.style, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` });
+  canvas.width = width * devicePixelRatio;
+  canvas.height = height * devicePixelRatio;
+  const context = canvas.getContext("2d");
+  const across = canvas.width / (last - first);
+  const up = canvas.height / (top - bottom);
+  const hasOrigins = data.origins.length > 1;
+  for (let i = 0; i < count; i++) {
+    const left = Math.max((data.lowers[i] - first) * across, -1);
+    const right = Math.min((data.uppers[i] - first) * across, canvas.width + 1);
+    const upper = Math.max((top - data.offsets[i] - data.sizes[i]) * up, -1);
+    const lower = Math.min((top - data.offsets[i]) * up, canvas.height + 1);
+    if (right <= left || lower <= upper) continue;
+    // A gap tells neighbours apart, where there is room for one.
+    const extent = (pixels) => (pixels > 3 ? pixels - 1 : Math.max(pixels, 0.5));
+    context.fillStyle = COLOURS[(hasOrigins ? data.originNumbers[i] : i) % COLOURS.length];
+    context.fillRect(left, upper, extent(right - left), extent(lower - upper));
+  }
+}
+
+function describe(i) {
+  const when = data.ops.length
+    ? `from ${data.ops[data.lowers[i]]} to ${data.ops[data.uppers[i] - 1]}`
+    : `from time ${data.lowers[i]} to ${data.uppers[i]}`;
+  const place = `${formatSize(data.sizes[i])} at offset ${data.offsets[i].toLocaleString("en")}`;
+  return [data.names[i], data.origins[data.originNumbers[i]], place, when].filter(Boolean).join("\n");
+}
+
+function showTip(event) {
+  const { x, y, width, height, first, last, bottom, top } = view();
+  const frame = map.getBoundingClientRect();
+  const [pointerX, pointerY] = [event.clientX - frame.left, event.clientY - frame.top];
+  const time = first + ((pointerX - x) / width) * (last - first);
+  const offset = top - ((pointerY - y) / height) * (top - bottom);
+  const isInside = first <= time && time <= last && bottom <= offset && offset <= top;
+  const found = data.sizes.findIndex(
+    (size, i) =>
+      data.lowers[i] <= time && time < data.uppers[i] && data.offsets[i] <= offset && offset < data.offsets[i] + size,
+  );
+  tip.hidden = !isInside || found < 0;
+  if (tip.hidden) return;
+  tip.textContent = describe(found);
+  tip.style.left = "0";
+  tip.style.left = `${Math.min(pointerX + 14, frame.width - tip.offsetWidth)}px`;
+  tip.style.top = `${pointerY + 14}px`;
+}
+
+async function drawMap() {
+  const live = liveOverTime();
+  const end = live.at(-1)?.[0] ?? 1;
+  const lines = [
+    line("Live", "#e6550d", mapPower, live, "hv"),
+    line("Planned arena", "#59a14f", mapPower, [[0, data.arena], [end, data.arena]], "linear"),
+  ];
+  if (data.reserved.length) {
+    const reserved = [...data.reserved, [end, data.reserved.at(-1)[1]]];
+    lines.push(line("Reserved, as recorded", "#4e79a7", mapPower, reserved, "hv"));
+  }
+  const unit = UNITS[mapPower];
+  const height = Math.max(data.arena, 1) / 1024 ** mapPower;
+  const peak = data.peakTime + 0.5;
+  const settings = {
+    xaxis: { title: { text: data.ops.length ? "Op" : "Time" }, range: [0, end], showgrid: false, zeroline: false },
+    yaxis: { title: { text: `Offset, ${unit}` }, domain: [0, MAP_SHARE], range: [0, height], showgrid: false },
+    yaxis2: { title: { text: unit }, domain: [MAP_SHARE + 0.05, 1], rangemode: "tozero", anchor: "x" },
+    shapes: [{ type: "line", x0: peak, x1: peak, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dot" } }],
+  };
+  // Plotly leaves out a panel that has no trace, so the map gets one with nothing to see.
+  const corners = { x: [0, end], y: [0, height], mode: "none", showlegend: false, hoverinfo: "skip" };
+  await Plotly.newPlot(map, [corners, ...lines.map((each) => ({ ...each, yaxis: "y2" }))], layout(settings), CONFIG);
+  drawBuffers();
+  map.on("plotly_relayout", drawBuffers);
+  map.addEventListener("mousemove", showTip);
+  map.addEventListener("mouseleave", () => (tip.hidden = true));
+}
+
+Promise.all([drawMap(), data.samples.length && drawRun()]).then(() => (document.body.dataset.drawn = "yes"));

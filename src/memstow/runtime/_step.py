@@ -1,0 +1,54 @@
+"""A function whose temporaries are planned. The planning itself is in the core."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+from memstow import _core
+from memstow.runtime._history import trace_of
+from memstow.runtime._step_stats import StepStats, stats_of
+
+if TYPE_CHECKING:
+    from memstow.planning._trace import Trace
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Step(Generic[Parameters, Result]):
+    # Slots, or wrapping one step in another would copy these over the outer one's.
+    __slots__ = ("__dict__", "__weakref__", "_function", "_native", "_remake")
+
+    def __init__(self, function: Callable[Parameters, Result], remake: Callable[..., Any]) -> None:
+        """`remake` gives a copy or an unpickled step, which starts with no plans."""
+        self._function = function
+        self._native = _core.Step()
+        self._remake = remake
+        is_function = isinstance(function, types.FunctionType)
+        functools.update_wrapper(self, function, updated=("__dict__",) if is_function else ())
+
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with self._native:
+            return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and hasattr(type(self._function), "__get__")
+        return types.MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator, this has taken the name under which pickle would look for the function.
+        name = self.__dict__.get("__qualname__", "")
+        module = sys.modules.get(self.__dict__.get("__module__", ""))
+        found = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module)
+        return name if found is self else (self._remake, (self._function,))
+
+    def stats(self) -> StepStats:
+        """How well its plans serve. Print it."""
+        return stats_of(self._native)
+
+    def trace(self) -> "Trace":
+        """The temporaries of the plan that sets the arena's size. Empty until there is one."""
+        name = self.__dict__.get("__name__", type(self._function).__name__)
+        return trace_of(self._native.temporaries(), name)

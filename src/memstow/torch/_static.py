@@ -1,0 +1,62 @@
+"""`memstow.static`, for functions and for modules."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from memstow._errors import ArgumentError
+from memstow._text import quoted
+from memstow.runtime._step import Parameters, Result, Step
+from memstow.runtime._step_stats import StepStats
+from memstow.torch._install import install_if_absent
+
+if TYPE_CHECKING:
+    from memstow.planning._trace import Trace
+
+
+def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
+    """Record a step's temporaries, and from its next call give each a planned place in one arena.
+
+    It works as a decorator too, and installs the heap if that has not been done. Results never
+    change: a call that differs from the recording takes its memory from the heap.
+
+    The result has `stats()` and `trace()`. For an `nn.Module` it is a module of the same class,
+    which shares all its state with the one given.
+    """
+    if not callable(function):
+        raise ArgumentError(f"static needs a function or a module; got {quoted(function)}")
+    install_if_absent()
+    import torch
+
+    if not isinstance(function, torch.nn.Module):
+        return Step(function, static)
+    module: Any = object.__new__(_static_class(type(function)))
+    object.__setattr__(module, "__dict__", function.__dict__)
+    object.__setattr__(module, "_static_step", Step(function, static))
+    return module  # type: ignore[no-any-return]
+
+
+class _StaticModule:
+    __slots__ = ()
+    _static_step: Step[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._static_step(*args, **kwargs)
+
+    def __reduce_ex__(self, _: object) -> Any:
+        return self._static_step.__reduce__()
+
+    def stats(self) -> StepStats:
+        return self._static_step.stats()
+
+    def trace(self) -> "Trace":
+        return self._static_step.trace()
+
+
+@functools.lru_cache(maxsize=256)
+def _static_class(base: type) -> type:
+    if issubclass(base, _StaticModule):
+        return base
+    # The step is in a slot, because the instance's dictionary is the original module's.
+    namespace = {"__slots__": ("_static_step",), "__module__": base.__module__}
+    return type(base.__name__, (_StaticModule, base), namespace)
