@@ -59,7 +59,9 @@ def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[
     environment.pop("LD_PRELOAD", None)
     if contender.library:
         environment["LD_PRELOAD"] = _library_path(contender.library)
-    options = json.dumps([contender.install_options, contender.compile_options, contender.is_static])
+    options = json.dumps(
+        [contender.install_options, contender.compile_options, contender.is_static]
+    )
     return subprocess.Popen(
         [sys.executable, "-m", "benchmarks.worker", workload, options],
         stdin=subprocess.PIPE,

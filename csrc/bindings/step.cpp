@@ -74,8 +74,8 @@ void bind_step(nb::module_& module) {
   nb::class_<StepHandle>(module, "Step")
       .def(nb::init<>())
       .def("__enter__", [](StepHandle& self) { host_stepper().enter(self.step, python_origin); })
-      .def("__exit__",
-           [](StepHandle&, nb::args error) { host_stepper().leave(nb::handle(error[0]).is_none()); })
+      .def("__exit__", [](StepHandle&,
+                          nb::args error) { host_stepper().leave(nb::handle(error[0]).is_none()); })
       .def("counters", counters)
       .def("temporaries", temporaries);
   module.def("start_history", [] { host_history().start(python_origin); });

@@ -70,7 +70,8 @@ void History::count_free(void* block) noexcept try {
 // Keeps what ended around the peak or spans it, and what may lie around a peak still to come.
 void History::forget_the_distant() {
   std::erase_if(freed_, [&](const Block& block) {
-    const bool is_near_peak = block.upper + reach_ > peak_time_ && block.lower < peak_time_ + reach_;
+    const bool is_near_peak =
+        block.upper + reach_ > peak_time_ && block.lower < peak_time_ + reach_;
     return !is_near_peak && block.upper + reach_ <= time_;
   });
 }

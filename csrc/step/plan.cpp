@@ -41,7 +41,8 @@ std::optional<Plan> make_plan(Recording recording, std::size_t sufficient_height
   const pack::Packing packing = pack::pack({sizes, lowers, uppers}, options, deadline);
   if (!find_collisions(sizes, lowers, uppers, packing.offsets, 1).empty()) return std::nullopt;
   for (std::size_t i = 0; i < lowers.size(); ++i) {
-    plan.offsets[static_cast<std::size_t>(lowers[i])] = static_cast<std::size_t>(packing.offsets[i]);
+    plan.offsets[static_cast<std::size_t>(lowers[i])] =
+        static_cast<std::size_t>(packing.offsets[i]);
   }
   plan.height = static_cast<std::size_t>(packing.height);
   return plan;

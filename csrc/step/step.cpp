@@ -65,7 +65,8 @@ void Step::conclude(Outcome outcome) {
 void Step::count_miss() {
   if (++misses_ < kMostMisses) return;
   misses_ = 0;
-  rest_left_ = next_rest_ = std::clamp<std::uint64_t>(2 * next_rest_, kMostMisses / 2, kLongestRest);
+  rest_left_ = next_rest_ =
+      std::clamp<std::uint64_t>(2 * next_rest_, kMostMisses / 2, kLongestRest);
 }
 
 Plan* Step::find_or_make_plan(const Recording& recording) {

@@ -18,7 +18,8 @@ struct Fixture {
 Recording random_recording(std::mt19937_64& random, std::size_t count) {
   Recording recording;
   for (std::size_t i = 0; i < count; ++i) {
-    const auto death = static_cast<std::uint32_t>(i + 1 + random() % std::min<size_t>(count - i, 9));
+    const auto death =
+        static_cast<std::uint32_t>(i + 1 + random() % std::min<size_t>(count - i, 9));
     recording.push_back({kLeastRecordedBytes + random_size(random, 18), death});
   }
   return recording;
@@ -75,7 +76,8 @@ TEST(wrong_plans_never_make_blocks_overlap) {
     recording[random() % recording.size()].death = Block::kSurvives;
     kept.push_back(play(f.stepper, step, recording, static_cast<unsigned char>(random())).front());
     hits += step->hit_rate();
-    if (random() % 2) check_and_free(f.stepper, std::exchange(kept.front(), kept.back())), kept.pop_back();
+    if (random() % 2)
+      check_and_free(f.stepper, std::exchange(kept.front(), kept.back())), kept.pop_back();
   }
   CHECK(hits > 10 && hits < 55);
   for (const Filled& block : kept) check_and_free(f.stepper, block);

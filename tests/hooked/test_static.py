@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from harness import compiled, state_of
 from torch import nn
 
 import memstow
 from bits import assert_same_bits
-from harness import compiled, state_of
 from processes import MiB
 
 

@@ -7,8 +7,8 @@ from memstow._errors import ArgumentError
 from memstow._text import quoted
 
 FILE_KINDS = (
-    "a saved trace, buffer CSV, graph JSON, ONNX, a torch.export archive, a PyTorch memory snapshot "
-    "or a profiler trace, gzipped or not"
+    "a saved trace, buffer CSV, graph JSON, ONNX, a torch.export archive, a PyTorch memory "
+    "snapshot or a profiler trace, gzipped or not"
 )
 
 
@@ -41,6 +41,4 @@ def check_output(output: str, inputs: list[str]) -> None:
     if os.path.exists(output) and any(
         os.path.exists(p) and os.path.samefile(p, output) for p in inputs
     ):
-        raise ArgumentError(
-            f"{output}: that would overwrite the input; choose another name"
-        )
+        raise ArgumentError(f"{output}: that would overwrite the input; choose another name")

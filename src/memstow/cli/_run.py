@@ -58,7 +58,9 @@ def execute(options: argparse.Namespace) -> NoReturn:
         check_output(options.report, program)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
-    os.execve(sys.executable, [sys.executable, *program], open_session(options.limit, options.report))
+    os.execve(
+        sys.executable, [sys.executable, *program], open_session(options.limit, options.report)
+    )
 
 
 def _require_startup_file() -> None:

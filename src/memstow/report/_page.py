@@ -29,7 +29,9 @@ def save_report(
     if not isinstance(source, Graph | Trace | Plan):
         raise ArgumentError(f"expected a Graph, a Trace or a Plan; got {quoted(source)}")
     if not isinstance(source, Plan):
-        source = make_plan(source, alignment=64 if isinstance(source, Graph) else 1, timeout=timeout)
+        source = make_plan(
+            source, alignment=64 if isinstance(source, Graph) else 1, timeout=timeout
+        )
     _write(source, (), path, timeout)
 
 
