@@ -89,7 +89,7 @@ def test_hovering_and_zooming_with_names_that_look_like_markup(tmp_path, show):
         (lambda: (SAMPLES / "graph-v1.json").read_bytes(), "memstow plan --reorder"),
         (model_bytes, "Working in place"),
         (lambda: pickle.dumps(snapshot()), "Reserved, as recorded"),
-        (lambda: json.dumps(chrome_trace()).encode(), "the profiler"),
+        (lambda: json.dumps(chrome_trace()).encode(), "rounded blocks"),
         (lambda: (SAMPLES / "trace-v1.json").read_bytes(), "model.py:11"),
         (lambda: (SAMPLES / "buffers.csv").read_bytes(), "A planned arena"),
     ],

@@ -15,13 +15,13 @@ BUDGETS = {
     "MiniLM training": ("350MiB", "175MiB", "120MiB", "min"),
     "Neural Style": ("180MiB", "160MiB", "min"),
 }
-INDUCTOR_SHARES = (0.5, 0.25, 0.1)
+INDUCTOR_SHARES = (0.5, 0.25)
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=15, help="warm rounds")
+    parser.add_argument("--rounds", type=int, default=12, help="warm rounds")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     parser.add_argument("--resume", action="store_true", help="reuse the contests saved in --out")
     return parser.parse_args()

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "util/bytes.h"
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr std::size_t kMostSlots = 2 * Step::kMostBlocks;  // in all plans
 constexpr std::size_t kMostExpectations = 4096;
+constexpr std::uint64_t kMostRepeats = 256;
 // Planning earns this share of the step's own time, and one packing may take this long.
 constexpr double kPlanningShare = 0.02, kMostPackingSeconds = 1, kMostAllowanceSeconds = 2;
 // After this many poor calls in a row the step rests, each time for twice as long.
@@ -120,16 +122,23 @@ void Step::adopt(Plan plan) {
   plans_.push_back(std::move(plan));
 }
 
+// All that is known as a call begins, the most telling first: the size of its first block, what the
+// call before did, and how many times in a row that was done, as when gradients accumulate.
+std::array<std::uint64_t, 3> Step::contexts(std::size_t first_size) const {
+  const std::uint64_t after_previous = mix(previous_call_, first_size);
+  return {mix(after_previous, repeats_), after_previous, first_size};
+}
+
 void Step::remember(const Recording& recording, const Plan& plan) {
   if (expected_.size() >= kMostExpectations) expected_.clear();
-  const std::size_t first_size = recording.front().size;
-  expected_[first_size] = expected_[mix(previous_call_, first_size)] = plan.id;
-  previous_call_ = plan.id;
-  for (const Block& block : recording) previous_call_ = mix(previous_call_, block.size);
+  for (const std::uint64_t key : contexts(recording.front().size)) expected_[key] = plan.id;
+  std::uint64_t call = plan.id;
+  for (const Block& block : recording) call = mix(call, block.size);
+  repeats_ = std::exchange(previous_call_, call) == call ? std::min(repeats_ + 1, kMostRepeats) : 0;
 }
 
 std::optional<std::size_t> Step::expected_plan(std::size_t first_size) const {
-  for (const std::uint64_t key : {mix(previous_call_, first_size), std::uint64_t{first_size}}) {
+  for (const std::uint64_t key : contexts(first_size)) {
     const auto id = expected_.find(key);
     if (id == expected_.end()) continue;
     const auto plan = std::ranges::find(plans_, id->second, &Plan::id);

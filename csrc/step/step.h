@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <unordered_map>
 
 #include "step/plan.h"
@@ -55,12 +56,13 @@ class Step {
   Plan* find_or_make_plan(const Recording& recording);
   Plan* pack(Recording recording, Plan* replaced);
   void remember(const Recording& recording, const Plan& plan);
+  std::array<std::uint64_t, 3> contexts(std::size_t first_size) const;
   void count_miss();
 
   std::vector<Plan> plans_;
-  // Plans' ids, by the size of a call's first block, and by that with the call before.
+  // Plans' ids, by each of a call's contexts().
   std::unordered_map<std::uint64_t, std::uint64_t> expected_;
-  std::uint64_t previous_call_ = 0;
+  std::uint64_t previous_call_ = 0, repeats_ = 0;
   std::uint64_t calls_ = 0, plans_made_ = 0;
   State state_ = State::kNew;
   double hit_rate_ = 0;

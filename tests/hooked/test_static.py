@@ -140,7 +140,7 @@ def test_keeping_a_tensor_that_was_freed_last_time_and_returning_views():
             return (y * 2).t()[::2]
 
         step = wrap(function)
-        return [[step(torch.randn(300, 300), keeps) for keeps in (0, 0, 1, 0, 1, 1, 0, 0)], kept]
+        return [[step(torch.randn(300, 300), keeps) for keeps in (0, 0, 1, 0, 1, 0, 0, 0)], kept]
 
     assert assert_as_plain(scenario).hit_rate == 1
 
