@@ -19,7 +19,7 @@ _STYLES = {
 
 def draw(results: Mapping[str, Contest], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    panels = figure.subplots(1, len(results), squeeze=False, sharey=True)[0]
     for axes, (workload, contest) in zip(panels, results.items(), strict=True):
         for family, (label, colour, marker) in _STYLES.items():
             points = [
@@ -29,10 +29,10 @@ def draw(results: Mapping[str, Contest], path: Path) -> None:
             ]
             axes.plot(*zip(*points, strict=True), color=colour, marker=marker, label=label)
         axes.set_title(workload, loc="left")
-        axes.set(xlabel="Peak live tensors, MiB", xlim=(0, None), ylim=(0, None))
+        axes.set(xlabel="Peak live tensors, MiB", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("Time for a step, eager = 1")
+    panels[0].set(ylabel="Time for a step, eager = 1", ylim=(0, None))
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )

@@ -267,7 +267,6 @@ void PagePool::release_idle(Clock::time_point cutoff) noexcept {
   if (idle_pages_ == idle_before && cutoff != Clock::time_point::max()) return;
   range_->tidy();
   mark_pages_ = backed_pages_;
-  peak_used_pages_ = backed_pages_ - idle_pages_;
   shed_pages_ = 0;
 }
 
@@ -313,6 +312,7 @@ void PagePool::unmap(Run pages) noexcept {
   ++device_calls_;
   range_->unmap(pages);
   forget(pages);
+  peak_used_pages_ = std::min(peak_used_pages_, backed_pages_);
 }
 
 // Records that `pages` have lost their memory.

@@ -137,7 +137,7 @@ class PagePool {
   std::size_t peak_reserved_bytes_ = 0;
   std::uint64_t device_calls_ = 0;
   std::uint64_t page_moves_ = 0;
-  std::size_t peak_used_pages_ = 0;  // since idle pages were last released
+  std::size_t peak_used_pages_ = 0;  // of those that are still backed
   std::optional<Clock::time_point> steady_since_;
 
   WriteForecast forecast_;

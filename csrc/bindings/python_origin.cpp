@@ -5,51 +5,78 @@
 
 #include <Python.h>
 
+#include <atomic>
+#include <chrono>
+#include <string_view>
+#include <thread>
+
 #if PY_VERSION_HEX < 0x030D0000
 #define Py_BUILD_CORE
 #include <internal/pycore_frame.h>
 #undef Py_BUILD_CORE
-
-#include <string_view>
+#endif
 
 namespace memstow {
 namespace {
 
-// The bytes are UTF-8, with "?" for whatever is not ASCII: converting would need the GIL.
-std::string path_of(const PyCodeObject* code) {
+std::atomic<bool> is_closed = false;
+std::atomic<int> readers = 0;
+
+struct Reading {
+  Reading() { ++readers; }
+  ~Reading() { --readers; }
+};
+
+#if PY_VERSION_HEX < 0x030D0000
+// With "?" for whatever is not ASCII: converting it would need the GIL.
+std::string_view path_of(const PyCodeObject* code, std::string& spare) {
   PyObject* const name = code->co_filename;
-  const auto length = static_cast<std::size_t>(PyUnicode_GET_LENGTH(name));
-  if (PyUnicode_IS_ASCII(name)) return {static_cast<const char*>(PyUnicode_DATA(name)), length};
-  std::string path;
-  for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(name); ++i) {
-    const Py_UCS4 letter = PyUnicode_READ_CHAR(name, i);
-    path += letter < 128 ? static_cast<char>(letter) : '?';
+  const Py_ssize_t length = PyUnicode_GET_LENGTH(name);
+  if (PyUnicode_IS_ASCII(name)) {
+    return {static_cast<const char*>(PyUnicode_DATA(name)), static_cast<std::size_t>(length)};
   }
-  return path;
+  spare.clear();
+  for (Py_ssize_t i = 0; i < length; ++i) {
+    const Py_UCS4 letter = PyUnicode_READ_CHAR(name, i);
+    spare += letter < 128 ? static_cast<char>(letter) : '?';
+  }
+  return spare;
 }
 
 bool is_framework(std::string_view path) {
   return path.find("/torch/") != path.npos || path.find("/memstow/runtime/") != path.npos;
 }
 
-}  // namespace
-
-std::string python_origin() {
-  const PyThreadState* thread = PyGILState_GetThisThreadState();
-  // Finalisation frees the states of threads that are still running.
-  if (!thread || _Py_IsFinalizing()) return {};
-  for (_PyInterpreterFrame* frame = thread->cframe->current_frame; frame; frame = frame->previous) {
+std::string innermost_line(const PyThreadState& thread) {
+  std::string spare;
+  for (_PyInterpreterFrame* frame = thread.cframe->current_frame; frame; frame = frame->previous) {
     if (_PyFrame_IsIncomplete(frame)) continue;
-    const std::string path = path_of(frame->f_code);
+    const std::string_view path = path_of(frame->f_code, spare);
     if (is_framework(path)) continue;
     const int offset = _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT));
     const int line = PyCode_Addr2Line(frame->f_code, offset);
-    return path.substr(path.rfind('/') + 1) + ':' + std::to_string(line);
+    return std::string(path.substr(path.rfind('/') + 1)) + ':' + std::to_string(line);
   }
   return {};
 }
+#else
+std::string innermost_line(const PyThreadState&) { return {}; }
+#endif
+
+}  // namespace
+
+std::string python_origin() {
+  const Reading reading;
+  const PyThreadState* thread = is_closed ? nullptr : PyGILState_GetThisThreadState();
+  return thread ? innermost_line(*thread) : std::string();
+}
+
+void close_python_origins() {
+  is_closed = true;
+  // Not for ever: a forked child may count a reader that did not come along.
+  for (int waits = 0; readers > 0 && waits < 200; ++waits) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
 
 }  // namespace memstow
-#else
-std::string memstow::python_origin() { return {}; }
-#endif

@@ -21,6 +21,14 @@ struct StepHandle {
 
 using BlockRow = std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::string>;
 
+step::OriginReader origin_reader() {
+  static bool is_registered = false;
+  if (!std::exchange(is_registered, true)) {
+    nb::module_::import_("atexit").attr("register")(nb::cpp_function(close_python_origins));
+  }
+  return python_origin;
+}
+
 auto counters(const StepHandle& handle) {
   const Step& step = *handle.step;
   std::size_t lower_bound = 0;
@@ -73,12 +81,12 @@ void bind_step(nb::module_& module) {
   // Native, so that no KeyboardInterrupt can come between `with` and these.
   nb::class_<StepHandle>(module, "Step")
       .def(nb::init<>())
-      .def("__enter__", [](StepHandle& self) { host_stepper().enter(self.step, python_origin); })
+      .def("__enter__", [](StepHandle& self) { host_stepper().enter(self.step, origin_reader()); })
       .def("__exit__", [](StepHandle&,
                           nb::args error) { host_stepper().leave(nb::handle(error[0]).is_none()); })
       .def("counters", counters)
       .def("temporaries", temporaries);
-  module.def("start_history", [] { host_history().start(python_origin); });
+  module.def("start_history", [] { host_history().start(origin_reader()); });
   module.def("finish_history", finish_history);
 }
 

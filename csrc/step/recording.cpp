@@ -32,10 +32,7 @@ bool covers(const Recording& larger, const Recording& smaller) {
 }
 
 Recording merged(Recording a, const Recording& b) {
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    a[i].size = std::max(a[i].size, b[i].size);
-    if (a[i].origin == 0) a[i].origin = b[i].origin;
-  }
+  for (std::size_t i = 0; i < a.size(); ++i) a[i].size = std::max(a[i].size, b[i].size);
   return a;
 }
 

@@ -53,8 +53,7 @@ std::optional<std::size_t> Stepper::advise(std::size_t bytes) {
 }
 
 void Stepper::record(void* block, std::size_t bytes, bool is_planned) noexcept try {
-  // A planned block's origin is already in its plan.
-  const std::string place = call_.read_origin && !is_planned ? call_.read_origin() : "";
+  const std::string place = call_.read_origin ? call_.read_origin() : "";
   const std::lock_guard lock(mutex_);
   Recording& recording = call_.outcome.recording;
   recording.push_back({bytes, Block::kSurvives, origins_.number_of(place)});

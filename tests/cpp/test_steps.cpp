@@ -101,8 +101,10 @@ TEST(a_step_that_never_repeats_rests_and_keeps_few_plans) {
   Fixture f;
   std::mt19937_64 random(3);
   int rests = 0;
-  for (int call = 0; call < 150; ++call) {
-    play(f.stepper, f.step, random_recording(random, 12));
+  for (std::size_t call = 0; call < 150; ++call) {
+    Recording recording = random_recording(random, 12);
+    for (Block& block : recording) block.size = kLeastRecordedBytes + call * KiB;
+    play(f.stepper, f.step, recording);
     rests += f.step->state() == State::kResting;
   }
   CHECK(rests > 40);

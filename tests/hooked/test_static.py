@@ -89,6 +89,13 @@ def test_the_trace_names_source_lines_and_survives_a_file(tmp_path):
     assert memstow.plan(trace).lower_bound == step.stats().lower_bound
 
 
+def test_a_plan_that_begins_like_another_keeps_its_source_lines():
+    step = memstow.static(lambda x, repeats: work(x).repeat(repeats, 1).sum())
+    for repeats in (0, 9):
+        step(torch.randn(300, 300), repeats)
+    assert all(step.trace().origins)
+
+
 def test_every_path_through_two_branches():
     def function(x, first, second):
         a = work(x) if x[0, 0] * first > 0 else x * 2
@@ -140,7 +147,7 @@ def test_keeping_a_tensor_that_was_freed_last_time_and_returning_views():
             return (y * 2).t()[::2]
 
         step = wrap(function)
-        return [[step(torch.randn(300, 300), keeps) for keeps in (0, 0, 1, 0, 1, 0, 0, 0)], kept]
+        return [[step(torch.randn(300, 300), keeps) for keeps in (0, 0, 1, 1, 0, 0, 0, 0)], kept]
 
     assert assert_as_plain(scenario).hit_rate == 1
 
@@ -211,13 +218,28 @@ def test_a_module_stays_one():
     assert copy.deepcopy(step).stem.weight is not model.stem.weight
 
 
+def test_modules_that_remake_or_change_their_class():
+    normed, x = nn.utils.parametrizations.weight_norm, torch.ones(3)
+    layers = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
+    assert torch.equal(memstow.static(layers)[:1](x), layers[0](x))
+    before = memstow.static(normed(nn.Linear(3, 3)))
+    assert torch.equal(copy.deepcopy(before).eval()(x), before(x))
+    assert normed(memstow.static(nn.Linear(3, 3)))(x).shape == (3,)
+    layers.register_buffer("stats", x)
+    with pytest.raises(memstow.ArgumentError, match="its own 'stats'"):
+        memstow.static(layers)
+
+
 def test_decorated_functions_and_methods():
     class Owner:
         @memstow.static
         def method(self, x, *, self_too):
             return self, x + self_too
 
+        plain = memstow.static(staticmethod(abs))
+
     owner = Owner()
+    assert owner.plain(-1) == 1
     assert owner.method(1, self_too=2) == (owner, 3)
     assert owner.method.stats().state.startswith("idle")
     assert (decorated.__name__, decorated.__doc__) == ("decorated", "Documented.")

@@ -61,11 +61,14 @@ def _list(fields: dict[str, Any], key: str) -> list[Any]:
 
 def _read_row(row: object, index: int) -> tuple[Buffer, str | None]:
     match row:
-        case [int(size), int(lower), int(upper), *texts] if len(texts) <= 2:
-            name, origin = [*texts, None, None][:2]
-            is_text = all(isinstance(text, str) for text in texts)
-            if is_text and bool not in map(type, (size, lower, upper)):
-                return Buffer(size, lower, upper, name or ""), origin
+        case [bool(), *_] | [_, bool(), *_] | [_, _, bool(), *_]:
+            pass
+        case [int(size), int(lower), int(upper)]:
+            return Buffer(size, lower, upper), None
+        case [int(size), int(lower), int(upper), str(name)]:
+            return Buffer(size, lower, upper, name), None
+        case [int(size), int(lower), int(upper), str(name), str(origin)]:
+            return Buffer(size, lower, upper, name), origin
     raise FormatError(f"buffers[{index}] is not [size, lower, upper, name, origin]: {quoted(row)}")
 
 

@@ -48,12 +48,12 @@ def savings(plan: Plan, samples: Sequence[Sample], timeout: float | None) -> lis
     if isinstance(plan.source, Graph):
         return _for_graph(plan, plan.source, timeout)
     found = [_from_arena(plan, plan.source, samples)]
-    if recomputable := _recomputable_bytes(plan):
+    if avoidable := _avoidable_bytes(plan):
         reason = (
-            "That much of the peak is temporaries that outlast it. A budget can recompute the "
+            "That much of the peak is temporaries. The backend can overwrite or recompute the "
             "activations among them, but not weights or gradients."
         )
-        found.append(Saving('torch.compile(backend="memstow")', recomputable, True, reason))
+        found.append(Saving('torch.compile(backend="memstow")', avoidable, True, reason))
     return found
 
 
@@ -88,10 +88,9 @@ def _from_arena(plan: Plan, trace: Trace, samples: Sequence[Sample]) -> Saving:
     return Saving("A planned arena", max(other - plan.arena_bytes, 0), False, reason)
 
 
-def _recomputable_bytes(plan: Plan) -> int:
-    """What was made before the peak, and is freed after it but within the trace."""
+def _avoidable_bytes(plan: Plan) -> int:
+    """The temporaries at the peak, but for the largest, which some kernel must hold."""
     buffers, moment = plan._lifetimes.buffers, plan._peak[1]
-    if not buffers:
-        return 0
-    start, end = min(b.lower for b in buffers), max(b.upper for b in buffers)
-    return sum(b.size for b in buffers if start < b.lower < moment and moment + 1 < b.upper < end)
+    end = max((buffer.upper for buffer in buffers), default=0)
+    sizes = [buffer.size for buffer in buffers if buffer.lower <= moment < buffer.upper < end]
+    return sum(sizes) - max(sizes, default=0)

@@ -34,14 +34,16 @@ class Step(Generic[Parameters, Result]):
             return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        is_method = instance is not None and hasattr(type(self._function), "__get__")
-        return types.MethodType(self, instance) if is_method else self
+        bind = getattr(type(self._function), "__get__", None)
+        is_method = bind and isinstance(bind(self._function, instance, owner), types.MethodType)
+        return types.MethodType(self, instance) if is_method and instance is not None else self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator, this has taken the name under which pickle would look for the function.
         name = self.__dict__.get("__qualname__", "")
-        module = sys.modules.get(self.__dict__.get("__module__", ""))
-        found = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module)
+        found: object = sys.modules.get(self.__dict__.get("__module__", ""))
+        for part in name.split("."):
+            found = getattr(found, part, None)
         return name if found is self else (self._remake, (self._function,))
 
     def stats(self) -> StepStats:

@@ -1,5 +1,6 @@
 """`memstow.static`, for functions and for modules."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,15 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
 
     if not isinstance(function, torch.nn.Module):
         return Step(function, static)
-    module: Any = object.__new__(_static_class(type(function)))
+    if not isinstance(function, _StaticModule):
+        for name in ("stats", "trace"):
+            if hasattr(function, name):
+                raise ArgumentError(
+                    f"the module has its own {name!r}, which a static one would hide; "
+                    "use static(model.__call__)"
+                )
+    base: type = type(function)
+    module: Any = object.__new__(_static_class(base))
     object.__setattr__(module, "__dict__", function.__dict__)
     object.__setattr__(module, "_static_step", Step(function, static))
     return module  # type: ignore[no-any-return]
@@ -38,19 +47,30 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
 
 class _StaticModule:
     __slots__ = ()
-    _static_step: Step[..., Any]
+    _static_step: Any
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """A module may make more of its class, as Sequential does for a slice. Those are plain."""
+        plain = next(base for base in cls.__mro__ if not issubclass(base, _StaticModule))
+        return plain(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._static_step(*args, **kwargs)
+        with self._static_step._native:
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return static(copy.deepcopy(self._static_step._function, memo))
 
     def __reduce_ex__(self, _: object) -> Any:
         return self._static_step.__reduce__()
 
     def stats(self) -> StepStats:
-        return self._static_step.stats()
+        stats: StepStats = self._static_step.stats()
+        return stats
 
     def trace(self) -> "Trace":
-        return self._static_step.trace()
+        trace: Trace = self._static_step.trace()
+        return trace
 
 
 @functools.lru_cache(maxsize=256)

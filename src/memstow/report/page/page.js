@@ -8,7 +8,8 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 const MARGIN = { l: 64, r: 12, t: 30, b: 42 };
 const MAP_SHARE = 0.64;
 const CONFIG = { responsive: true, displayModeBar: false, doubleClick: "reset", showTips: false };
-const COLOURS = ["#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#76b7b2", "#edc948", "#9c755f"];
+// Steps of the golden angle keep neighbouring numbers far apart in hue.
+const COLOURS = Array.from({ length: 34 }, (_, i) => `hsl(${210 + i * 137.5} 52% ${i % 2 ? 62 : 50}%)`);
 
 const powerOf = (bytes) => Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), UNITS.length - 1);
 
@@ -107,7 +108,8 @@ function describe(i) {
     ? `from ${data.ops[data.lowers[i]]} to ${data.ops[data.uppers[i] - 1]}`
     : `from time ${data.lowers[i]} to ${data.uppers[i]}`;
   const place = `${formatSize(data.sizes[i])} at offset ${data.offsets[i].toLocaleString("en")}`;
-  return [data.names[i], data.origins[data.originNumbers[i]], place, when].filter(Boolean).join("\n");
+  const name = /^\d+$/.test(data.names[i]) ? `buffer ${data.names[i]}` : data.names[i];
+  return [name, data.origins[data.originNumbers[i]], place, when].filter(Boolean).join("\n");
 }
 
 function showTip(event) {

@@ -104,7 +104,7 @@ def _underscored(op: object) -> OpOverload | None:
         return None
     if op is aten.mul.Scalar:
         # mul_.Scalar would first round the number to the tensor's type.
-        return aten.mul_.Tensor  # type: ignore[no-any-return]
+        return aten.mul_.Tensor
     name, names = op.overloadpacket.__name__, internals.argument_names(op)
     if name not in POINTWISE | UPDATES or internals.written_arguments(op):
         return None
