@@ -15,8 +15,13 @@ class Follower {
     for (std::size_t i = 0; i < step.plans().size(); ++i) fitting_.set(i);
   }
 
-  // The offset for the block that is allocated at `time`, if there is one.
-  std::optional<std::size_t> place(std::size_t time, std::size_t size) {
+  struct Advice {
+    std::size_t offset;
+    std::uint32_t origin;  // 0 unless the call has matched the plan so far
+  };
+
+  // For the block that is allocated at `time`.
+  std::optional<Advice> place(std::size_t time, std::size_t size) {
     const std::vector<Plan>& plans = step_->plans();
     rule_out([&](const Plan& plan) {
       return time >= plan.slots.size() || plan.freed_before[time] != freed_ ||
@@ -27,7 +32,7 @@ class Follower {
     if (!current_ || time >= plans[*current_].slots.size()) return std::nullopt;
     const Block& slot = plans[*current_].slots[time];
     if (!slot.is_temporary() || slot.size < size) return std::nullopt;
-    return plans[*current_].offsets[time];
+    return Advice{plans[*current_].offsets[time], fitting_[*current_] ? slot.origin : 0};
   }
 
   void note_free(std::size_t block, std::size_t time) {

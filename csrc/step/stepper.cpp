@@ -40,23 +40,26 @@ void Stepper::leave(bool has_succeeded) {
 
 void* Stepper::allocate_recorded(std::size_t bytes) {
   if (call_.has_overflowed) return heap_.allocate(bytes);
-  const std::optional<std::size_t> offset = advise(bytes);
-  void* const planned = offset ? heap_.allocate_in_arena(call_.base + *offset, bytes) : nullptr;
+  const std::optional<Follower::Advice> advice = advise(bytes);
+  void* const planned =
+      advice ? heap_.allocate_in_arena(call_.base + advice->offset, bytes) : nullptr;
   void* const block = planned ? planned : heap_.allocate(bytes);
-  record(block, bytes, planned != nullptr);
+  record(block, bytes, planned != nullptr, advice ? advice->origin : 0);
   return block;
 }
 
-std::optional<std::size_t> Stepper::advise(std::size_t bytes) {
+std::optional<Follower::Advice> Stepper::advise(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
   return call_.follower.place(call_.outcome.recording.size(), bytes);
 }
 
-void Stepper::record(void* block, std::size_t bytes, bool is_planned) noexcept try {
-  const std::string place = call_.read_origin ? call_.read_origin() : "";
+void Stepper::record(void* block, std::size_t bytes, bool is_planned, std::uint32_t origin) noexcept
+    try {
+  // Reading the stack costs as much as all the rest, so the plan's word is taken where it has one.
+  const std::string place = call_.read_origin && origin == 0 ? call_.read_origin() : "";
   const std::lock_guard lock(mutex_);
   Recording& recording = call_.outcome.recording;
-  recording.push_back({bytes, Block::kSurvives, origins_.number_of(place)});
+  recording.push_back({bytes, Block::kSurvives, origin ? origin : origins_.number_of(place)});
   call_.live[block] = {static_cast<std::uint32_t>(recording.size() - 1), is_planned};
   call_.has_overflowed = recording.size() > Step::kMostBlocks;
 } catch (const std::bad_alloc&) {

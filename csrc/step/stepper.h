@@ -55,8 +55,8 @@ class Stepper final : private ForkAware {
   };
 
   void* allocate_recorded(std::size_t bytes);
-  std::optional<std::size_t> advise(std::size_t bytes);
-  void record(void* block, std::size_t bytes, bool is_planned) noexcept;
+  std::optional<Follower::Advice> advise(std::size_t bytes);
+  void record(void* block, std::size_t bytes, bool is_planned, std::uint32_t origin) noexcept;
   void note_free(void* block) noexcept;
 
   void before_fork() noexcept override { mutex_.lock(); }
