@@ -1,5 +1,6 @@
 """Runs contests with a progress bar, and saves each so that a long benchmark can resume."""
 
+import argparse
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -7,6 +8,11 @@ from pathlib import Path
 
 from benchmarks.contest import Contender, Contest, Record, run_contest
 from benchmarks.terminal import progress_bar
+
+
+def add_logbook_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    parser.add_argument("--resume", action="store_true", help="reuse the contests saved in --out")
 
 
 class Logbook:

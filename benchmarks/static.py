@@ -4,12 +4,11 @@ import argparse
 import random
 from collections.abc import Mapping
 from importlib.metadata import version
-from pathlib import Path
 from statistics import mean
 
 import memstow
 from benchmarks.contest import PATIENT, Contender, Contest
-from benchmarks.logbook import Logbook
+from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.ratios import speed_ratios, with_interval
 from benchmarks.terminal import MiB, describe_machine, table
 from benchmarks.workloads import IRREGULAR, LSTM_BUCKETS, MODELS, lstm_training
@@ -28,8 +27,7 @@ def parse_options() -> argparse.Namespace:
     names = [*MODELS, *IRREGULAR]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=20, help="warm rounds")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    parser.add_argument("--resume", action="store_true", help="reuse the contests saved in --out")
+    add_logbook_options(parser)
     return parser.parse_args()
 
 

@@ -2,11 +2,10 @@
 
 import argparse
 from importlib.metadata import version
-from pathlib import Path
 
 from benchmarks.backend import contenders, plot, summary
 from benchmarks.contest import WARM_UP_TURNS
-from benchmarks.logbook import Logbook
+from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.terminal import describe_machine
 from benchmarks.workloads import MODELS
 
@@ -22,8 +21,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=12, help="warm rounds")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    parser.add_argument("--resume", action="store_true", help="reuse the contests saved in --out")
+    add_logbook_options(parser)
     return parser.parse_args()
 
 

@@ -2,12 +2,11 @@
 
 import argparse
 from importlib.metadata import version
-from pathlib import Path
 
 from benchmarks.contest import PATIENT, WARM_UP_TURNS, Contender
 from benchmarks.heap import plot, small_tensors, summary
 from benchmarks.heap.contenders import CONTENDERS
-from benchmarks.logbook import Logbook
+from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.terminal import describe_machine
 from benchmarks.workloads import MODELS, WORKLOADS
 
@@ -27,8 +26,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="warm rounds among all contenders")
     parser.add_argument("--rematches", type=int, default=3, help="contests among the fastest")
     parser.add_argument("--rematch-rounds", type=int, default=10, help="warm rounds in each")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    parser.add_argument("--resume", action="store_true", help="reuse the contests saved in --out")
+    add_logbook_options(parser)
     return parser.parse_args()
 
 

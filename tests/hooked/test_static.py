@@ -225,6 +225,9 @@ def test_modules_that_remake_or_change_their_class():
     before = memstow.static(normed(nn.Linear(3, 3)))
     assert torch.equal(copy.deepcopy(before).eval()(x), before(x))
     assert normed(memstow.static(nn.Linear(3, 3)))(x).shape == (3,)
+    lazy = memstow.static(nn.LazyLinear(2))
+    assert torch.equal(lazy(x), lazy(x))
+    assert lazy.stats().calls == 2
     layers.register_buffer("stats", x)
     with pytest.raises(memstow.ArgumentError, match="its own 'stats'"):
         memstow.static(layers)

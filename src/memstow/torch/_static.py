@@ -21,7 +21,7 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
     It works as a decorator too, and installs the heap if that has not been done. Results never
     change: a call that differs from the recording takes its memory from the heap.
 
-    The result has `stats()` and `trace()`. For an `nn.Module` it is a module of the same class,
+    The result has `stats()` and `trace()`. For an `nn.Module` it is a module of a subclass,
     which shares all its state with the one given.
     """
     if not callable(function):
@@ -55,8 +55,15 @@ class _StaticModule:
         return plain(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A lazy module changes its class when called, which only the original can do.
+        if type(self).__bases__[0] is _StaticModule:
+            return self._static_step(*args, **kwargs)
+        # This one's class has been changed, as by a parametrization, and the original's has not.
         with self._static_step._native:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def __copy__(self) -> Any:
+        return static(copy.copy(self._static_step._function))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return static(copy.deepcopy(self._static_step._function, memo))
