@@ -10,13 +10,13 @@ from memstow.planning._schedule import Rules, Schedule, Scheduler, Step
 from memstow.planning._schedule_check import check_schedule
 
 
-def chain(length, size=lambda index: 100):
+def chain(length):
     """Each backward op reads the input of its forward op."""
     ops = [Op(f"f{i}", "", [f"a{i}"], [f"a{i + 1}"]) for i in range(length)]
     ops.append(Op("turn", "", [], [f"g{length}"]))
     ops += [Op(f"b{i}", "", [f"g{i + 1}", f"a{i}"], [f"g{i}"]) for i in reversed(range(length))]
     ops.append(Op("end", "", ["g0"]))
-    sizes = {f"{kind}{i}": size(i) for kind in "ag" for i in range(length + 1)}
+    sizes = {f"{kind}{i}": 100 for kind in "ag" for i in range(length + 1)}
     rules = Rules({op.name: op for op in ops if op.name[0] in "fb"}, "turn")
     return Graph(sizes, ops, inputs=["a0"]), rules
 

@@ -1,6 +1,5 @@
 #include "step/plan.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "alloc/allocator.h"
@@ -25,7 +24,7 @@ Plan::Plan(Recording recording)
   std::partial_sum(freed_before.begin(), freed_before.end(), freed_before.begin());
 }
 
-std::optional<Plan> make_plan(Recording recording, std::size_t sufficient_height, double seconds) {
+std::optional<Plan> make_plan(Recording recording, double seconds) {
   Plan plan(std::move(recording));
   std::vector<std::int64_t> sizes, lowers, uppers;
   for (std::size_t i = 0; i < plan.slots.size(); ++i) {
@@ -35,8 +34,7 @@ std::optional<Plan> make_plan(Recording recording, std::size_t sufficient_height
     uppers.push_back(plan.slots[i].death);
   }
   const std::size_t near_bound = plan.lower_bound + plan.lower_bound / kShareAboveBound;
-  const pack::Options options{kMinAlignment,
-                              static_cast<std::int64_t>(std::max(sufficient_height, near_bound))};
+  const pack::Options options{kMinAlignment, static_cast<std::int64_t>(near_bound)};
   Deadline deadline(seconds);
   const pack::Packing packing = pack::pack({sizes, lowers, uppers}, options, deadline);
   if (!find_collisions(sizes, lowers, uppers, packing.offsets, 1).empty()) return std::nullopt;

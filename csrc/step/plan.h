@@ -19,7 +19,7 @@ struct Plan {
   std::uint64_t last_used = 0;
 };
 
-// Stops near the bound, at `sufficient_height`, or after `seconds`. Empty if the check fails.
-std::optional<Plan> make_plan(Recording recording, std::size_t sufficient_height, double seconds);
+// Stops near the bound, or after `seconds`. Empty if the check fails.
+std::optional<Plan> make_plan(Recording recording, double seconds);
 
 }  // namespace memstow::step

@@ -97,7 +97,7 @@ Plan* Step::find_or_make_plan(const Recording& recording) {
 Plan* Step::pack(Recording recording, Plan* replaced) {
   const auto start = std::chrono::steady_clock::now();
   std::optional<Plan> plan =
-      make_plan(std::move(recording), 0, std::min(allowance_seconds_, kMostPackingSeconds));
+      make_plan(std::move(recording), std::min(allowance_seconds_, kMostPackingSeconds));
   allowance_seconds_ -=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (!plan) return nullptr;

@@ -68,7 +68,7 @@ def _chart_data(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
     buffers = plan._lifetimes.buffers
     start = min((buffer.lower for buffer in buffers), default=0)
     labels = [plan._label(index) for index in range(len(buffers))]
-    origins = {origin: number for number, origin in enumerate({o: 0 for _, o in labels})}
+    origins = {origin: number for number, origin in enumerate(dict.fromkeys(o for _, o in labels))}
     reserved = plan.source.reserved if isinstance(plan.source, Trace) else ()
     return {
         "sizes": [buffer.size for buffer in buffers],

@@ -42,25 +42,26 @@ class Prober:
         kernels = sorted(program.kernels, key=lambda kernel: bool(kernel.in_place))
         self._samples = {kernel.signature: kernel for kernel in kernels if kernel.trial}
         self._shapeless: dict[Hashable, Costs] = {}
-        self._free_bytes = 0
 
     def costs(self, inputs: Sequence[Any], shape: Shape) -> Costs:
         """Leaves out the kernels that cannot be tried."""
         program = self._program
         real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
         real = {root: item for root, item in real.items() if not _is_mask(root)}
-        self._free_bytes = _core.memory_info()[0]
+        free_bytes = _core.memory_info()[0]
         shapeless = self._shapeless.setdefault(kernel_settings(), {})
         found = dict(shapeless)
         with internals.bare_kernels():
             for signature, kernel in self._samples.items():
-                if signature not in found and (cost := self._try(kernel, real, shape)):
+                if signature not in found and (cost := self._try(kernel, real, shape, free_bytes)):
                     found[signature] = cost
                     if not has_symbols(signature):
                         shapeless[signature] = cost
         return found
 
-    def _try(self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape) -> Cost | None:
+    def _try(
+        self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape, free_bytes: int
+    ) -> Cost | None:
         assert kernel.trial is not None
         function = kernel.trial.function
         if self._has_budget:
@@ -70,7 +71,7 @@ class Prober:
         if any(root.layout is None for root in missing):
             return None
         layouts = [value.layout for value in (*missing, *kernel.results) if value.layout]
-        if sum(shape(layout.nbytes) for layout in layouts) > self._free_bytes:
+        if sum(shape(layout.nbytes) for layout in layouts) > free_bytes:
             return None
         # Zero is the safest index, but not a divisor or a probability.
         for filler in (0, 1):
@@ -89,9 +90,11 @@ class Prober:
         return cost._replace(seconds=min(cost.seconds, again.seconds))
 
     def _made_up(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
-        held = {root: real[root] for root in roots_of(call.operands) if root in real}
+        held: dict[Value, Any] = {}
         for root in roots_of(call.operands):
-            if root not in held:
+            if root in real:
+                held[root] = real[root]
+            else:
                 assert root.layout is not None
                 # A mask that selects everything takes the most scratch.
                 number = True if _is_mask(root) else filler
