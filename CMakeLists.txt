@@ -33,15 +33,21 @@ add_library(memstow_core STATIC
   csrc/alloc/lazy_blocks.cpp
   csrc/alloc/lopsided_fence.cpp
   csrc/alloc/page_pool.cpp
+  csrc/alloc/pool.cpp
   csrc/alloc/slabs.cpp
   csrc/alloc/ticker.cpp
   csrc/check/collisions.cpp
   csrc/device/host_device.cpp
   csrc/device/host_memory.cpp
   csrc/device/host_range.cpp
+  csrc/device/simulated_device.cpp
   csrc/formats/pickle_screen.cpp
-  csrc/hooks/meter.cpp
-  csrc/hooks/process_heap.cpp
+  csrc/hooks/host_hooks.cpp
+  csrc/manager/depot.cpp
+  csrc/manager/leak_watch.cpp
+  csrc/manager/meter.cpp
+  csrc/manager/replay.cpp
+  csrc/manager/workspace.cpp
   csrc/order/cut.cpp
   csrc/order/dataflow.cpp
   csrc/order/greedy.cpp
@@ -76,11 +82,13 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
-  csrc/bindings/heap.cpp
+  csrc/bindings/hooks.cpp
+  csrc/bindings/manager.cpp
   csrc/bindings/module.cpp
   csrc/bindings/planning.cpp
   csrc/bindings/python_origin.cpp
-  csrc/bindings/step.cpp)
+  csrc/bindings/step.cpp
+  csrc/bindings/views.cpp)
 target_link_libraries(_core PRIVATE memstow_core)
 memstow_warnings(_core)
 

@@ -8,7 +8,8 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test lint format check-install bench bench-backend bench-heap bench-plan bench-static clean
+.PHONY: demo test lint format check-install clean
+.PHONY: bench bench-backend bench-heap bench-numpy bench-plan bench-replay bench-static
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -29,7 +30,10 @@ format: $(VENV)/.dev
 check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
-bench: bench-plan bench-heap bench-backend bench-static
+bench: bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static
+
+bench-numpy: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.arrays $(ARGS)
 
 bench-static: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.static $(ARGS)
@@ -43,6 +47,9 @@ bench-heap: $(VENV)/.package $(VENV)/.dev
 # DATA is a folder that holds buffers/, graphs/ and traces/; see docs/benchmarks.md.
 bench-plan: $(VENV)/.package $(VENV)/.peers
 	$(VENV)/bin/python -m benchmarks.planner $(DATA)
+
+bench-replay: $(VENV)/.package
+	$(VENV)/bin/python -m benchmarks.replay $(DATA)
 
 clean:
 	rm -rf $(VENV) build dist

@@ -86,11 +86,16 @@ def main() -> None:
         os.path.realpath(library) not in Path("/proc/self/maps").read_text()
     ):
         raise SystemExit(f"{library} was not loaded")
+    is_numpy = name.startswith("numpy: ")
     if install_options is not None:
         import memstow
 
-        memstow.install(**install_options)
-    if name == "small tensors":
+        (memstow.numpy.install if is_numpy else memstow.install)(**install_options)
+    if is_numpy:
+        from benchmarks.arrays.workloads import load_turn as load_array_turn
+
+        turn = load_array_turn(name.removeprefix("numpy: "))
+    elif name == "small tensors":
         from benchmarks.heap.small_tensors import load_turn as load_small_turn
 
         turn = load_small_turn()

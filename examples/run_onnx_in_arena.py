@@ -51,16 +51,13 @@ def run_node(model: onnx.ModelProto, node: onnx.NodeProto, op: memstow.Op, array
 def run_in_arena(
     model: onnx.ModelProto, graph: memstow.Graph, plan: memstow.Plan, feeds: Arrays
 ) -> Arrays:
-    memory = np.empty(plan.arena_bytes + plan.alignment, np.uint8)
-    arena = memory[-memory.ctypes.data % plan.alignment :]
-
     # The caller owns the inputs, the weights and the external tensors. The rest are in the arena.
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     arrays.update(feeds)
     for name in graph.external:
         arrays[name] = np.empty(graph.shapes[name], graph.dtypes[name])
-    for name, offset in plan.offsets.items():
-        arrays[name] = np.ndarray(graph.shapes[name], graph.dtypes[name], arena, offset)
+    for name, view in memstow.allocator("heap").bind(plan).items():
+        arrays[name] = np.from_dlpack(view)
 
     ops = {op.name: op for op in graph.ops}
     writers = {name: node for node in model.graph.node for name in node.output}

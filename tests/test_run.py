@@ -140,7 +140,7 @@ def test_a_child_without_torch_loads_one_small_module():
     plain = set(succeed(*child).stdout.split())
     under = succeed(MEMSTOW, "run", "-c", f"import subprocess; subprocess.run({child!r})")
     assert set(under.stdout.split()) - plain == {"_memstow_startup"}
-    assert "did not import torch" in under.stderr
+    assert "did not import torch or NumPy" in under.stderr
 
 
 def test_a_closed_standard_output():

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <new>
 
+#include "device/device.h"
+
 namespace memstow {
+
+using Clock = std::chrono::steady_clock;
 
 // Every block is aligned to at least this.
 inline constexpr std::size_t kMinAlignment = 64;
@@ -19,6 +25,37 @@ struct AllocatorStats {
   std::uint64_t page_moves = 0;
 };
 
+enum class Use : std::uint8_t {
+  kOnce,     // a large one may be a workspace that is never written in full
+  kDense,    // an array, whose owner expects huge pages from the first write
+  kPlanned,  // it comes back to the same pages, so they are not swapped for untouched ones
+};
+
+struct Request {
+  Request(std::size_t wanted_bytes, std::size_t wanted_alignment = kMinAlignment,
+          Use wanted_use = Use::kOnce, bool wants_zeros = false)
+      : bytes(wanted_bytes),
+        alignment(static_cast<std::uint32_t>(std::min<std::size_t>(wanted_alignment, UINT32_MAX))),
+        use(wanted_use),
+        zeroed(wants_zeros) {}
+
+  // Throws std::invalid_argument unless the alignment is a power of two, at most 2 MiB.
+  void check() const;
+
+  // Sixteen bytes in all, so that it travels in registers.
+  std::size_t bytes;
+  std::uint32_t alignment;
+  Use use;
+  bool zeroed;
+};
+
+// What every kind of allocator is told about its memory.
+struct MemoryPolicy {
+  std::size_t limit_bytes = kUnlimited;
+  bool heed_headroom = false;  // refuse growth that the device, or the cgroup, cannot bear
+  bool huge_pages = true;
+};
+
 // What stood in the way of an allocation.
 enum class Shortage { kNone, kLimit, kHeadroom, kDevice };
 
@@ -26,7 +63,7 @@ enum class Shortage { kNone, kLimit, kHeadroom, kDevice };
 class OutOfMemory : public std::bad_alloc {
  public:
   OutOfMemory(Shortage cause, std::size_t requested_bytes, const AllocatorStats& stats,
-              std::size_t limit_bytes);
+              std::size_t limit_bytes, const Device& device);
   const char* what() const noexcept override { return message_; }
 
  private:
@@ -38,11 +75,17 @@ class Allocator {
  public:
   virtual ~Allocator() = default;
 
-  // Null for zero bytes. `alignment` is a power of two, at most 2 MiB. When memory is short it
-  // releases what is cached, tries again, and then throws OutOfMemory with its state intact.
-  virtual void* allocate(std::size_t bytes, std::size_t alignment = kMinAlignment) = 0;
+  // Null for zero bytes. When memory is short it releases what is cached, tries again, and then
+  // throws OutOfMemory with its state intact.
+  virtual void* allocate(Request request) = 0;
   // Any thread may free any block. Returns false, doing nothing, for another allocator's pointer.
   virtual bool deallocate(void* block) noexcept = 0;
+  // The same, but the memory goes back to the device in place of being cached.
+  virtual bool deallocate_directly(void* block) noexcept = 0;
+  // The bytes that were requested; 0 for another allocator's pointer.
+  virtual std::size_t size_of(void* block) noexcept = 0;
+  // Changes a block's size, to above 0, if that can be done without moving it.
+  virtual bool resize(void* block, std::size_t bytes) noexcept = 0;
   // Returns cached memory to the device, and says how many bytes that was.
   virtual std::size_t release() = 0;
   virtual AllocatorStats stats() = 0;

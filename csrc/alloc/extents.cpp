@@ -45,26 +45,64 @@ Run Extents::carve(ExtentMap::iterator extent, std::size_t first, std::size_t by
   return Run{first, first + size};
 }
 
-std::optional<Extents::Returned> Extents::give_back(std::size_t offset) noexcept {
+std::optional<Extents::Taken> Extents::find(std::size_t offset) const noexcept {
   const auto extent = extents_.find(offset);
   if (extent == extents_.end() || extent->second.is_free()) return std::nullopt;
-  const Returned returned{{offset, offset + extent->second.size}, extent->second.requested_bytes};
+  return Taken{{offset, offset + extent->second.size}, extent->second.requested_bytes};
+}
+
+std::optional<Run> Extents::resized(std::size_t offset, std::size_t bytes) const noexcept {
+  const auto extent = extents_.find(offset);
+  if (extent == extents_.end() || extent->second.is_free()) return std::nullopt;
+  const auto above = std::next(extent);
+  const bool may_grow = above != extents_.end() && above->second.is_free();
+  if (bytes > extent->second.size + (may_grow ? above->second.size : 0)) return std::nullopt;
+  return Run{offset, offset + round_up(bytes, unit_)};
+}
+
+void Extents::resize(std::size_t offset, std::size_t bytes) {
+  const auto extent = extents_.find(offset), above = std::next(extent);
+  const std::size_t end = offset + extent->second.size, new_end = offset + round_up(bytes, unit_);
+  if (new_end != end && above != extents_.end() && above->second.is_free()) {
+    // The free neighbour's nodes are reused, so nothing is allocated.
+    FreeSet::node_type listing = free_.extract(above->second.listed);
+    ExtentMap::node_type neighbour = extents_.extract(above);
+    neighbour.mapped().size = end + neighbour.mapped().size - new_end;
+    neighbour.key() = new_end;
+    if (neighbour.mapped().size > 0) {
+      list_as_free(extents_.insert(std::move(neighbour)).position, std::move(listing));
+    }
+  } else if (new_end < end) {
+    add_free(above, {new_end, end});
+  }
+  extent->second.size = new_end - offset;
+  extent->second.requested_bytes = bytes;
+}
+
+std::optional<Extents::Taken> Extents::give_back(std::size_t offset) noexcept {
+  const auto extent = extents_.find(offset);
+  if (extent == extents_.end() || extent->second.is_free()) return std::nullopt;
+  const Taken returned{{offset, offset + extent->second.size}, extent->second.requested_bytes};
   coalesce(extent, std::move(extent->second.parked));
   return returned;
 }
 
-// Cuts a free extent in two and returns the upper part.
-Extents::ExtentMap::iterator Extents::split(ExtentMap::iterator whole, std::size_t at) {
-  const std::size_t upper_size = whole->first + whole->second.size - at;
-  const auto upper = extents_.try_emplace(std::next(whole), at);
+Extents::ExtentMap::iterator Extents::add_free(ExtentMap::iterator next, Run offsets) {
+  const auto extent = extents_.try_emplace(next, offsets.first);
   try {
-    upper->second.listed = free_.emplace(upper_size, at).first;
+    extent->second.listed = free_.emplace(offsets.size(), offsets.first).first;
   } catch (const std::bad_alloc&) {
-    extents_.erase(upper);
+    extents_.erase(extent);
     throw;
   }
-  upper->second.size = upper_size;
-  whole->second.size -= upper_size;
+  extent->second.size = offsets.size();
+  return extent;
+}
+
+// Cuts a free extent in two and returns the upper part.
+Extents::ExtentMap::iterator Extents::split(ExtentMap::iterator whole, std::size_t at) {
+  const auto upper = add_free(std::next(whole), {at, whole->first + whole->second.size});
+  whole->second.size -= upper->second.size;
   list_as_free(whole, free_.extract(whole->second.listed));
   return upper;
 }

@@ -25,12 +25,18 @@ class Extents {
   // Where the highest taken extent ends, or the start if there is none.
   std::size_t top() const;
 
-  struct Returned {
+  struct Taken {
     Run extent;
     std::size_t requested_bytes;
   };
-  // Empty if no taken extent starts at `offset`.
-  std::optional<Returned> give_back(std::size_t offset) noexcept;
+  // These two are empty if no taken extent starts at `offset`.
+  std::optional<Taken> find(std::size_t offset) const noexcept;
+  std::optional<Taken> give_back(std::size_t offset) noexcept;
+
+  // What a taken extent would become, if it can have `bytes` where it is.
+  std::optional<Run> resized(std::size_t offset, std::size_t bytes) const noexcept;
+  // For what resized() allowed. May throw std::bad_alloc when shrinking, changing nothing.
+  void resize(std::size_t offset, std::size_t bytes);
 
   template <typename Visit>
   void for_each_free(std::size_t least_bytes, Visit visit) const {
@@ -53,6 +59,7 @@ class Extents {
   using ExtentMap = std::map<std::size_t, Extent>;
 
   Run carve(ExtentMap::iterator extent, std::size_t first, std::size_t bytes);
+  ExtentMap::iterator add_free(ExtentMap::iterator next, Run offsets);
   ExtentMap::iterator split(ExtentMap::iterator whole, std::size_t at);
   void list_as_free(ExtentMap::iterator extent, FreeSet::node_type node);
   void coalesce(ExtentMap::iterator extent, FreeSet::node_type node);

@@ -7,11 +7,9 @@
 namespace memstow {
 namespace {
 
-using namespace std::chrono_literals;
-
 // Holes cost addresses alone, so there are many more addresses than memory.
 std::size_t wanted_address_bytes(const Device& device) {
-  return 16 * std::max(device.capacity_bytes(), 4 * GiB);
+  return 16 * std::clamp(device.capacity_bytes(), 4 * GiB, kUnlimited / 16);
 }
 
 std::size_t eighths(const PagePool& pool, std::size_t count) {
@@ -21,7 +19,8 @@ std::size_t eighths(const PagePool& pool, std::size_t count) {
 }  // namespace
 
 Heap::Heap(Device& device)
-    : pool_(device, wanted_address_bytes(device)),
+    : device_(device),
+      pool_(device, wanted_address_bytes(device)),
       slabs_(pool_, eighths(pool_, 1)),
       medium_(pool_, {eighths(pool_, 1), eighths(pool_, 2)}, kMinAlignment),
       large_(pool_, {eighths(pool_, 2), eighths(pool_, 7)}, kMinAlignment),
@@ -31,6 +30,7 @@ Heap::Heap(Device& device)
   if (const int error = pthread_key_create(&cache_key_, &Heap::on_thread_exit)) {
     throw std::system_error(error, std::generic_category(), "cannot create a thread key");
   }
+  lacks_free_fence_.set(!fence_.is_light_free());
   watch_forks(*this);
 }
 
@@ -51,26 +51,55 @@ void Heap::configure(const HeapSettings& settings) {
   if (pool_.reserved_bytes() > 0) start_ticker();
 }
 
-void* Heap::allocate_slowly(std::size_t bytes, std::size_t alignment) {
-  if (!std::has_single_bit(alignment) || alignment > kPageBytes) {
-    throw std::invalid_argument("alignment must be a power of two, at most 2 MiB");
-  }
-  if (bytes == 0) return nullptr;
-  const std::lock_guard lock(mutex_);
-  ThreadCache* cache = enter();
-  void* data = nullptr;
-  if (place(bytes, alignment, cache, data) == Shortage::kNone) return data;
-  release_all();
-  const Shortage shortage = place(bytes, alignment, cache, data);
-  if (shortage == Shortage::kNone) return data;
-  release_all();
-  throw OutOfMemory(shortage, bytes, gather_stats(), pool_.effective_limit());
+void* Heap::allocate(Request request) {
+  ThreadCache* const cache = request.alignment <= kMinAlignment ? own_cache() : nullptr;
+  void* const data = cache ? take_cached<false>(*cache, request.bytes) : nullptr;
+  if (!data) return allocate_slowly(request);
+  if (request.zeroed) device_.zero(data, request.bytes);
+  return data;
 }
 
-Shortage Heap::place(std::size_t bytes, std::size_t alignment, ThreadCache* cache,
-                     void*& data) noexcept {
-  if (bytes >= kSmallLimit || alignment > kMinAlignment) {
-    const auto [shortage, offset] = (bytes < kPageBytes ? medium_ : large_).take(bytes, alignment);
+bool Heap::deallocate(void* data) noexcept {
+  const Slabs::Unit* const unit = slabs_.find(data);
+  if (!unit) return deallocate_extent(data);
+  ThreadCache* const cache = own_cache();
+  if (!cache || !put_cached<false>(*cache, *unit, data)) {
+    deallocate_small_slowly(unit->block_at(data), unit->size_class);
+  }
+  return true;
+}
+
+void* Heap::allocate_slowly(Request request) {
+  request.check();
+  if (request.bytes == 0) return nullptr;
+  std::unique_lock lock(mutex_);
+  ThreadCache* cache = enter();
+  void* data = nullptr;
+  Shortage shortage = place(request, cache, data);
+  if (shortage != Shortage::kNone) {
+    release_all();
+    shortage = place(request, cache, data);
+  }
+  if (shortage == Shortage::kNone) return finish(request, data, std::move(lock));
+  release_all();
+  throw OutOfMemory(shortage, request.bytes, gather_stats(), pool_.effective_limit(), device_);
+}
+
+// Zeroes a block that was just placed, if that is wanted, without keeping others waiting.
+void* Heap::finish(Request request, void* data, std::unique_lock<std::mutex> lock) noexcept {
+  if (!request.zeroed) return data;
+  const Run block{offset_of(data), offset_of(data) + request.bytes};
+  const Run clean = is_small(data) ? Run{block.first, block.first} : pool_.prepare_zeroing(block);
+  lock.unlock();
+  device_.zero(data, clean.first - block.first);
+  device_.zero(reinterpret_cast<void*>(base_ + clean.end), block.end - clean.end);
+  return data;
+}
+
+Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept {
+  const std::size_t bytes = request.bytes;
+  if (bytes >= kSmallLimit || request.alignment > kMinAlignment) {
+    const auto [shortage, offset] = zone_for(bytes).take(request);
     if (shortage != Shortage::kNone) return shortage;
     tally_.count_allocation(bytes);
     data = reinterpret_cast<void*>(base_ + offset);
@@ -102,13 +131,13 @@ void Heap::close_arena() {
   pool_.end_steady_spell();
 }
 
-void* Heap::allocate_in_arena(std::size_t offset, std::size_t bytes) noexcept {
-  const std::lock_guard lock(mutex_);
+void* Heap::allocate_in_arena(std::size_t offset, Request request) noexcept {
+  std::unique_lock lock(mutex_);
   enter();
-  const auto [shortage, place] = arena_.take_at(arena_start_ + offset, bytes);
+  const auto [shortage, place] = arena_.take_at(arena_start_ + offset, request.bytes);
   if (shortage != Shortage::kNone) return nullptr;
-  tally_.count_allocation(bytes);
-  return reinterpret_cast<void*>(base_ + place);
+  tally_.count_allocation(request.bytes);
+  return finish(request, reinterpret_cast<void*>(base_ + place), std::move(lock));
 }
 
 void Heap::deallocate_small_slowly(SmallBlock block, std::size_t size_class) noexcept {
@@ -124,9 +153,42 @@ void Heap::deallocate_small_slowly(SmallBlock block, std::size_t size_class) noe
   cache->push(size_class, block);
 }
 
+// The large zone, for an offset that is in none.
+Zone& Heap::zone_at(std::size_t offset) {
+  return medium_.covers(offset) ? medium_ : arena_.covers(offset) ? arena_ : large_;
+}
+
+bool Heap::deallocate_directly(void* data) noexcept {
+  const Run block{offset_of(data), offset_of(data) + size_of(data)};
+  if (!deallocate(data)) return false;
+  const std::lock_guard lock(mutex_);
+  if (!block.empty()) pool_.release_idle_at(block);
+  return true;
+}
+
+std::size_t Heap::size_of(void* data) noexcept {
+  if (const Slabs::Unit* unit = slabs_.find(data)) return *unit->block_at(data).requested_bytes;
+  const Zone& zone = zone_at(offset_of(data));
+  if (!zone.covers(offset_of(data))) return 0;
+  const std::lock_guard lock(mutex_);
+  return zone.size_at(offset_of(data));
+}
+
+bool Heap::resize(void* data, std::size_t bytes) noexcept {
+  Zone& zone = zone_for(bytes);
+  if (bytes < kSmallLimit || !zone.covers(offset_of(data))) return false;
+  const std::lock_guard lock(mutex_);
+  enter();
+  const std::size_t old_bytes = zone.size_at(offset_of(data));
+  if (!zone.resize(offset_of(data), bytes)) return false;
+  tally_.count_free(old_bytes);
+  tally_.count_allocation(bytes);
+  return true;
+}
+
 bool Heap::deallocate_extent(void* data) noexcept {
-  const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) - base_;
-  Zone& zone = medium_.covers(offset) ? medium_ : arena_.covers(offset) ? arena_ : large_;
+  const std::size_t offset = offset_of(data);
+  Zone& zone = zone_at(offset);
   if (!zone.covers(offset)) return data == nullptr;
   const std::lock_guard lock(mutex_);
   enter();
@@ -146,13 +208,18 @@ ThreadCache* Heap::enter() noexcept {
   std::unique_ptr<ThreadCache> made(new (std::nothrow) ThreadCache(*this));
   if (!made || pthread_setspecific(cache_key_, made.get()) != 0) return nullptr;
   caches_.push_back(made.get());
+  if (Seat& seat = own_seat(); !seat.thread) {
+    seat.cache = made.get();
+    seat.thread = __builtin_thread_pointer();
+  }
   return made.release();
 }
 
 // Until they thaw, other threads take the slow path, and so wait for the lock.
 void Heap::freeze_caches() noexcept {
-  frozen_.store(true, std::memory_order_relaxed);
+  frozen_.set(true);
   fence_.heavy();
+  lacks_free_fence_.set(!fence_.is_light_free());
   for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) {
     while (cache->busy.load(std::memory_order_acquire)) std::this_thread::yield();
   }
@@ -176,6 +243,9 @@ void Heap::drain(ThreadCache& cache) noexcept {
 
 void Heap::retire(ThreadCache* cache) noexcept {
   drain(*cache);
+  for (Seat& seat : seats_) {
+    if (seat.thread && seat.cache == cache) seat.thread = nullptr;
+  }
   caches_.remove(cache);
   delete cache;
 }
@@ -226,17 +296,14 @@ void Heap::reset_peak() {
 }
 
 void Heap::start_ticker() noexcept {
-  if (ticker_ || !idle_time_) return;
-  try {
-    ticker_ = std::make_unique<Ticker>(mutex_, [this] { return release_what_is_due(); });
-  } catch (const std::exception&) {
-    // The process is short of threads or memory. The next slow path tries again.
+  if (!ticker_ && idle_time_) {
+    ticker_ = Ticker::try_start(mutex_, [this] { return release_what_is_due(); });
   }
 }
 
 // Returns how long to wait before the next look.
 Clock::duration Heap::release_what_is_due() {
-  if (!idle_time_) return 1h;
+  if (!idle_time_) return Ticker::interval_for(idle_time_);
   const Clock::time_point now = Clock::now();
   pool_.release_idle(now - *idle_time_);
   const AllocatorStats stats = gather_stats();
@@ -248,7 +315,7 @@ Clock::duration Heap::release_what_is_due() {
     release_all();
     quiet_since_.reset();
   }
-  return std::clamp<Clock::duration>(*idle_time_ / 8, 10ms, 10s);
+  return Ticker::interval_for(idle_time_);
 }
 
 void Heap::before_fork() noexcept {

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "alloc/allocator.h"
+#include "alloc/detour.h"
 #include "alloc/fork_aware.h"
 #include "alloc/lopsided_fence.h"
 #include "alloc/slabs.h"
@@ -15,7 +16,7 @@
 namespace memstow {
 
 struct HeapSettings {
-  PagePolicy pages;
+  MemoryPolicy pages;
   // Pages idle for this long go back to the device. Empty keeps them until release().
   std::optional<Clock::duration> idle_time;
 };
@@ -33,36 +34,31 @@ class Heap final : public Allocator, private ForkAware {
 
   void configure(const HeapSettings& settings);
 
-  void* allocate(std::size_t bytes, std::size_t alignment = kMinAlignment) override {
-    if (bytes - 1 < kSmallLimit - 1 && alignment <= kMinAlignment) {
-      if (ThreadCache* cache = own_cache()) {
-        const std::size_t size_class = size_class_of(bytes);
-        const Busy busy(*cache);
-        if (may_use_cache() && cache->count(size_class) > 0) {
-          return hand_out(cache->pop(size_class), bytes, cache->tally);
-        }
-      }
-    }
-    return allocate_slowly(bytes, alignment);
+  void* allocate(Request request) override;
+  bool deallocate(void* data) noexcept override;
+
+  // The usual case of the two above, which calls nothing: a small block, from or to the thread's
+  // own cache. They give null or false for any other, and while there is a detour.
+  void* try_allocate(std::size_t bytes) noexcept {
+    ThreadCache* const cache = seated_cache();
+    if (!cache) [[unlikely]]
+      return nullptr;
+    return take_cached<true>(*cache, bytes);
+  }
+  bool try_deallocate(void* data) noexcept {
+    ThreadCache* const cache = seated_cache();
+    const Slabs::Unit* const unit = slabs_.find(data);
+    if (!cache || !unit) [[unlikely]]
+      return false;
+    return put_cached<true>(*cache, *unit, data);
   }
 
-  bool deallocate(void* data) noexcept override {
-    ThreadCache* cache = own_cache();
-    const Slabs::Unit* unit = slabs_.find(data);
-    if (!unit) return deallocate_extent(data);
-    const SmallBlock block = unit->block_at(data);
-    const std::size_t size_class = unit->size_class;
-    if (cache) {
-      const Busy busy(*cache);
-      if (may_use_cache() && cache->has_room(size_class)) {
-        cache->tally.count_free(*block.requested_bytes);
-        cache->push(size_class, block);
-        return true;
-      }
-    }
-    deallocate_small_slowly(block, size_class);
-    return true;
-  }
+  DetourCount& detours() { return detours_; }
+
+  bool deallocate_directly(void* data) noexcept override;
+  std::size_t size_of(void* data) noexcept override;
+  // Only a block of 64 KiB or more, outside the arena, that stays in its zone.
+  bool resize(void* data, std::size_t bytes) noexcept override;
 
   bool is_small(void* data) const noexcept { return slabs_.find(data) != nullptr; }
 
@@ -70,7 +66,7 @@ class Heap final : public Allocator, private ForkAware {
   std::size_t open_arena();
   void close_arena();
   // Null unless that range of the arena is free and memory can be had for it.
-  void* allocate_in_arena(std::size_t offset, std::size_t bytes) noexcept;
+  void* allocate_in_arena(std::size_t offset, Request request) noexcept;
 
   std::size_t release() override;
   // Exact, but for peak_live_bytes when several threads allocate: it may be off by 4 MiB a thread.
@@ -87,9 +83,52 @@ class Heap final : public Allocator, private ForkAware {
     ~Busy() { flag.store(false, std::memory_order_release); }
     std::atomic<bool>& flag;
   };
+  template <bool kIsSeated>
   bool may_use_cache() const {
+    if constexpr (kIsSeated) {
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      return detours_.load(std::memory_order_acquire) == 0;
+    }
     fence_.light();
-    return !frozen_.load(std::memory_order_acquire);
+    return !frozen_.is_on();
+  }
+
+  template <bool kIsSeated>
+  void* take_cached(ThreadCache& cache, std::size_t bytes) noexcept {
+    if (bytes - 1 >= kSmallLimit - 1) [[unlikely]]
+      return nullptr;
+    const std::size_t size_class = size_class_of(bytes);
+    const Busy busy(cache);
+    if (!may_use_cache<kIsSeated>() || cache.is_empty(size_class)) [[unlikely]]
+      return nullptr;
+    return hand_out(cache.pop(size_class), bytes, cache.tally);
+  }
+  template <bool kIsSeated>
+  bool put_cached(ThreadCache& cache, const Slabs::Unit& unit, void* data) noexcept {
+    const SmallBlock block = unit.block_at(data);
+    const std::size_t size_class = unit.size_class;
+    const Busy busy(cache);
+    if (!may_use_cache<kIsSeated>() || !cache.has_room(size_class)) [[unlikely]]
+      return false;
+    cache.tally.count_free(*block.requested_bytes);
+    cache.push(size_class, block);
+    return true;
+  }
+
+  // A thread finds its cache at a seat picked by its thread pointer, which saves a call into the C
+  // library. It has none if another sits there.
+  struct Seat {
+    std::atomic<void*> thread = nullptr;
+    ThreadCache* cache = nullptr;
+  };
+  static constexpr std::size_t kSeats = 512;
+  Seat& own_seat() {
+    return seats_[(reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer()) >> 12) % kSeats];
+  }
+  ThreadCache* seated_cache() {
+    const Seat& seat = own_seat();
+    const bool is_ours = seat.thread.load(std::memory_order_relaxed) == __builtin_thread_pointer();
+    return is_ours ? seat.cache : nullptr;
   }
 
   static void* hand_out(SmallBlock block, std::size_t bytes, Tally& tally) {
@@ -100,7 +139,11 @@ class Heap final : public Allocator, private ForkAware {
   ThreadCache* own_cache() const {
     return static_cast<ThreadCache*>(pthread_getspecific(cache_key_));
   }
-  void* allocate_slowly(std::size_t bytes, std::size_t alignment);
+  void* allocate_slowly(Request request);
+  void* finish(Request request, void* data, std::unique_lock<std::mutex> lock) noexcept;
+  std::size_t offset_of(void* data) const { return reinterpret_cast<std::uintptr_t>(data) - base_; }
+  Zone& zone_at(std::size_t offset);
+  Zone& zone_for(std::size_t bytes) { return bytes < kPageBytes ? medium_ : large_; }
   void deallocate_small_slowly(SmallBlock block, std::size_t size_class) noexcept;
   bool deallocate_extent(void* data) noexcept;
   static void on_thread_exit(void* cache);
@@ -108,9 +151,8 @@ class Heap final : public Allocator, private ForkAware {
   // These need mutex_.
   ThreadCache* enter() noexcept;
   void freeze_caches() noexcept;
-  void thaw_caches() noexcept { frozen_.store(false, std::memory_order_release); }
-  Shortage place(std::size_t bytes, std::size_t alignment, ThreadCache* cache,
-                 void*& data) noexcept;
+  void thaw_caches() noexcept { frozen_.set(false); }
+  Shortage place(Request request, ThreadCache* cache, void*& data) noexcept;
   void shed(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept;
   void drain(ThreadCache& cache) noexcept;
   void retire(ThreadCache* cache) noexcept;
@@ -123,6 +165,7 @@ class Heap final : public Allocator, private ForkAware {
   void after_fork_in_parent() noexcept override;
   void after_fork_in_child() noexcept override;
 
+  Device& device_;
   PagePool pool_;
   Slabs slabs_;
   Zone medium_;
@@ -132,7 +175,9 @@ class Heap final : public Allocator, private ForkAware {
   const std::uintptr_t base_;
   pthread_key_t cache_key_{};
   LopsidedFence fence_;
-  std::atomic<bool> frozen_ = false;
+  DetourCount detours_ = 0;
+  Detour frozen_{detours_}, lacks_free_fence_{detours_};
+  std::array<Seat, kSeats> seats_;
 
   alignas(64) std::mutex mutex_;
   LinkedList<ThreadCache> caches_;

@@ -11,8 +11,9 @@ class LopsidedFence {
  public:
   LopsidedFence();
 
+  bool is_light_free() const { return kernel_helps_.load(std::memory_order_relaxed); }
   void light() const {
-    if (kernel_helps_.load(std::memory_order_relaxed)) [[likely]] {
+    if (is_light_free()) [[likely]] {
       std::atomic_signal_fence(std::memory_order_seq_cst);
     } else {
       full();

@@ -8,11 +8,6 @@ namespace {
 // From this size a block may be mostly unwritten, and a huge page would round each touch up.
 constexpr std::size_t kProbationBytes = 16 * MiB;
 
-// Headroom left for the rest of the process: the interpreter, thread stacks, kernel scratch.
-std::size_t safety_margin(std::size_t total_bytes) {
-  return std::clamp(total_bytes / 16, 32 * MiB, 512 * MiB);
-}
-
 Run pages_touched(Run bytes) {
   return {bytes.first / kPageBytes, round_up(bytes.end, kPageBytes) / kPageBytes};
 }
@@ -52,12 +47,13 @@ Shortage PagePool::acquire(Run block, Use use) {
       --idle_pages_;
     }
     page.index = i;
+    page.is_fresh = false;
     ++page.uses;
     ready &= page.backed && !(page.fine_grained && page.uses == 1);
   }
   const Run interior = interior_pages(block);
   const bool may_be_lazy = use == Use::kOnce && !interior.empty();
-  if ((may_be_lazy && !back_lazily(interior)) || !(ready || back(block))) {
+  if ((may_be_lazy && !back_lazily(interior)) || !(ready || back(block, use))) {
     unwatch(interior);
     drop_uses(pages);
     return Shortage::kDevice;
@@ -68,6 +64,33 @@ Shortage PagePool::acquire(Run block, Use use) {
   peak_used_pages_ = std::max(peak_used_pages_, backed_pages_ - idle_pages_);
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
   return Shortage::kNone;
+}
+
+Shortage PagePool::resize(Run block, Run resized) {
+  const Run pages = pages_touched(block);
+  const std::size_t new_end = pages_touched(resized).end;
+  if (new_end < pages.end) relinquish({new_end * kPageBytes, block.end});
+  if (resized.end <= block.end) return Shortage::kNone;
+  // From the last page on, which is then used twice and so cannot be swapped for another.
+  const std::size_t last = pages.end - 1;
+  const Shortage shortage = acquire({block.end - 1, resized.end}, Use::kDense);
+  if (shortage == Shortage::kNone) --pages_[last].uses;
+  return shortage;
+}
+
+Run PagePool::prepare_zeroing(Run block) noexcept {
+  Run fresh{0, 0};
+  for_each_run(
+      pages_touched(block), [&](std::size_t i) { return pages_[i].is_fresh; },
+      [&](Run run) { fresh = run.size() > fresh.size() ? run : fresh; });
+  const Run dropped = block.size() >= kLazyZeroBytes ? interior_pages(block) : Run{0, 0};
+  for (std::size_t i = dropped.first; i < dropped.end; ++i) {
+    pages_[i].on_probation = true;
+    pages_[i].seen_resident = false;
+  }
+  if (fresh.empty()) return {block.first, block.first};
+  return {std::max(fresh.first * kPageBytes, block.first),
+          std::min(fresh.end * kPageBytes, block.end)};
 }
 
 Shortage PagePool::admit(Run block) {
@@ -95,7 +118,7 @@ Shortage PagePool::admit(Run block) {
 // off what it reports. Finding them takes time, which is saved while `wanted_bytes` fit anyway.
 std::size_t PagePool::headroom(std::size_t wanted_bytes) {
   const MemoryInfo info = device_.memory_info();
-  const std::size_t spare = subtract_or_zero(info.free_bytes, safety_margin(info.total_bytes));
+  const std::size_t spare = subtract_or_zero(info.free_bytes, info.safety_margin());
   if (subtract_or_zero(spare, reserved_bytes()) >= wanted_bytes) return spare - reserved_bytes();
   std::size_t untouched = 0;
   pages_.for_each_chunk([&](std::size_t first, std::size_t end) {
@@ -109,7 +132,7 @@ std::size_t PagePool::headroom(std::size_t wanted_bytes) {
   });
   // Read again: other threads may have written pages since the first reading.
   const std::size_t free_bytes = std::min(info.free_bytes, device_.memory_info().free_bytes);
-  return subtract_or_zero(free_bytes, safety_margin(info.total_bytes) + untouched);
+  return subtract_or_zero(free_bytes, info.safety_margin() + untouched);
 }
 
 std::size_t PagePool::effective_limit() {
@@ -117,7 +140,7 @@ std::size_t PagePool::effective_limit() {
   return std::min(policy_.limit_bytes, reserved_bytes() + headroom(kUnlimited));
 }
 
-bool PagePool::back(Run block) {
+bool PagePool::back(Run block, Use use) {
   const Run pages = pages_touched(block);
   const auto lacks_memory = [&](std::size_t i) { return !pages_[i].backed; };
   for (Run gap = first_run(pages, lacks_memory); !gap.empty() && idle_pages_ > 0;
@@ -137,7 +160,8 @@ bool PagePool::back(Run block) {
   const auto map_missing = [&](Run part, Fresh kind) {
     for_each_run(part, lacks_memory, [&](Run gap) { backed = backed && grow(gap, kind); });
   };
-  map_missing(interior_pages(block), Fresh::kOnProbation);
+  map_missing(interior_pages(block),
+              use == Use::kDense ? Fresh::kHugeOnProbation : Fresh::kOnProbation);
   map_missing(pages, Fresh::kOrdinary);
   return backed;
 }
@@ -201,7 +225,7 @@ bool PagePool::map_fresh(Run pages, Fresh kind) {
   if (!range_->map(pages, huge)) return false;
   const bool fine_grained = !huge && policy_.huge_pages && range_->offers_huge_pages();
   for (std::size_t i = pages.first; i < pages.end; ++i) {
-    pages_[i].backed = true;
+    pages_[i].backed = pages_[i].is_fresh = true;
     pages_[i].on_probation = kind != Fresh::kOrdinary;
     pages_[i].fine_grained = fine_grained;
   }
@@ -270,6 +294,12 @@ void PagePool::release_idle(Clock::time_point cutoff) noexcept {
   shed_pages_ = 0;
 }
 
+void PagePool::release_idle_at(Run bytes) noexcept {
+  for_each_run(
+      pages_touched(bytes), [&](std::size_t i) { return pages_[i].is_idle(); },
+      [&](Run run) { unmap_idle(run); });
+}
+
 void PagePool::trim(Run free_bytes) noexcept {
   const Run pages = pages_touched(free_bytes);
   for (const std::size_t i : {pages.first, pages.end - 1}) {
@@ -320,7 +350,8 @@ void PagePool::forget(Run pages) noexcept {
   for (std::size_t i = pages.first; i < pages.end; ++i) {
     Page& page = pages_[i];
     untrim(i, {0, page.trimmed.size()});
-    page.backed = page.fine_grained = page.on_probation = page.seen_resident = false;
+    page.backed = page.is_fresh = page.fine_grained = false;
+    page.on_probation = page.seen_resident = false;
   }
   backed_pages_ -= pages.size();
 }

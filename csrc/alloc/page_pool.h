@@ -1,7 +1,6 @@
 #pragma once
 
 #include <bitset>
-#include <chrono>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -13,17 +12,6 @@
 #include "util/sparse_table.h"
 
 namespace memstow {
-
-using Clock = std::chrono::steady_clock;
-
-struct PagePolicy {
-  std::size_t limit_bytes = kUnlimited;
-  bool heed_headroom = false;  // refuse growth that the device, or the cgroup, cannot bear
-  bool huge_pages = true;
-};
-
-// A planned block comes back to the same pages, so they are not swapped for untouched ones.
-enum class Use { kOnce, kPlanned };
 
 // Keeps memory behind the pages that blocks use, and as little else as it can. Not thread-safe.
 //
@@ -38,12 +26,17 @@ class PagePool {
 
   std::uintptr_t base() const { return range_->base(); }
   std::size_t address_bytes() const { return range_->page_count() * kPageBytes; }
-  const PagePolicy& policy() const { return policy_; }
-  void set_policy(const PagePolicy& policy) { policy_ = policy; }
+  const MemoryPolicy& policy() const { return policy_; }
+  void set_policy(const MemoryPolicy& policy) { policy_ = policy; }
 
   // Backs the bytes of a new block. May throw std::bad_alloc. On any failure nothing is held.
   Shortage acquire(Run block, Use use = Use::kOnce);
   void relinquish(Run block) noexcept;
+  // For a block that keeps its start and its contents. Only growth can fail, as acquire() does.
+  Shortage resize(Run block, Run resized);
+  // The longest stretch of the block just acquired that is known to hold zeros. The caller zeroes
+  // the rest through the device.
+  Run prepare_zeroing(Run block) noexcept;
 
   // Between these, blocks repeat their places, so a few more pages can end all moving.
   void begin_steady_spell() { steady_since_ = Clock::now(); }
@@ -51,6 +44,8 @@ class PagePool {
 
   // Unmaps the pages that have been idle since `cutoff` or longer.
   void release_idle(Clock::time_point cutoff = Clock::time_point::max()) noexcept;
+  // Unmaps the idle pages that `bytes` touch.
+  void release_idle_at(Run bytes) noexcept;
   // Returns the parts of `free_bytes` that share a page with a block.
   void trim(Run free_bytes) noexcept;
 
@@ -76,6 +71,7 @@ class PagePool {
     Clock::time_point idle_since;
     std::uint32_t uses;  // blocks that touch it
     bool backed;
+    bool is_fresh;       // mapped by the last acquire() that touched it
     bool fine_grained;   // backed by small system pages, though huge ones are wanted
     bool on_probation;   // fresh inside a big block, which may never be written
     bool seen_resident;  // all of it is known to count against the headroom
@@ -100,7 +96,7 @@ class PagePool {
 
   Shortage admit(Run block);
   std::size_t headroom(std::size_t wanted_bytes);
-  bool back(Run block);
+  bool back(Run block, Use use);
   std::size_t steady_slack(std::size_t wanted_pages) const;
   Run pages_to_move(std::size_t most) const;
   void move_idle_pages(Run source, std::size_t target);
@@ -128,7 +124,7 @@ class PagePool {
   Device& device_;
   std::unique_ptr<AddressRange> range_;
   const std::size_t trim_unit_;
-  PagePolicy policy_;
+  MemoryPolicy policy_;
   SparseTable<Page, 128> pages_;
   LinkedList<Page> idle_;  // oldest first
   std::size_t idle_pages_ = 0;

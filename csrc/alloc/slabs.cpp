@@ -32,7 +32,7 @@ std::size_t Slabs::slab_bytes(std::size_t size_class) {
 
 Shortage Slabs::add_slab(std::size_t size_class) noexcept {
   const std::size_t bytes = slab_bytes(size_class);
-  const auto [shortage, offset] = zone_.take(bytes, kUnitBytes);
+  const auto [shortage, offset] = zone_.take({bytes, kUnitBytes});
   if (shortage != Shortage::kNone) return shortage;
   std::unique_ptr<Slab> slab;
   const auto capacity = static_cast<std::uint16_t>(bytes / kClassBytes[size_class]);

@@ -1,9 +1,21 @@
 #include "alloc/ticker.h"
 
+#include <algorithm>
 #include <csignal>
 #include <system_error>
 
 namespace memstow {
+
+std::unique_ptr<Ticker> Ticker::try_start(std::mutex& mutex, Tick tick) noexcept try {
+  return std::unique_ptr<Ticker>(new Ticker(mutex, std::move(tick)));
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+std::chrono::nanoseconds Ticker::interval_for(std::optional<std::chrono::nanoseconds> idle_time) {
+  using namespace std::chrono_literals;
+  return idle_time ? std::clamp<std::chrono::nanoseconds>(*idle_time / 8, 10ms, 10s) : 1h;
+}
 
 Ticker::Ticker(std::mutex& mutex, Tick tick) : mutex_(mutex), tick_(std::move(tick)) {
   // The thread inherits a full mask, so the program's signals never land on it.

@@ -5,7 +5,9 @@
 #include <chrono>
 #include <condition_variable>
 #include <functional>
+#include <memory>
 #include <mutex>
+#include <optional>
 
 namespace memstow {
 
@@ -14,14 +16,18 @@ class Ticker {
  public:
   using Tick = std::function<std::chrono::nanoseconds()>;
 
-  // Throws std::system_error if no thread can be started.
-  Ticker(std::mutex& mutex, Tick tick);
+  // Null if the process is short of threads or memory, so that the caller can try again later.
+  static std::unique_ptr<Ticker> try_start(std::mutex& mutex, Tick tick) noexcept;
+  // How often to look for what has been idle this long.
+  static std::chrono::nanoseconds interval_for(std::optional<std::chrono::nanoseconds> idle_time);
+
   // The caller must not hold the mutex.
   ~Ticker();
 
   void tick_now() { wake_.notify_one(); }
 
  private:
+  Ticker(std::mutex& mutex, Tick tick);
   static void* run(void* self);
 
   std::mutex& mutex_;

@@ -18,20 +18,37 @@ class Zone {
     std::size_t offset = 0;
   };
 
-  Placement take(std::size_t bytes, std::size_t alignment) noexcept {
-    return back([&] { return extents_.take(bytes, alignment); }, Use::kOnce);
+  Placement take(Request request) noexcept {
+    return back([&] { return extents_.take(request.bytes, request.alignment); }, request.use);
   }
   Placement take_at(std::size_t offset, std::size_t bytes) noexcept {
     return back([&] { return extents_.take_at(offset, bytes); }, Use::kPlanned);
   }
   std::size_t top() const { return extents_.top(); }
 
-  // The bytes that were requested, or 0 if no block starts at `offset`.
+  // These two give the bytes that were requested, or 0 if no block starts at `offset`.
+  std::size_t size_at(std::size_t offset) const noexcept {
+    const auto taken = extents_.find(offset);
+    return taken ? taken->requested_bytes : 0;
+  }
   std::size_t give_back(std::size_t offset) noexcept {
     const auto returned = extents_.give_back(offset);
     if (!returned) return 0;
     pool_.relinquish(returned->extent);
     return returned->requested_bytes;
+  }
+
+  bool resize(std::size_t offset, std::size_t bytes) noexcept try {
+    const std::optional<Run> resized = extents_.resized(offset, bytes);
+    if (!resized) return false;
+    const Run block = extents_.find(offset)->extent;
+    // The step that can fail goes first: pages when growing, bookkeeping when shrinking.
+    if (resized->end <= block.end) extents_.resize(offset, bytes);
+    if (pool_.resize(block, *resized) != Shortage::kNone) return false;
+    if (resized->end > block.end) extents_.resize(offset, bytes);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
   }
 
   // Returns the holes between blocks that are worth a system call.

@@ -4,8 +4,13 @@
 
 namespace memstow {
 
-void bind_heap(nanobind::module_& module);
+// Sets one of the errors of memstow._errors, without throwing.
+void set_error(const char* class_name, const char* message) noexcept;
+
+void bind_hooks(nanobind::module_& module);
+void bind_manager(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);
 void bind_step(nanobind::module_& module);
+void bind_views(nanobind::module_& module);
 
 }  // namespace memstow

@@ -3,7 +3,7 @@
 
 #include "bindings/python_origin.h"
 
-#include <Python.h>
+#include <nanobind/nanobind.h>
 
 #include <atomic>
 #include <chrono>
@@ -44,7 +44,8 @@ std::string_view path_of(const PyCodeObject* code, std::string& spare) {
 }
 
 bool is_framework(std::string_view path) {
-  return path.find("/torch/") != path.npos || path.find("/memstow/runtime/") != path.npos;
+  return path.find("/torch/") != path.npos || path.find("/numpy/") != path.npos ||
+         path.find("/memstow/runtime/") != path.npos;
 }
 
 std::string innermost_line(const PyThreadState& thread) {
@@ -63,20 +64,30 @@ std::string innermost_line(const PyThreadState& thread) {
 std::string innermost_line(const PyThreadState&) { return {}; }
 #endif
 
-}  // namespace
-
 std::string python_origin() {
   const Reading reading;
   const PyThreadState* thread = is_closed ? nullptr : PyGILState_GetThisThreadState();
   return thread ? innermost_line(*thread) : std::string();
 }
 
+// Finalising Python frees the frames of threads that are still running.
 void close_python_origins() {
   is_closed = true;
   // Not for ever: a forked child may count a reader that did not come along.
   for (int waits = 0; readers > 0 && waits < 200; ++waits) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+}
+
+}  // namespace
+
+step::OriginReader origin_reader() {
+  static bool is_registered = false;
+  if (!std::exchange(is_registered, true)) {
+    const nanobind::object close = nanobind::cpp_function(close_python_origins);
+    nanobind::module_::import_("atexit").attr("register")(close);
+  }
+  return python_origin;
 }
 
 }  // namespace memstow

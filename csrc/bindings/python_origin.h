@@ -1,15 +1,12 @@
 #pragma once
 
-#include <string>
+#include "step/origins.h"
 
 namespace memstow {
 
-// The innermost line of the calling thread that is outside PyTorch, as "model.py:12". It needs no
-// GIL. Empty for a thread that Python does not know, and on a Python whose frames it cannot read.
-std::string python_origin();
-
-// Waits for any thread that is in python_origin, which from then on is empty. Call it before Python
-// is finalised, since that frees the frames of threads that are still running.
-void close_python_origins();
+// Gives a function that needs no GIL, and reads the calling thread's innermost line outside the
+// frameworks, as "model.py:12". That is empty for a thread that Python does not know, on a Python
+// whose frames it cannot read, and once Python has begun to exit.
+step::OriginReader origin_reader();
 
 }  // namespace memstow

@@ -5,7 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/python_origin.h"
-#include "hooks/process_heap.h"
+#include "hooks/host_hooks.h"
 
 namespace nb = nanobind;
 
@@ -20,14 +20,6 @@ struct StepHandle {
 };
 
 using BlockRow = std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::string>;
-
-step::OriginReader origin_reader() {
-  static bool is_registered = false;
-  if (!std::exchange(is_registered, true)) {
-    nb::module_::import_("atexit").attr("register")(nb::cpp_function(close_python_origins));
-  }
-  return python_origin;
-}
 
 auto counters(const StepHandle& handle) {
   const Step& step = *handle.step;
@@ -44,13 +36,13 @@ std::vector<BlockRow> temporaries(const StepHandle& handle) {
   for (std::size_t i = 0; plan && i < plan->slots.size(); ++i) {
     const step::Block& slot = plan->slots[i];
     if (!slot.is_temporary()) continue;
-    rows.emplace_back(slot.size, i, slot.death, host_stepper().origin(slot.origin));
+    rows.emplace_back(slot.size, i, slot.death, host_depot().stepper().origin(slot.origin));
   }
   return rows;
 }
 
 auto finish_history() {
-  const step::History::Summary summary = host_history().finish();
+  const step::History::Summary summary = host_depot().history().finish();
   std::vector<BlockRow> blocks;
   for (const auto& [size, lower, upper, origin] : summary.blocks) {
     blocks.emplace_back(size, lower, upper, summary.origins[origin]);
@@ -77,16 +69,20 @@ void bind_step(nb::module_& module) {
       .value("TOO_LONG", State::kTooLong)
       .value("FAILED", State::kFailed)
       .value("JOINED", State::kJoined)
+      .value("OFF_HEAP", State::kOffHeap)
       .value("TAKEN", State::kTaken);
   // Native, so that no KeyboardInterrupt can come between `with` and these.
   nb::class_<StepHandle>(module, "Step")
       .def(nb::init<>())
-      .def("__enter__", [](StepHandle& self) { host_stepper().enter(self.step, origin_reader()); })
-      .def("__exit__", [](StepHandle&,
-                          nb::args error) { host_stepper().leave(nb::handle(error[0]).is_none()); })
+      .def("__enter__",
+           [](StepHandle& self) { host_depot().stepper().enter(self.step, origin_reader()); })
+      .def("__exit__",
+           [](StepHandle&, nb::args error) {
+             host_depot().stepper().leave(nb::handle(error[0]).is_none());
+           })
       .def("counters", counters)
       .def("temporaries", temporaries);
-  module.def("start_history", [] { host_history().start(origin_reader()); });
+  module.def("start_history", [] { host_depot().history().start(origin_reader()); });
   module.def("finish_history", finish_history);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,9 +13,16 @@ namespace memstow {
 // The unit in which memory is mapped, moved and counted.
 inline constexpr std::size_t kPageBytes = 2 * MiB;
 
+// From this size, zeroing drops the memory in place of writing it, since such an array is often
+// never filled. glibc's calloc draws the same line.
+inline constexpr std::size_t kLazyZeroBytes = 32 * MiB;
+
 struct MemoryInfo {
   std::size_t free_bytes;
   std::size_t total_bytes;
+
+  // Headroom left for the rest of the process: the interpreter, thread stacks, kernel scratch.
+  std::size_t safety_margin() const { return std::clamp(total_bytes / 16, 32 * MiB, 512 * MiB); }
 };
 
 // Contiguous addresses whose pages get and lose memory one by one. Runs count pages from base().
@@ -55,12 +63,27 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  // Whether this process can read and write its addresses.
+  virtual bool is_host() const { return false; }
+
   // A range of `bytes`, or fewer where addresses are scarce. It costs no memory.
   virtual std::unique_ptr<AddressRange> reserve(std::size_t bytes) = 0;
+
+  // A block of its own, or null. `alignment` is a power of two, at most a page.
+  virtual void* allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept = 0;
+  virtual void deallocate(void* block, std::size_t bytes) noexcept = 0;
+  // Whether allocate() gives zeros for this size.
+  virtual bool starts_as_zeros(std::size_t bytes) const = 0;
+  virtual void zero(void* data, std::size_t bytes) noexcept = 0;
+
   // What this process may still take, and may have in all.
   virtual MemoryInfo memory_info() const = 0;
+  // The same, but perhaps a moment old where asking is slow.
+  virtual MemoryInfo recent_memory_info() const { return memory_info(); }
   // What the hardware has, whatever limits apply.
   virtual std::size_t capacity_bytes() const = 0;
+  // What to tell a user whom it has refused.
+  virtual const char* explain_refusal() const = 0;
 };
 
 }  // namespace memstow

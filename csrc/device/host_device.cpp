@@ -1,8 +1,12 @@
 #include "device/host_device.h"
 
+#include <sys/mman.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <random>
 #include <stdexcept>
@@ -28,6 +32,13 @@ Run widest_address_gap() {
   return widest;
 }
 
+std::size_t system_page_bytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
+
+// With a page to spare, because vectorised kernels may read a little past a tensor's end.
+std::size_t mapped_bytes(std::size_t bytes) {
+  return round_up(bytes, system_page_bytes()) + system_page_bytes();
+}
+
 }  // namespace
 
 // Nothing is reserved up front: that would count against `ulimit -v`, even one set later. The
@@ -44,6 +55,54 @@ std::unique_ptr<AddressRange> HostDevice::reserve(std::size_t bytes) {
     if (range->stake()) return range;
   }
   throw std::runtime_error("found no free addresses for the heap (is /proc mounted?)");
+}
+
+void* HostDevice::allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept {
+  void* block = nullptr;
+  if (!is_mapped(bytes)) return posix_memalign(&block, alignment, bytes) == 0 ? block : nullptr;
+  const std::size_t size = mapped_bytes(bytes);
+  block =
+      mmap(nullptr, size + kPageBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) return nullptr;
+  const auto start = reinterpret_cast<std::uintptr_t>(block);
+  const std::size_t lead = round_up(start, kPageBytes) - start;
+  char* const aligned = static_cast<char*>(block) + lead;
+  if (lead > 0) munmap(block, lead);
+  munmap(aligned + size, kPageBytes - lead);
+  madvise(aligned, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  return aligned;
+}
+
+void HostDevice::deallocate(void* block, std::size_t bytes) noexcept {
+  if (!is_mapped(bytes)) return std::free(block);
+  munmap(block, mapped_bytes(bytes));
+}
+
+void HostDevice::zero(void* data, std::size_t bytes) noexcept {
+  if (bytes >= kLazyZeroBytes) {
+    char* const start = static_cast<char*>(data);
+    const auto address = reinterpret_cast<std::uintptr_t>(data);
+    const std::size_t lead = round_up(address, kPageBytes) - address;
+    const std::size_t whole = round_down(bytes - lead, kPageBytes);
+    // This fails on locked memory.
+    if (madvise(start + lead, whole, MADV_DONTNEED) == 0) {
+      std::memset(start, 0, lead);
+      std::memset(start + lead + whole, 0, bytes - lead - whole);
+      return;
+    }
+  }
+  std::memset(data, 0, bytes);
+}
+
+MemoryInfo HostDevice::recent_memory_info() const {
+  const auto now = std::chrono::steady_clock::now();
+  if (now >= stale_at_.load()) {
+    const MemoryInfo info = memory_info();
+    recent_free_bytes_ = info.free_bytes;
+    recent_total_bytes_ = info.total_bytes;
+    stale_at_ = now + std::chrono::milliseconds(20);
+  }
+  return {recent_free_bytes_, recent_total_bytes_};
 }
 
 std::size_t HostDevice::capacity_bytes() const {

@@ -35,7 +35,7 @@ void History::start(OriginReader read_origin, std::uint64_t reach) {
   reach_ = reach;
   start_ = Clock::now();
   sample(true);
-  running_ = true;
+  running_.set(true);
 }
 
 void History::count_allocation(void* block, std::size_t bytes) noexcept try {
@@ -85,7 +85,7 @@ void History::sample(bool is_forced) {
     next_sample_ = now + interval_;
     fall = subtract_or_zero(std::exchange(recent_peak_bytes_, live_bytes_), live_bytes_);
   }
-  const AllocatorStats stats = heap_.stats();
+  const AllocatorStats stats = counted_();
   const Sample sample{std::chrono::duration<double>(now - start_).count(), stats.live_bytes + fall,
                       stats.reserved_bytes, resident_bytes()};
   const std::lock_guard lock(mutex_);
@@ -99,7 +99,7 @@ void History::sample(bool is_forced) {
 }
 
 History::Summary History::finish() {
-  running_ = false;
+  running_.set(false);
   sample(true);
   const std::lock_guard lock(mutex_);
   const std::uint64_t first = subtract_or_zero(peak_time_, reach_);
@@ -118,7 +118,7 @@ History::Summary History::finish() {
 }
 
 void History::after_fork_in_child() noexcept {
-  running_ = false;
+  running_.set(false);
   mutex_.unlock();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <unordered_map>
 
@@ -29,14 +30,18 @@ class History final : private ForkAware {
     std::vector<Sample> samples;
   };
 
-  explicit History(Heap& heap) : heap_(heap) { watch_forks(*this); }
+  // `counted` gives the samples' figures.
+  History(Heap& heap, std::function<AllocatorStats()> counted)
+      : heap_(heap), counted_(std::move(counted)), running_(heap.detours()) {
+    watch_forks(*this);
+  }
   ~History() { stop_watching_forks(*this); }
 
   // Once. It keeps `reach` events on either side of the peak.
   void start(OriginReader read_origin, std::uint64_t reach = 100'000);
   Summary finish();
 
-  bool is_running() const { return running_.load(std::memory_order_acquire); }
+  bool is_running() const { return running_.is_on(); }
   void count_allocation(void* block, std::size_t bytes) noexcept;
   void count_free(void* block) noexcept;
 
@@ -48,8 +53,9 @@ class History final : private ForkAware {
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
   void after_fork_in_child() noexcept override;
 
-  Heap& heap_;
-  std::atomic<bool> running_ = false;
+  const Heap& heap_;
+  const std::function<AllocatorStats()> counted_;
+  Detour running_;
   OriginReader read_origin_ = nullptr;
   std::uint64_t reach_ = 0;
   std::mutex mutex_;  // never held while calling the heap

@@ -18,8 +18,9 @@ enum class State {
   kResting,        // plans kept missing, so it ran on the heap alone
   kTooLong,
   kFailed,
-  kJoined,  // it ran inside another step
-  kTaken,   // another thread had the arena
+  kJoined,   // it ran inside another step
+  kOffHeap,  // its blocks came from another allocator
+  kTaken,    // another thread had the arena
 };
 
 // What a call did.

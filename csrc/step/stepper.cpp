@@ -15,7 +15,7 @@ void Stepper::enter(const std::shared_ptr<Step>& step, OriginReader read_origin)
   }
   const std::size_t base = heap_.open_arena();
   const std::lock_guard lock(mutex_);
-  call_ = {step, read_origin, Follower(*step), base, Clock::now(), 1, false, {}, {}};
+  call_ = {step, read_origin, Follower(*step), base, Clock::now(), 1, false, false, {}, {}};
 }
 
 void Stepper::leave(bool has_succeeded) {
@@ -29,6 +29,9 @@ void Stepper::leave(bool has_succeeded) {
   owner_ = std::thread::id();
   if (!has_succeeded) return call.step->conclude(State::kFailed);
   if (call.has_overflowed) return call.step->conclude(State::kTooLong);
+  if (call.was_bypassed && call.outcome.recording.empty()) {
+    return call.step->conclude(State::kOffHeap);
+  }
   call.outcome.seconds = std::chrono::duration<double>(Clock::now() - call.start).count();
   try {
     call.step->conclude(std::move(call.outcome));
@@ -38,13 +41,13 @@ void Stepper::leave(bool has_succeeded) {
   }
 }
 
-void* Stepper::allocate_recorded(std::size_t bytes) {
-  if (call_.has_overflowed) return heap_.allocate(bytes);
-  const std::optional<Follower::Advice> advice = advise(bytes);
+void* Stepper::allocate_recorded(Request request) {
+  if (call_.has_overflowed) return heap_.allocate(request);
+  const std::optional<Follower::Advice> advice = advise(request.bytes);
   void* const planned =
-      advice ? heap_.allocate_in_arena(call_.base + advice->offset, bytes) : nullptr;
-  void* const block = planned ? planned : heap_.allocate(bytes);
-  record(block, bytes, planned != nullptr, advice ? advice->origin : 0);
+      advice ? heap_.allocate_in_arena(call_.base + advice->offset, request) : nullptr;
+  void* const block = planned ? planned : heap_.allocate(request);
+  record(block, request.bytes, planned != nullptr, advice ? advice->origin : 0);
   return block;
 }
 

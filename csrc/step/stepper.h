@@ -21,17 +21,24 @@ class Stepper final : private ForkAware {
   void enter(const std::shared_ptr<Step>& step, OriginReader read_origin = nullptr);
   void leave(bool has_succeeded);
 
-  void* allocate(std::size_t bytes) {
-    if (bytes < kLeastRecordedBytes || owner_ != std::this_thread::get_id()) {
-      return heap_.allocate(bytes);
-    }
-    return allocate_recorded(bytes);
+  void* allocate(Request request) {
+    return would_record(request) ? allocate_recorded(request) : heap_.allocate(request);
   }
 
   bool deallocate(void* block) noexcept {
     // First, or the owner could be given the same address before this one is struck off.
-    if (owner_ != std::thread::id() && !heap_.is_small(block)) note_free(block);
+    forget(block);
     return heap_.deallocate(block);
+  }
+
+  // Ends the block's life in the recording, if it has one.
+  void forget(void* block) noexcept {
+    if (owner_ != std::thread::id() && !heap_.is_small(block)) note_free(block);
+  }
+
+  // For a request that goes to another allocator, so that the step can say why it has no plan.
+  void note_bypass(Request request) {
+    if (would_record(request)) call_.was_bypassed = true;
   }
 
   std::string origin(std::uint32_t number);
@@ -50,11 +57,16 @@ class Stepper final : private ForkAware {
     Clock::time_point start;
     int depth = 0;
     bool has_overflowed = false;
+    bool was_bypassed = false;
     Outcome outcome;
     std::unordered_map<void*, Live> live;
   };
 
-  void* allocate_recorded(std::size_t bytes);
+  bool would_record(Request request) const {
+    return request.bytes >= kLeastRecordedBytes && request.alignment <= kMinAlignment &&
+           owner_ == std::this_thread::get_id();
+  }
+  void* allocate_recorded(Request request);
   std::optional<Follower::Advice> advise(std::size_t bytes);
   void record(void* block, std::size_t bytes, bool is_planned, std::uint32_t origin) noexcept;
   void note_free(void* block) noexcept;

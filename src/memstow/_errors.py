@@ -1,5 +1,18 @@
 """memstow's errors. Each also derives from the built-in that a caller would catch."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Leak(NamedTuple):
+    """A block that outlived `no_leaks`."""
+
+    nbytes: int
+    source: str
+    """Who asked for it: "torch", "numpy", "direct" or "workspace"."""
+    origin: str
+    """The line that made it, as "model.py:12". Empty for a thread that Python does not know."""
+
 
 class Error(Exception):
     """The base of every error that memstow raises."""
@@ -19,6 +32,22 @@ class HookError(Error, RuntimeError):
 
 class HookWarning(UserWarning):
     """The hook is installed, but something needs attention."""
+
+
+class OutOfMemoryError(Error, MemoryError, RuntimeError):
+    """A direct block cannot be had. The message has requested, live, reserved and limit bytes."""
+
+
+class BlockError(Error, BufferError, ValueError, RuntimeError):
+    """A block has been freed, or cannot be exported in the way that was asked."""
+
+
+class LeakError(Error, AssertionError, RuntimeError):
+    """Blocks outlived `no_leaks`. `leaks` has a `Leak` for each, oldest first."""
+
+    def __init__(self, message: str, leaks: Sequence[Leak] = ()) -> None:
+        super().__init__(message)
+        self.leaks = tuple(leaks)
 
 
 class GraphError(Error, ValueError):

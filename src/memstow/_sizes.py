@@ -22,6 +22,8 @@ def parse_size(size: SupportsIndex | float | str, name: str = "size") -> int:
 
     kB, MB and GB are powers of 1000. KiB, MiB and GiB are powers of 1024, and so are K, M and G.
     """
+    if type(size) is int and 0 <= size <= MAX_BYTES:
+        return size
     count: int | None = None
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size.strip()):

@@ -1,7 +1,7 @@
-"""What `memstow run` adds to each Python process: install the heap once torch is imported.
+"""What `memstow run` adds to each Python process: hook each framework once it is imported.
 
 memstow.pth imports this at start-up, and only under `memstow run`. It stands outside the package
-and imports nothing new, so that a process that never imports torch pays for nothing else.
+and imports nothing new, so that a process that never imports a framework pays for nothing else.
 """
 
 import os
@@ -9,21 +9,26 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+# What each framework has, and a user's own module of the same name would not.
+_MARKS = {"torch": "_C", "numpy": "ndarray"}
 
-class _TorchWatcher:
-    """An import finder that finds nothing itself, and acts after torch's own import has run."""
 
-    def __init__(self) -> None:
+class _Watcher:
+    """An import finder that finds nothing itself, and acts after one module's import has run."""
+
+    def __init__(self, name: str, action: "Callable[[], None]") -> None:
+        self.name = name
+        self._action = action
         self._searching = False
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != "torch" or self._searching:
+        if name != self.name or self._searching:
             return None
         # Python holds its global import lock while a finder runs. That makes the flag safe among
         # threads, and means that importing anything here could deadlock.
@@ -37,30 +42,41 @@ class _TorchWatcher:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_then_install(module: "ModuleType") -> None:
+        def execute_then_act(module: "ModuleType") -> None:
             execute(module)
-            # A user's own module may be called torch too.
-            if module.__name__ == name and hasattr(module, "_C") and self in sys.meta_path:
+            if module.__name__ == name and hasattr(module, _MARKS[name]) and self in sys.meta_path:
                 # A new list, since another thread may be walking the old one.
                 sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-                from memstow.cli._session import on_torch_import
+                self._action()
 
-                on_torch_import()
-
-        spec.loader.exec_module = execute_then_install  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
         return spec
+
+
+def after_import(name: str, action: "Callable[[], None]") -> bool:
+    """False, doing nothing, if something waits for that framework already."""
+    if any(isinstance(finder, _Watcher) and finder.name == name for finder in sys.meta_path):
+        return False
+    sys.meta_path.insert(0, _Watcher(name, action))
+    return True
 
 
 def start() -> None:
     """Safe to call twice: in a virtual environment, Python may read a .pth file twice."""
-    if any(isinstance(finder, _TorchWatcher) for finder in sys.meta_path):
+    if not after_import("torch", lambda: _hook("torch")):
         return
-    sys.meta_path.insert(0, _TorchWatcher())
+    after_import("numpy", lambda: _hook("numpy"))
     root_pid = os.getpid()
     if os.environ["MEMSTOW_RUN_PID"] == str(root_pid):
         import atexit
 
         atexit.register(_summarise, root_pid)
+
+
+def _hook(framework: str) -> None:
+    from memstow.cli._session import on_import
+
+    on_import(framework)
 
 
 def _summarise(root_pid: int) -> None:

@@ -5,6 +5,7 @@ add_executable(core_tests
   test_heap_pages.cpp
   test_heap_threads.cpp
   test_host.cpp
+  test_manager.cpp
   test_meter.cpp
   test_planning.cpp
   test_steps.cpp)

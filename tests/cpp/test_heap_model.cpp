@@ -96,7 +96,7 @@ class Model {
   // Blocks come from several stack depths, which the heap takes for several places in a program.
   [[gnu::noinline]] void* allocate_from(std::size_t depth, std::size_t bytes, std::size_t align) {
     void* volatile data =
-        depth == 0 ? heap_.allocate(bytes, align) : allocate_from(depth - 1, bytes, align);
+        depth == 0 ? heap_.allocate({bytes, align}) : allocate_from(depth - 1, bytes, align);
     return data;
   }
 

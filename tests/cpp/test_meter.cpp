@@ -1,7 +1,7 @@
 #include <thread>
 
 #include "harness.h"
-#include "hooks/meter.h"
+#include "manager/meter.h"
 
 namespace memstow {
 namespace {
@@ -11,7 +11,8 @@ thread_local bool is_busy_elsewhere = false;
 }  // namespace
 
 TEST(the_meter_sums_workers_peaks_and_ignores_bystanders) {
-  Meter meter;
+  DetourCount detours;
+  Meter meter(detours);
   char blocks[5];
   const auto use = [&](char& block, std::size_t bytes) {
     for (int round = 0; round < 1000; ++round) {

@@ -132,7 +132,7 @@ TEST(steps_on_several_threads_share_the_arena_safely) {
 
 TEST(a_long_history_keeps_its_peak) {
   Fixture f;
-  History history(f.heap);
+  History history(f.heap, [&] { return f.heap.stats(); });
   history.start(nullptr, 20);
   const auto allocate = [&](std::size_t bytes) {
     void* block = f.heap.allocate(bytes);

@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status: 2 for bad input, 1 for a failed check."""
-    from memstow.cli import _build, _check, _info, _plan, _report, _run
+    from memstow.cli import _build, _check, _info, _plan, _replay, _report, _run
 
     parser = _Parser(
         prog="memstow",
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"memstow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (_run, _plan, _check, _report, _info, _build):
+    for command in (_run, _plan, _check, _replay, _report, _info, _build):
         name = command.__name__.rpartition("._")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

@@ -14,6 +14,10 @@ FILE_KINDS = (
 
 def add_source_options(parser: argparse.ArgumentParser, dim_help: str) -> None:
     parser.add_argument("--dim", action="append", default=[], metavar="NAME=N", help=dim_help)
+    add_device_option(parser)
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         help="which device of a recording to read, such as cuda:1 (default: the busiest)",

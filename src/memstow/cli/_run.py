@@ -1,4 +1,4 @@
-"""Run a Python program, and its Python children, with PyTorch on memstow's heap."""
+"""Run a Python program, and its Python children, with PyTorch and NumPy on memstow's heap."""
 
 import argparse
 import os
@@ -11,23 +11,27 @@ from typing import NoReturn
 from memstow._errors import ArgumentError, HookError
 from memstow.cli._options import check_output
 from memstow.cli._session import open_session
-from memstow.runtime._heap import parse_limit
+from memstow.runtime._settings import KINDS, default, parse_kind, resolve
 
-_OPTIONS_WITH_VALUE = ("--limit", "--report")
+_OPTIONS_WITH_VALUE = ("--limit", "--report", "--allocator")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "memstow run [--limit SIZE] [--report OUT] (script.py | -m module | -c code) [args ...]"
+        "memstow run [--limit SIZE] [--report OUT] [--allocator KIND] "
+        "(script.py | -m module | -c code) [args ...]"
     )
     parser.add_argument(
         "--limit",
         metavar="SIZE",
-        help="raise torch.OutOfMemoryError past this many reserved bytes in a process (such as "
+        help="raise an out-of-memory error past this many reserved bytes in a process (such as "
         "4GiB), or with 'auto' when the container or machine has no more",
     )
     parser.add_argument(
         "--report", metavar="OUT", help="at the end, write a web page on where the memory went"
+    )
+    parser.add_argument(
+        "--allocator", choices=KINDS, metavar="KIND", help=f"{', '.join(KINDS)} (the default)"
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help="whatever would follow `python`")
 
@@ -53,14 +57,15 @@ def execute(options: argparse.Namespace) -> NoReturn:
     for word in takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuvx]+", word), program):
         if "S" in word:
             raise ArgumentError("python's -S skips the start-up file that memstow needs; drop it")
-    parse_limit(options.limit)
+    # Now, so that a bad setting is not found only when the program imports a framework.
+    kind = parse_kind(options.allocator or default("heap"))
+    resolve(kind, {} if options.limit is None else {"limit": options.limit})
     if options.report is not None:
         check_output(options.report, program)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
-    os.execve(
-        sys.executable, [sys.executable, *program], open_session(options.limit, options.report)
-    )
+    environment = open_session(options.limit, options.allocator, options.report)
+    os.execve(sys.executable, [sys.executable, *program], environment)
 
 
 def _require_startup_file() -> None:

@@ -1,4 +1,4 @@
-"""What the processes of one `memstow run` share, and what they do at torch's import and at exit.
+"""What the processes of one `memstow run` share, and what they do at a framework's import and exit.
 
 Children leave their counters in a nameless file that the first process holds. So their own output
 stays as it was, and a killed run leaves nothing behind.
@@ -13,13 +13,15 @@ import os
 import sys
 import threading
 
+from memstow import numpy as numpy_hook
 from memstow._errors import Error
 from memstow._text import printable
 from memstow.report._run_summary import render_run_summary
-from memstow.runtime._heap import stats
+from memstow.runtime._devices import stats
 from memstow.runtime._history import finish_history, start_history
+from memstow.runtime._settings import KIND_VARIABLE, LIMIT_VARIABLE
 from memstow.runtime._stats import Stats
-from memstow.torch._install import RUN_LIMIT_VARIABLE, install, is_installed
+from memstow.torch import _install as torch_hook
 
 # The startup files read this one too.
 _PID_VARIABLE = "MEMSTOW_RUN_PID"
@@ -27,13 +29,16 @@ _LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
 _REPORT_VARIABLE = "MEMSTOW_RUN_REPORT"
 
 _refused = False
+_is_watching = False
 
 
-def open_session(limit: str | None, report: str | None) -> dict[str, str]:
+def open_session(limit: str | None, kind: str | None, report: str | None) -> dict[str, str]:
     """The environment for the program that this process is about to become."""
     environment = {**os.environ, _PID_VARIABLE: str(os.getpid())}
     if limit is not None:
-        environment[RUN_LIMIT_VARIABLE] = limit
+        environment[LIMIT_VARIABLE] = limit
+    if kind is not None:
+        environment[KIND_VARIABLE] = kind
     environment.pop(_REPORT_VARIABLE, None)
     if report is not None:
         # The program may change its folder.
@@ -46,10 +51,10 @@ def open_session(limit: str | None, report: str | None) -> dict[str, str]:
     return environment
 
 
-def on_torch_import() -> None:
-    global _refused
+def on_import(framework: str) -> None:
+    global _refused, _is_watching
     try:
-        install()
+        {"torch": torch_hook.install_if_absent, "numpy": numpy_hook._install_if_absent}[framework]()
     except Error as error:
         # Going on would silently drop the limit and the savings that the user asked for.
         print(f"memstow: {error}", file=sys.stderr, flush=True)
@@ -57,6 +62,9 @@ def on_torch_import() -> None:
             os._exit(2)  # SystemExit would end this thread alone
         _refused = True
         raise SystemExit(2) from None
+    if _is_watching:
+        return
+    _is_watching = True
     if _REPORT_VARIABLE in os.environ and _is_first_process():
         start_history()
     atexit.register(_report_to_first_process)
@@ -64,7 +72,7 @@ def on_torch_import() -> None:
     from multiprocessing import util
 
     _report_when_worker_ends(None)
-    util.register_after_fork(on_torch_import, _report_when_worker_ends)
+    util.register_after_fork(on_import, _report_when_worker_ends)
 
 
 def print_summary() -> None:
@@ -76,7 +84,7 @@ def print_summary() -> None:
             # A worker may report twice; its last line counts.
             for counters in dict(map(json.loads, lines)).values():
                 children.append(Stats(**counters))
-    summary = render_run_summary(stats() if is_installed() else None, children)
+    summary = render_run_summary(stats() if _is_watching else None, children)
     if _REPORT_VARIABLE in os.environ:
         summary += f"memstow: {_write_report(os.environ[_REPORT_VARIABLE])}\n"
     # The program may have closed or replaced either stream.
@@ -90,8 +98,8 @@ def print_summary() -> None:
 
 def _write_report(path: str) -> str:
     """Returns what to tell the user."""
-    if not is_installed():
-        return "no report: it covers the first process alone, and that did not import torch"
+    if not _is_watching:
+        return "no report: it covers the first process alone, and that imported no framework"
     run = finish_history(os.path.basename(sys.argv[0]) if sys.argv else "")
     from memstow.report._page import save_run_report
 

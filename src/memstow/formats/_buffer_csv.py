@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 
 from memstow._errors import FormatError
 from memstow._sizes import parse_size
 from memstow._text import quoted
 from memstow.formats._csv_cells import parse_size_cell, parse_whole_number, unprotect
-from memstow.planning._trace import Buffer, Trace, check_buffer
+from memstow.planning._trace import Buffer, Columns, Trace, are_sound, buffers_of, check_buffer
 
 _DELIMITERS = ",;\t| "
 _HEADER_ROWS = 100
@@ -65,6 +65,8 @@ def read_table(text: str, name: str, extra_columns: Collection[str] = ()) -> Tab
 
 def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
     header = _find_header(text)
+    if not extra_columns and (plain := _read_plain_rows(text, header)):
+        return Table(Trace(plain, name=name), {}, header.delimiter)
     columns = header.columns
     cells: dict[str, list[str]] = {key: [] for key in extra_columns if key in columns}
     buffers: list[Buffer] = []
@@ -89,6 +91,32 @@ def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
         raise FormatError(f"line {rows.line_num}: {error}") from None
     del names
     return Table(Trace(buffers, name=name, alignment=alignment), cells, header.delimiter)
+
+
+def _read_plain_rows(text: str, header: _Header) -> list[Buffer] | None:
+    """A table as a program writes it, a column at a time. None if any row needs more thought."""
+    columns, width = header.columns, len(header.cells)
+    if header.rows_above or header.size_unit != 1 or "upper" not in columns:
+        return None
+    if "alignment" in columns or any(mark in text for mark in "\"'# \t\0"):
+        return None
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+    if set(map(str.count, lines, repeat(header.delimiter))) != {width - 1}:
+        return None
+    cells = header.delimiter.join(lines[1:]).split(header.delimiter)
+    try:
+        numbers = Columns(
+            *(list(map(int, cells[columns[key] :: width])) for key in ("size", "lower", "upper"))
+        )
+    except ValueError:
+        return None
+    has_ids = "id" in columns
+    ids = cells[columns["id"] :: width] if has_ids else map(str, range(len(numbers.sizes)))
+    names = list(map(str.strip, ids))
+    is_named = all(names) and len(set(names)) == len(names)
+    if not is_named or any(map(_TOTAL.fullmatch, names)) or not are_sound(numbers):
+        return None
+    return buffers_of(numbers, names)
 
 
 def _adds_up(total: Buffer, buffers: Sequence[Buffer]) -> bool:

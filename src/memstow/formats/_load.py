@@ -1,9 +1,11 @@
 """Tells the kind of a file from its content, and hands it to its reader."""
 
+import contextlib
+import gc
 import operator
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,7 +37,7 @@ def load(
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path must be text or a Path; got {quoted(path)}")
     values = _parse_dims({} if dims is None else dims)
-    with _files.blaming(path), _files.open_seekable(path) as file:
+    with _files.blaming(path), _files.open_seekable(path) as file, _without_collections():
         try:
             source = _read(file, name_of(path), values, None if device is None else str(device))
         except ArgumentError as error:
@@ -44,6 +46,18 @@ def load(
         message = f"{os.fspath(path)} has no symbolic dimension {listed(unused)}"
         warnings.warn(message, InputWarning, stacklevel=2)
     return source
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A large file is millions of objects that all survive. Scanning them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def name_of(path: _files.FilePath) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from memstow._errors import FormatError
 from memstow._sizes import MAX_BYTES, format_size
 from memstow._text import listed, quoted
-from memstow.planning._trace import Buffer, Trace
+from memstow.planning._trace import Columns, Trace, buffers_of, column_of
 
 
 def whole_number(record: Mapping[str, object], key: str, place: str, least: int = 0) -> int:
@@ -79,8 +79,10 @@ class Recording:
         if peak_reserved_bytes:
             notes = [*notes, f"PyTorch reserved up to {format_size(peak_reserved_bytes)}"]
         end = self._time + 1
+        sizes, lowers, uppers = (column_of(self._blocks, index) for index in range(3))
+        names = map(str, range(len(sizes)))
         return Trace(
-            [Buffer(size, lower, min(upper, end)) for size, lower, upper in self._blocks],
+            buffers_of(Columns(sizes, lowers, [min(upper, end) for upper in uppers]), names),
             name=name,
             origins=tuple(self._origins),
             peak_reserved_bytes=peak_reserved_bytes,

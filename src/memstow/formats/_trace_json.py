@@ -8,7 +8,7 @@ from memstow._text import quoted
 from memstow.formats._files import FilePath, replacing, require_version
 from memstow.formats._recording import whole_number
 from memstow.planning._pack import parse_alignment
-from memstow.planning._trace import Buffer, Trace
+from memstow.planning._trace import Buffer, Columns, Trace, all_of_type, buffers_of, column_of
 
 FORMAT = "memstow-trace"
 
@@ -35,15 +35,15 @@ def read_trace(document: dict[str, Any], file_name: str) -> Trace:
     require_version(document, 1)
     given = {key: value for key, value in document.items() if value is not None}
     fields = {"alignment": 1, "initial_live_bytes": 0, "reserved": [], "notes": [], **given}
-    rows = [_read_row(row, index) for index, row in enumerate(_list(fields, "buffers"))]
+    buffers, origins = _read_rows(_list(fields, "buffers"))
     name, notes = fields.get("name"), _list(fields, "notes")
     if not all(isinstance(note, str) for note in notes):
         raise FormatError('"notes" must be a list of texts')
     return Trace(
-        [buffer for buffer, _ in rows],
+        buffers,
         name=name if isinstance(name, str) else file_name,
         alignment=parse_alignment(whole_number(fields, "alignment", "the trace")),
-        origins=tuple(o or "" for _, o in rows) if any(o is not None for _, o in rows) else (),
+        origins=origins,
         peak_reserved_bytes=whole_number(fields, "peak_reserved_bytes", "the trace")
         if "peak_reserved_bytes" in fields
         else None,
@@ -57,6 +57,17 @@ def _list(fields: dict[str, Any], key: str) -> list[Any]:
     if not isinstance(value := fields.get(key), list):
         raise FormatError(f'"{key}" must be a list')
     return value
+
+
+def _read_rows(rows: list[Any]) -> tuple[list[Buffer], tuple[str, ...]]:
+    # As memstow writes them, they can be taken a column at a time, which is far quicker.
+    if all_of_type(list, rows) and set(map(len, rows)) in ({4}, {5}):
+        sizes, lowers, uppers, names, *rest = (column_of(rows, i) for i in range(len(rows[0])))
+        if all_of_type(int, sizes, lowers, uppers) and all_of_type(str, names, *rest):
+            return buffers_of(Columns(sizes, lowers, uppers), names), tuple(*rest)
+    pairs = [_read_row(row, index) for index, row in enumerate(rows)]
+    has_origins = any(origin is not None for _, origin in pairs)
+    return column_of(pairs, 0), tuple(origin or "" for _, origin in pairs) if has_origins else ()
 
 
 def _read_row(row: object, index: int) -> tuple[Buffer, str | None]:

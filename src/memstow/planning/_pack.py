@@ -38,8 +38,13 @@ def pack(
     threads run meanwhile, and Ctrl-C ends it.
     """
     deadline = deadline_after(timeout)
-    columns = to_columns(buffers)
-    packing = pack_columns(columns, parse_alignment(alignment), deadline)
+    return checked_packing(to_columns(buffers), parse_alignment(alignment), deadline)
+
+
+def checked_packing(
+    columns: Columns, alignment: int, deadline: float, tolerance: float = 0
+) -> Packing:
+    packing = pack_columns(columns, alignment, deadline, tolerance=tolerance)
     if collisions := _core.find_collisions(*columns, packing.offsets, 1):
         raise PlanError(f"a fault in memstow: buffers {collisions[0]} overlap")
     return packing

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, repeat
+from typing import Any, NamedTuple
 
 from memstow._errors import ArgumentError
 from memstow._sizes import MAX_BYTES, parse_size
@@ -44,6 +44,30 @@ def check_buffer(size: int, lower: int, upper: int) -> None:
         raise ValueError("the lifetime overflows 64 bits")
 
 
+def all_of_type(kind: type, *columns: Iterable[object]) -> bool:
+    return all(set(map(type, column)) <= {kind} for column in columns)
+
+
+def are_sound(columns: Columns) -> bool:
+    """`check_buffer` for all at once, which is several times as fast but names no culprit."""
+    sizes, lowers, uppers = columns
+    return not sizes or (
+        all_of_type(int, *columns)
+        and min(sizes) >= 0
+        and min(lowers) >= -MAX_BYTES
+        and max(max(sizes), max(uppers)) <= MAX_BYTES
+        and all(map(operator.lt, lowers, uppers))
+    )
+
+
+def buffers_of(columns: Columns, names: Iterable[str]) -> list[Buffer]:
+    return list(map(tuple.__new__, repeat(Buffer), zip(*columns, names, strict=True)))
+
+
+def column_of(rows: Iterable[Sequence[Any]], index: int) -> list[Any]:
+    return list(map(operator.itemgetter(index), rows))
+
+
 def to_columns(buffers: Iterable[Buffer]) -> Columns:
     """Checks each buffer. Plain (size, lower, upper) tuples will do too."""
     sizes: list[int] = []
@@ -51,7 +75,12 @@ def to_columns(buffers: Iterable[Buffer]) -> Columns:
     uppers: list[int] = []
     if not isinstance(buffers, Iterable):
         raise ArgumentError(f"expected a list of memstow.Buffer; got {quoted(buffers)}")
-    for buffer in buffers:
+    given = list(buffers)
+    if all_of_type(Buffer, given):
+        columns = Columns(*(column_of(given, index) for index in range(3)))
+        if are_sound(columns):
+            return columns
+    for buffer in given:
         try:
             size, lower, upper = buffer[0], buffer[1], buffer[2]
             if not (type(size) is type(lower) is type(upper) is int):
@@ -75,6 +104,14 @@ def peak_of(columns: Columns) -> tuple[int, int]:
     loads = list(accumulate(map(changes.__getitem__, times)))
     peak = max(loads, default=0)
     return peak, times[loads.index(peak)] if times else 0
+
+
+def _check_names(names: Iterable[object]) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if not isinstance(name, str) or name in seen:
+            raise ArgumentError(f"the name {quoted(name)} is used twice, or is not text")
+        seen.add(name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,17 +138,14 @@ class Trace:
     def __post_init__(self) -> None:
         given = tuple(self.buffers)
         columns = to_columns(given)
-        buffers = tuple(
-            buffer
-            if type(buffer) is Buffer and buffer.name and buffer.size is size
-            else Buffer(size, lower, upper, getattr(buffer, "name", "") or str(index))
-            for index, (buffer, size, lower, upper) in enumerate(zip(given, *columns, strict=True))
-        )
-        names: set[str] = set()
-        for buffer in buffers:
-            if not isinstance(buffer.name, str) or buffer.name in names:
-                raise ArgumentError(f"the name {quoted(buffer.name)} is used twice, or is not text")
-            names.add(buffer.name)
+        is_typed = all_of_type(Buffer, given)
+        names = column_of(given, 3) if is_typed else [getattr(b, "name", "") for b in given]
+        is_complete = is_typed and all(names) and all_of_type(int, column_of(given, 0))
+        if not is_complete:
+            names = [name or str(index) for index, name in enumerate(names)]
+        if not all_of_type(str, names) or len(set(names)) < len(names):
+            _check_names(names)
+        buffers = given if is_complete else tuple(buffers_of(columns, names))
         object.__setattr__(self, "buffers", buffers)
         object.__setattr__(self, "_columns", columns)
 

@@ -16,7 +16,7 @@ def render_run_summary(own: Stats | None, children: Sequence[Stats]) -> str:
         largest = max(children, key=lambda child: child.peak_reserved_bytes)
         lines.append(f"largest of {len(children)} child processes: {_describe(largest)}")
     if not lines:
-        lines.append("no tensors to report: the program did not import torch")
+        lines.append("no tensors to report: the program did not import torch or NumPy")
     return "".join(f"memstow: {line}\n" for line in lines)
 
 

@@ -10,7 +10,7 @@ from typing import TypedDict
 from memstow._errors import HookError
 from memstow._sizes import format_size
 from memstow._version import __version__
-from memstow.runtime._heap import memory_info
+from memstow.runtime._devices import memory_info
 from memstow.torch import _build
 
 

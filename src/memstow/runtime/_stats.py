@@ -1,6 +1,7 @@
 """An allocator's counters, beside what the system says of the process."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,8 +48,8 @@ class Stats:
         )
 
 
-def process_rss() -> tuple[int, int]:
-    """Resident bytes now, and at most."""
+def with_rss(counters: Mapping[str, int]) -> Stats:
     kib = dict(re.findall(rb"(Vm\w+):\s*(\d+)", Path("/proc/self/status").read_bytes()))
     now = int(kib.get(b"VmRSS", 0)) * 1024
-    return now, max(now, int(kib.get(b"VmHWM", 0)) * 1024)
+    peak = max(now, int(kib.get(b"VmHWM", 0)) * 1024)
+    return Stats(**counters, rss_bytes=now, peak_rss_bytes=peak)

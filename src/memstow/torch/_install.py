@@ -1,35 +1,37 @@
-"""Puts PyTorch's CPU tensors on the heap."""
+"""Puts PyTorch's CPU tensors on memstow's allocators."""
 
-import os
+from typing import Any
 
 from memstow import _core
-from memstow._errors import ArgumentError, HookError
+from memstow._errors import DeviceError, HookError
 from memstow._locks import ProcessLock
-from memstow.runtime._heap import HeapSettings, require_host
+from memstow.runtime._devices import find_device
+from memstow.runtime._manager import Allocator, unconfigured
+from memstow.runtime._settings import default, parse_kind
 from memstow.torch._kernel_cache import cap_kernel_caches, parse_capacities
 
-RUN_LIMIT_VARIABLE = "MEMSTOW_RUN_LIMIT"
-
 _lock = ProcessLock()
-_installed = False
+_installed: Allocator | None = None
 
 
 def install(
     device: object = "cpu",
     *,
-    allocator: str = "heap",
+    allocator: str = default("heap"),
     limit: int | float | str | None = None,
-    idle_seconds: float | None = 10,
-    huge_pages: bool = True,
+    idle_seconds: float | None = default(10),
+    huge_pages: bool = default(True),
     kernel_cache: str | int | None = "auto",
+    **pool_settings: Any,
 ) -> None:
-    """Allocate PyTorch's tensors from memstow's heap, from now until the process ends.
+    """Allocate PyTorch's tensors from memstow, from now until the process ends.
 
-    Call it early: tensors that exist already stay where they are. Each call replaces all settings.
+    Call it early: tensors that exist already stay where they are. Each call replaces the settings
+    below. One that is left out comes from its MEMSTOW_* variable, if that is set.
 
     Args:
         device: "cpu".
-        allocator: "heap".
+        allocator: "heap", "pooled", "rounded" or "naive".
         limit: The most bytes to reserve, as a number or as text such as "4GiB". Going past it
             raises `torch.OutOfMemoryError`. "auto" raises that when the container or machine has
             no more to give. None means no limit, or that of `memstow run --limit`.
@@ -37,30 +39,45 @@ def install(
         huge_pages: Ask the kernel for transparent huge pages.
         kernel_cache: How many convolution kernels oneDNN may keep; None leaves its default.
             It has no effect after the first convolution.
+        pool_settings: As for `memstow.allocator`, such as `max_cached="1GiB"`.
     """
-    require_host(device)
-    if allocator != "heap":
-        raise ArgumentError(f'allocator must be "heap"; got {allocator!r}')
-    if limit is None:
-        limit = os.environ.get(RUN_LIMIT_VARIABLE)
-    settings = HeapSettings.parse(limit, idle_seconds, huge_pages)
+    if (found := find_device(device)).is_simulated:
+        raise DeviceError("a simulated device stores no data, so PyTorch cannot use it")
+    chosen = unconfigured(parse_kind(allocator), found)
+    settings = {
+        "limit": default(None) if limit is None else limit,
+        "idle_seconds": idle_seconds,
+        "huge_pages": huge_pages,
+        **pool_settings,
+    }
+    chosen._resolve(settings)
+    _install(chosen, settings, kernel_cache)
+
+
+def is_installed() -> bool:
+    return _installed is not None
+
+
+def install_if_absent() -> None:
+    """Leaves every earlier setting alone."""
+    if _installed is None:
+        _install(unconfigured(parse_kind(default("heap")), find_device("cpu")), {}, "auto")
+
+
+def _install(chosen: Allocator, settings: dict[str, Any], kernel_cache: str | int | None) -> None:
+    global _installed
     capacities = parse_capacities(kernel_cache)
     # Before the lock: under `memstow run`, importing torch calls this function.
     _import_torch()
     with _lock():
-        _install_hook()
-        settings.apply()
+        chosen._configure(settings)
+        if _installed is None:
+            _install_hook()
+        _core.route(_core.Source.torch, chosen._kind)
+        if _installed is not None and _installed is not chosen:
+            _installed.release()
+        _installed = chosen
         cap_kernel_caches(capacities)
-
-
-def is_installed() -> bool:
-    return _installed
-
-
-def install_if_absent() -> None:
-    """Leaves the settings of an earlier `install` alone."""
-    if not _installed:
-        install()
 
 
 def _import_torch() -> None:
@@ -71,9 +88,6 @@ def _import_torch() -> None:
 
 
 def _install_hook() -> None:
-    global _installed
-    if _installed:
-        return
     # Imported late, to keep `import memstow` quick.
     import ctypes
 
@@ -94,4 +108,3 @@ def _install_hook() -> None:
     entry.restype = ctypes.c_char_p
     if refusal := entry(_core.hook_api_address()):
         raise HookError(f"{refusal.decode()}; remove the other library that replaces it")
-    _installed = True

@@ -1,12 +1,12 @@
-"""`memstow.static`, for functions and for modules."""
+"""`memstow.static` for modules."""
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from memstow._errors import ArgumentError
-from memstow._text import quoted
 from memstow.runtime._step import Parameters, Result, Step
 from memstow.runtime._step_stats import StepStats
 from memstow.torch._install import install_if_absent
@@ -15,21 +15,15 @@ if TYPE_CHECKING:
     from memstow.planning._trace import Trace
 
 
+def is_module(function: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(function, torch.nn.Module)
+
+
 def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
-    """Record a step's temporaries, and from its next call give each a planned place in one arena.
-
-    It works as a decorator too, and installs the heap if that has not been done. Results never
-    change: a call that differs from the recording takes its memory from the heap.
-
-    The result has `stats()` and `trace()`. For an `nn.Module` it is a module of a subclass,
-    which shares all its state with the one given.
-    """
-    if not callable(function):
-        raise ArgumentError(f"static needs a function or a module; got {quoted(function)}")
+    """Pickled steps name this function, those of plain functions among them, so it cannot move."""
     install_if_absent()
-    import torch
-
-    if not isinstance(function, torch.nn.Module):
+    if not is_module(function):
         return Step(function, static)
     if not isinstance(function, _StaticModule):
         for name in ("stats", "trace"):

@@ -9,6 +9,7 @@ import torch
 
 from memstow import _core
 from memstow._locks import ProcessLock
+from memstow.runtime._devices import memory_info
 from memstow.torch._compile import internals, ops
 from memstow.torch._compile.program import Call, Kernel, Program, Value, derivation, roots_of
 from memstow.torch._compile.shapes import Shape, has_symbols, is_plain
@@ -48,7 +49,7 @@ class Prober:
         program = self._program
         real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
         real = {root: item for root, item in real.items() if not _is_mask(root)}
-        free_bytes = _core.memory_info()[0]
+        free_bytes = memory_info()[0]
         shapeless = self._shapeless.setdefault(kernel_settings(), {})
         found = dict(shapeless)
         with internals.bare_kernels():

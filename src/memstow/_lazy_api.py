@@ -1,4 +1,4 @@
-"""The planner's public names, which the package loads on first use."""
+"""The public names that need the planner, which the package loads on first use."""
 
 from memstow.formats._load import load
 from memstow.formats._plan_reader import check
@@ -9,6 +9,7 @@ from memstow.planning._plan import BucketPlan, Plan
 from memstow.planning._planner import plan, plan_buckets
 from memstow.planning._trace import Buffer, Trace
 from memstow.report._page import save_report
+from memstow.runtime._replay import Replay, ReplayOutcome, replay
 
 __all__ = [
     "BucketPlan",
@@ -17,12 +18,15 @@ __all__ = [
     "Op",
     "Packing",
     "Plan",
+    "Replay",
+    "ReplayOutcome",
     "Trace",
     "check",
     "load",
     "pack",
     "plan",
     "plan_buckets",
+    "replay",
     "save_plan",
     "save_report",
 ]

@@ -1,6 +1,7 @@
-#include "hooks/meter.h"
+#include "manager/meter.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace memstow {
 
@@ -10,18 +11,18 @@ void Meter::start(bool (*is_bystander)()) {
   threads_.clear();
   owner_ = std::this_thread::get_id();
   is_bystander_ = is_bystander;
-  running_ = true;
+  running_.set(true);
 }
 
 std::size_t Meter::stop() {
   const std::lock_guard lock(mutex_);
-  running_ = false;
-  std::size_t total = 0;
+  running_.set(false);
+  std::size_t total = std::exchange(untracked_bytes_, 0);
   for (const auto& [thread, usage] : threads_) total += usage.peak;
   return total;
 }
 
-void Meter::count_allocation(void* block, std::size_t bytes) {
+void Meter::count_allocation(void* block, std::size_t bytes) noexcept try {
   const std::lock_guard lock(mutex_);
   const std::thread::id thread = std::this_thread::get_id();
   if (!is_running() || (thread != owner_ && is_bystander_())) return;
@@ -29,6 +30,10 @@ void Meter::count_allocation(void* block, std::size_t bytes) {
   blocks_[block] = {&usage, bytes};
   usage.live += bytes;
   usage.peak = std::max(usage.peak, usage.live);
+} catch (const std::bad_alloc&) {
+  // Counted as never freed, which errs on the safe side.
+  const std::lock_guard lock(mutex_);
+  untracked_bytes_ += bytes;
 }
 
 void Meter::count_free(void* block) noexcept {
@@ -40,7 +45,7 @@ void Meter::count_free(void* block) noexcept {
 }
 
 void Meter::after_fork_in_child() noexcept {
-  running_ = false;
+  running_.set(false);
   mutex_.unlock();
 }
 

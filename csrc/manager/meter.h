@@ -1,11 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
 
+#include "alloc/detour.h"
 #include "alloc/fork_aware.h"
 
 namespace memstow {
@@ -14,7 +14,7 @@ namespace memstow {
 // touching the heap's counters. One measurement runs at a time.
 class Meter final : private ForkAware {
  public:
-  Meter() { watch_forks(*this); }
+  explicit Meter(DetourCount& detours) : running_(detours) { watch_forks(*this); }
   ~Meter() { stop_watching_forks(*this); }
 
   // `is_bystander` tells whether the calling thread is busy with other work, and must not count.
@@ -22,8 +22,8 @@ class Meter final : private ForkAware {
   // The sum of the threads' peaks, which holds however their timing overlaps.
   std::size_t stop();
 
-  bool is_running() const { return running_.load(std::memory_order_relaxed); }
-  void count_allocation(void* block, std::size_t bytes);
+  bool is_running() const { return running_.is_on(); }
+  void count_allocation(void* block, std::size_t bytes) noexcept;
   void count_free(void* block) noexcept;
 
  private:
@@ -35,8 +35,9 @@ class Meter final : private ForkAware {
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
   void after_fork_in_child() noexcept override;
 
-  std::atomic<bool> running_ = false;
+  Detour running_;
   std::mutex mutex_;
+  std::size_t untracked_bytes_ = 0;
   std::thread::id owner_;
   bool (*is_bystander_)() = nullptr;
   std::unordered_map<std::thread::id, Usage> threads_;

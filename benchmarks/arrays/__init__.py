@@ -1,0 +1,1 @@
+"""NumPy programs under NumPy's own allocator, tcmalloc and memstow."""

@@ -1,0 +1,240 @@
+#include "alloc/pool.h"
+
+#include <bit>
+#include <utility>
+
+namespace memstow {
+namespace {
+
+// No device has this much, and below it no rounding can overflow.
+constexpr std::size_t kMostPooledBytes = std::size_t{1} << 62;
+constexpr std::size_t kLeastCacheCap = 32 * MiB;
+
+}  // namespace
+
+Pool::Pool(Device& device, Kind kind) : device_(device), kind_(kind) { watch_forks(*this); }
+
+Pool::~Pool() {
+  stop_watching_forks(*this);
+  ticker_.reset();
+  for (const auto& [data, entry] : entries_) device_.deallocate(data, entry.size());
+}
+
+void Pool::configure(const PoolSettings& settings) {
+  const std::lock_guard lock(mutex_);
+  const auto shape = [](const PoolSettings& of) {
+    return std::tuple(of.page_bytes, of.large_bytes, of.cutoff_bytes, of.memory.huge_pages);
+  };
+  const bool is_cache_stale =
+      shape(settings) != shape(settings_) || stats_.reserved_bytes > settings.memory.limit_bytes;
+  settings_ = settings;
+  shrink_cache_to(is_cache_stale ? 0 : most_cached_bytes());
+  if (ticker_) ticker_->tick_now();
+  if (cached_bytes_ > 0) start_ticker();
+}
+
+std::size_t Pool::rounded(std::size_t bytes) const {
+  if (kind_ == Kind::kNaive || bytes > kMostPooledBytes) return bytes;
+  if (kind_ == Kind::kPooled) {
+    const std::size_t size = round_up(bytes, settings_.page_bytes);
+    return size > settings_.large_bytes ? round_up(size, settings_.large_bytes) : size;
+  }
+  if (bytes > settings_.cutoff_bytes) return round_up(bytes, settings_.cutoff_bytes);
+  return std::bit_ceil(std::max(bytes, settings_.page_bytes));
+}
+
+void* Pool::allocate(Request request) {
+  request.check();
+  if (request.bytes == 0) return nullptr;
+  request.alignment = std::max<std::uint32_t>(request.alignment, kMinAlignment);
+  std::unique_lock lock(mutex_);
+  const std::size_t size = rounded(request.bytes);
+  Entry* const cached = take_cached(size, request.alignment);
+  Entry& entry = cached ? *cached : take_fresh(request, size);
+  entry.requested_bytes = request.bytes;
+  ++stats_.allocations;
+  stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes += request.bytes);
+  most_in_use_bytes_ = std::max(most_in_use_bytes_, stats_.reserved_bytes - cached_bytes_);
+  void* const data = entry.data;
+  lock.unlock();
+  if (request.zeroed && (cached || !device_.starts_as_zeros(size)))
+    device_.zero(data, request.bytes);
+  return data;
+}
+
+Pool::Entry* Pool::take_cached(std::size_t size, std::size_t alignment) {
+  for (auto bucket = buckets_.lower_bound({size, alignment});
+       bucket != buckets_.end() && bucket->first.first == size; ++bucket) {
+    if (Link* const newest = bucket->second.cached.back()) {
+      uncache(*newest->entry);
+      return newest->entry;
+    }
+  }
+  return nullptr;
+}
+
+Pool::Entry& Pool::take_fresh(Request request, std::size_t size) {
+  if (device_bytes_ == 0 || cached_bytes_ > 0) {
+    const auto [free_bytes, total_bytes] = device_.recent_memory_info();
+    const auto reserve = static_cast<double>(total_bytes) * settings_.reserve_share;
+    if (size > subtract_or_zero(free_bytes, static_cast<std::size_t>(reserve))) shrink_cache_to(0);
+    device_bytes_ = total_bytes;
+  }
+  Entry* entry = nullptr;
+  Shortage shortage = try_fresh(size, request.alignment, entry);
+  if (shortage != Shortage::kNone && cached_bytes_ > 0) {
+    shrink_cache_to(0);
+    shortage = try_fresh(size, request.alignment, entry);
+  }
+  if (shortage == Shortage::kNone) return *entry;
+  throw OutOfMemory(shortage, request.bytes, stats_, effective_limit(), device_);
+}
+
+Shortage Pool::try_fresh(std::size_t size, std::size_t alignment, Entry*& entry) {
+  if (size > kMostPooledBytes) return Shortage::kDevice;
+  if (stats_.reserved_bytes + size > settings_.memory.limit_bytes) return Shortage::kLimit;
+  if (settings_.memory.heed_headroom) {
+    const MemoryInfo info = size < MiB ? device_.recent_memory_info() : device_.memory_info();
+    if (size > subtract_or_zero(info.free_bytes, info.safety_margin())) return Shortage::kHeadroom;
+  }
+  void* const data = device_.allocate(size, alignment, settings_.memory.huge_pages);
+  if (!data) return Shortage::kDevice;
+  try {
+    entry = &entries_[data];
+    entry->bucket = buckets_.try_emplace({size, alignment}).first;
+  } catch (const std::bad_alloc&) {
+    entries_.erase(data);
+    device_.deallocate(data, size);
+    return Shortage::kDevice;
+  }
+  entry->data = data;
+  entry->in_bucket.entry = entry->by_age.entry = entry;
+  ++entry->bucket->second.blocks;
+  ++stats_.device_calls;
+  stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, stats_.reserved_bytes += size);
+  is_used_.store(true, std::memory_order_relaxed);
+  return Shortage::kNone;
+}
+
+std::size_t Pool::effective_limit() const {
+  if (!settings_.memory.heed_headroom) return settings_.memory.limit_bytes;
+  const MemoryInfo info = device_.recent_memory_info();
+  const std::size_t spare = subtract_or_zero(info.free_bytes, info.safety_margin());
+  return std::min(settings_.memory.limit_bytes, stats_.reserved_bytes + spare);
+}
+
+// A program that repeats itself can reuse about as much as it ever has in use.
+std::size_t Pool::most_cached_bytes() const {
+  return settings_.most_cached_bytes.value_or(
+      std::max(kLeastCacheCap, std::min(most_in_use_bytes_, device_bytes_ / 2)));
+}
+
+Pool::Entry* Pool::find_live(void* block) {
+  const auto found = entries_.find(block);
+  return found == entries_.end() || found->second.requested_bytes == 0 ? nullptr : &found->second;
+}
+
+bool Pool::give_back(void* block, bool may_cache) noexcept {
+  if (!block || !is_used_.load(std::memory_order_relaxed)) return !block;
+  const std::lock_guard lock(mutex_);
+  Entry* const entry = find_live(block);
+  if (!entry) return false;
+  stats_.live_bytes -= std::exchange(entry->requested_bytes, 0);
+  const std::size_t cap = most_cached_bytes();
+  if (!may_cache || entry->size() > cap || stats_.reserved_bytes > settings_.memory.limit_bytes) {
+    discard(*entry);
+    return true;
+  }
+  shrink_cache_to(cap - entry->size());
+  entry->cached_since = Clock::now();
+  entry->bucket->second.cached.push_back(&entry->in_bucket);
+  by_age_.push_back(&entry->by_age);
+  cached_bytes_ += entry->size();
+  start_ticker();
+  return true;
+}
+
+std::size_t Pool::size_of(void* block) noexcept {
+  if (!is_used_.load(std::memory_order_relaxed)) return 0;
+  const std::lock_guard lock(mutex_);
+  const Entry* const entry = find_live(block);
+  return entry ? entry->requested_bytes : 0;
+}
+
+bool Pool::resize(void* block, std::size_t bytes) noexcept {
+  const std::lock_guard lock(mutex_);
+  Entry* const entry = find_live(block);
+  if (!entry || rounded(bytes) != entry->size()) return false;
+  stats_.live_bytes += bytes - std::exchange(entry->requested_bytes, bytes);
+  stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes);
+  ++stats_.allocations;
+  return true;
+}
+
+void Pool::uncache(Entry& entry) noexcept {
+  entry.bucket->second.cached.remove(&entry.in_bucket);
+  by_age_.remove(&entry.by_age);
+  cached_bytes_ -= entry.size();
+}
+
+void Pool::discard(Entry& entry) noexcept {
+  void* const data = entry.data;
+  device_.deallocate(data, entry.size());
+  ++stats_.device_calls;
+  stats_.reserved_bytes -= entry.size();
+  if (--entry.bucket->second.blocks == 0) buckets_.erase(entry.bucket);
+  entries_.erase(data);
+}
+
+void Pool::shrink_cache_to(std::size_t bytes) noexcept {
+  while (cached_bytes_ > bytes) {
+    Entry& oldest = *by_age_.front()->entry;
+    uncache(oldest);
+    discard(oldest);
+  }
+}
+
+std::size_t Pool::release() {
+  const std::lock_guard lock(mutex_);
+  const std::size_t released = cached_bytes_;
+  shrink_cache_to(0);
+  most_in_use_bytes_ = stats_.reserved_bytes;
+  return released;
+}
+
+AllocatorStats Pool::stats() {
+  const std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+void Pool::reset_peak() {
+  const std::lock_guard lock(mutex_);
+  stats_.peak_live_bytes = stats_.live_bytes;
+  stats_.peak_reserved_bytes = stats_.reserved_bytes;
+}
+
+void Pool::start_ticker() noexcept {
+  if (!ticker_ && settings_.idle_time) {
+    ticker_ = Ticker::try_start(mutex_, [this] { return release_what_is_due(); });
+  }
+}
+
+// Returns how long to wait before the next look.
+Clock::duration Pool::release_what_is_due() {
+  const std::optional<Clock::duration> idle_time = settings_.idle_time;
+  while (idle_time && by_age_.front() &&
+         Clock::now() - by_age_.front()->entry->cached_since >= *idle_time) {
+    shrink_cache_to(cached_bytes_ - 1);
+  }
+  return Ticker::interval_for(idle_time);
+}
+
+void Pool::after_fork_in_child() noexcept {
+  // The parent's next writes would turn these into copies that the child holds for nothing.
+  shrink_cache_to(0);
+  // Its thread did not come along, so it can be neither joined nor destroyed.
+  static_cast<void>(ticker_.release());
+  mutex_.unlock();
+}
+
+}  // namespace memstow

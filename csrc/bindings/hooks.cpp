@@ -1,0 +1,50 @@
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "bindings/bindings.h"
+#include "hooks/host_hooks.h"
+
+namespace nb = nanobind;
+
+namespace memstow {
+namespace {
+
+// OpenMP's workers are unknown to Python. Asking needs no GIL.
+bool is_python_thread() { return PyGILState_GetThisThreadState() != nullptr; }
+
+// NumPy's PyDataMem_SetHandler, from its table of functions. Returns the handler before.
+nb::object set_numpy_handler(const nb::capsule& functions, const nb::capsule& handler) {
+  constexpr std::size_t kSlot = 304;
+  using Setter = PyObject* (*)(PyObject*);
+  PyObject* const previous = static_cast<Setter*>(functions.data())[kSlot](handler.ptr());
+  if (!previous) throw nb::python_error();
+  return nb::steal(previous);
+}
+
+// Python has no call for this, so the field is found by its value. False if it is not there.
+bool replace_default(nb::handle variable, nb::handle old_default, nb::handle new_default) {
+  if (!PyContextVar_CheckExact(variable.ptr())) return false;
+  // The name, and then the default, come straight after the header.
+  auto* const fields = reinterpret_cast<PyObject**>(variable.ptr() + 1);
+  if (fields[1] != old_default.ptr()) return false;
+  // The old default keeps its reference, since NumPy's own pointer to it may be borrowed.
+  fields[1] = new_default.inc_ref().ptr();
+  return true;
+}
+
+}  // namespace
+
+void bind_hooks(nb::module_& module) {
+  module.def("route", route);
+  module.def("hook_api_address",
+             [] { return reinterpret_cast<std::uintptr_t>(&torch_hook_api()); });
+  module.def("numpy_handler", [] { return nb::capsule(&numpy_handler(), "mem_handler"); });
+  module.def("set_numpy_handler", set_numpy_handler);
+  module.def("replace_default", replace_default);
+  module.def("take_last_error", take_last_error);
+  module.def("start_meter", [] { host_depot().meter().start(is_python_thread); });
+  module.def("stop_meter", [] { return host_depot().meter().stop(); });
+}
+
+}  // namespace memstow

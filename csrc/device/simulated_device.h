@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "device/device.h"
+
+namespace memstow {
+
+// Keeps count and stores no data. Its addresses are unique, and never valid in this process.
+class SimulatedDevice final : public Device {
+ public:
+  static constexpr std::size_t kMostBytes = std::size_t{1} << 60;
+
+  explicit SimulatedDevice(std::size_t capacity_bytes);
+
+  std::unique_ptr<AddressRange> reserve(std::size_t bytes) override;
+  void* allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept override;
+  void deallocate(void*, std::size_t bytes) noexcept override { used_bytes_ -= bytes; }
+  bool starts_as_zeros(std::size_t) const override { return true; }
+  void zero(void*, std::size_t) noexcept override {}
+  MemoryInfo memory_info() const override {
+    return {capacity_bytes_ - used_bytes_, capacity_bytes_};
+  }
+  std::size_t capacity_bytes() const override { return capacity_bytes_; }
+  const char* explain_refusal() const override { return refusal_.c_str(); }
+
+ private:
+  class Range;
+
+  bool take_memory(std::size_t bytes) noexcept;
+  // 0 once they have run out.
+  std::uintptr_t take_addresses(std::size_t bytes, std::size_t alignment) noexcept;
+
+  const std::size_t capacity_bytes_;
+  const std::string refusal_;
+  std::atomic<std::size_t> used_bytes_ = 0;
+  std::atomic<std::uintptr_t> next_address_ = kMostBytes;
+};
+
+}  // namespace memstow

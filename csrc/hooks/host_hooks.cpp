@@ -1,0 +1,112 @@
+#include "hooks/host_hooks.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "device/host_device.h"
+
+namespace memstow {
+namespace {
+
+Depot* hooked_depot = nullptr;
+std::atomic<Kind> torch_kind = Kind::kHeap, numpy_kind = Kind::kHeap;
+thread_local char error_message[512];
+
+// Nothing may be thrown into a framework.
+template <typename Allocate>
+void* or_null(Allocate allocate) noexcept {
+  try {
+    return allocate();
+  } catch (const std::exception& error) {
+    std::snprintf(error_message, sizeof error_message, "%s", error.what());
+    return nullptr;
+  }
+}
+
+// Out of line, so that the usual case needs no stack frame.
+[[gnu::noinline]] void* allocate_slowly(Kind kind, Request request, Source source) noexcept {
+  return or_null([&] { return hooked_depot->allocate(kind, request, source); });
+}
+
+void* torch_allocate(std::size_t bytes) {
+  const Kind kind = torch_kind.load(std::memory_order_relaxed);
+  void* const block = hooked_depot->try_allocate(kind, bytes);
+  return block ? block : allocate_slowly(kind, bytes, Source::kTorch);
+}
+
+bool torch_deallocate(void* block) {
+  return hooked_depot->try_deallocate(block) || hooked_depot->deallocate(block);
+}
+
+const char* last_error() { return error_message; }
+
+// At least a byte, since NumPy takes null for failure.
+Request array_request(std::size_t bytes, bool zeroed) {
+  return {std::max<std::size_t>(bytes, 1), kMinAlignment, Use::kDense, zeroed};
+}
+
+void* numpy_malloc(void*, std::size_t bytes) {
+  const Kind kind = numpy_kind.load(std::memory_order_relaxed);
+  void* const block = hooked_depot->try_allocate(kind, bytes);
+  return block ? block : allocate_slowly(kind, array_request(bytes, false), Source::kNumpy);
+}
+
+void* numpy_calloc(void*, std::size_t count, std::size_t item_bytes) {
+  std::size_t bytes = 0;
+  if (__builtin_mul_overflow(count, item_bytes, &bytes)) return nullptr;
+  const Kind kind = numpy_kind.load(std::memory_order_relaxed);
+  void* const block = hooked_depot->try_allocate(kind, bytes);
+  if (block) return std::memset(block, 0, bytes);
+  return allocate_slowly(kind, array_request(bytes, true), Source::kNumpy);
+}
+
+// Old extensions swap an array's data for some from malloc, which these two hand back to it.
+void* numpy_realloc(void* context, void* block, std::size_t bytes) {
+  if (!block) return numpy_malloc(context, bytes);
+  return or_null([&] {
+    const Request request = array_request(bytes, false);
+    void* const ours = hooked_depot->reallocate(numpy_kind, block, request, Source::kNumpy);
+    return ours ? ours : std::realloc(block, request.bytes);
+  });
+}
+
+[[gnu::noinline]] void free_slowly(void* block) {
+  if (!hooked_depot->deallocate(block)) std::free(block);
+}
+
+void numpy_free(void*, void* block, std::size_t) {
+  if (!hooked_depot->try_deallocate(block)) free_slowly(block);
+}
+
+}  // namespace
+
+Depot& host_depot() {
+  static Depot& depot = *(hooked_depot = new Depot(*new HostDevice));
+  return depot;
+}
+
+void route(Source framework, Kind kind) {
+  (framework == Source::kTorch ? torch_kind : numpy_kind) = kind;
+}
+
+const MemstowHookApi& torch_hook_api() {
+  host_depot();
+  static const MemstowHookApi api{torch_allocate, torch_deallocate, last_error};
+  return api;
+}
+
+NumpyHandler& numpy_handler() {
+  host_depot();
+  static NumpyHandler handler{"memstow",     1,         nullptr, numpy_malloc, numpy_calloc,
+                              numpy_realloc, numpy_free};
+  return handler;
+}
+
+std::string take_last_error() {
+  const std::string message = error_message;
+  error_message[0] = '\0';
+  return message;
+}
+
+}  // namespace memstow

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "hooks/hook_api.h"
+#include "manager/depot.h"
+
+namespace memstow {
+
+// Made on first use and never destroyed: tensors are freed during and after interpreter exit.
+Depot& host_depot();
+
+// Sends a framework's next allocations to this kind. Its earlier blocks stay where they are.
+void route(Source framework, Kind kind);
+
+const MemstowHookApi& torch_hook_api();
+
+// NumPy's PyDataMem_Handler, version 1 (NEP 49).
+struct NumpyHandler {
+  char name[127];
+  std::uint8_t version;
+  void* context;
+  void* (*malloc)(void* context, std::size_t bytes);
+  void* (*calloc)(void* context, std::size_t count, std::size_t item_bytes);
+  void* (*realloc)(void* context, void* block, std::size_t bytes);
+  void (*free)(void* context, void* block, std::size_t bytes);
+};
+NumpyHandler& numpy_handler();
+
+// Why a hook last refused this thread, if that has not been asked yet; else empty.
+std::string take_last_error();
+
+}  // namespace memstow

@@ -1,0 +1,141 @@
+#include "manager/depot.h"
+
+#include <cstring>
+
+namespace memstow {
+namespace {
+
+constexpr Kind kKinds[] = {Kind::kHeap, Kind::kNaive, Kind::kPooled, Kind::kRounded};
+
+}  // namespace
+
+struct Depot::Freer {
+  void operator()(void* block) const noexcept {
+    if (!bypasses_cache) return static_cast<void>(depot.deallocate(block));
+    depot.report_free(block);
+    depot.stepper_.forget(block);
+    depot.allocator(kind).deallocate_directly(block);
+  }
+
+  Depot& depot;
+  Kind kind;
+  bool bypasses_cache = false;
+};
+
+Depot::Depot(Device& device)
+    : device_(device),
+      heap_(device),
+      pools_{Pool(device, Kind::kNaive), Pool(device, Kind::kPooled), Pool(device, Kind::kRounded)},
+      stepper_(heap_),
+      history_(heap_, [this] { return stats(); }),
+      meter_(heap_.detours()),
+      leak_watch_(heap_.detours()),
+      workspaces_(*this) {}
+
+Allocator& Depot::allocator(Kind kind) {
+  if (kind == Kind::kHeap) return heap_;
+  return pool(kind);
+}
+
+template <typename Allocate>
+void* Depot::with_room(Allocate allocate) {
+  try {
+    return allocate();
+  } catch (const OutOfMemory&) {
+    if (!make_room()) throw;
+  }
+  return allocate();
+}
+
+// Says whether another try is worth it. A workspace can free room without freeing a page.
+bool Depot::make_room() {
+  const bool freed_workspace = workspaces_.drop_idle();
+  return release() > 0 || freed_workspace;
+}
+
+void* Depot::allocate(Kind kind, Request request, Source source) {
+  if (kind != Kind::kHeap) stepper_.note_bypass(request);
+  void* const block = with_room([&] {
+    return kind == Kind::kHeap ? stepper_.allocate(request) : pool(kind).allocate(request);
+  });
+  report_allocation(block, request.bytes, source);
+  return block;
+}
+
+bool Depot::deallocate(void* block) noexcept {
+  report_free(block);
+  return stepper_.deallocate(block) ||
+         std::ranges::any_of(pools_, [&](Pool& each) { return each.deallocate(block); });
+}
+
+// No step records the result: a block that grows has no one size to plan for.
+void* Depot::reallocate(Kind kind, void* block, Request request, Source source) {
+  std::size_t old_bytes = 0;
+  for (const Kind owner : kKinds) {
+    if ((old_bytes = allocator(owner).size_of(block)) == 0) continue;
+    if (!allocator(owner).resize(block, request.bytes)) break;
+    stepper_.forget(block);
+    report_free(block);
+    report_allocation(block, request.bytes, source);
+    return block;
+  }
+  if (old_bytes == 0) return nullptr;
+  void* const moved = with_room([&] { return allocator(kind).allocate(request); });
+  report_allocation(moved, request.bytes, source);
+  std::memcpy(moved, block, std::min(old_bytes, request.bytes));
+  deallocate(block);
+  return moved;
+}
+
+Memory Depot::allocate_shared(Kind kind, Request request) {
+  return Memory(allocate(kind, request, Source::kDirect), Freer{*this, kind});
+}
+
+void Depot::bypass_cache(const Memory& memory) {
+  if (Freer* const freer = std::get_deleter<Freer>(memory)) freer->bypasses_cache = true;
+}
+
+Memory Depot::allocate_unseen(std::size_t bytes) {
+  return Memory(with_room([&] { return heap_.allocate(bytes); }), Freer{*this, Kind::kHeap});
+}
+
+void Depot::report_allocation(void* block, std::size_t bytes, Source source) noexcept {
+  if (!block) return;
+  if (meter_.is_running()) meter_.count_allocation(block, bytes);
+  if (history_.is_running()) history_.count_allocation(block, bytes);
+  if (leak_watch_.is_running()) leak_watch_.count_allocation(block, bytes, source);
+}
+
+void Depot::report_free(void* block) noexcept {
+  if (meter_.is_running()) meter_.count_free(block);
+  if (history_.is_running()) history_.count_free(block);
+  if (leak_watch_.is_running()) leak_watch_.count_free(block);
+}
+
+AllocatorStats Depot::stats() {
+  AllocatorStats total;
+  for (const Kind kind : kKinds) {
+    const AllocatorStats part = allocator(kind).stats();
+    total.live_bytes += part.live_bytes;
+    total.peak_live_bytes += part.peak_live_bytes;
+    total.reserved_bytes += part.reserved_bytes;
+    total.peak_reserved_bytes += part.peak_reserved_bytes;
+    total.allocations += part.allocations;
+    total.device_calls += part.device_calls;
+    total.page_moves += part.page_moves;
+  }
+  return total;
+}
+
+void Depot::reset_peak() {
+  for (const Kind kind : kKinds) allocator(kind).reset_peak();
+}
+
+std::size_t Depot::release() {
+  workspaces_.drop_idle();
+  std::size_t released = 0;
+  for (const Kind kind : kKinds) released += allocator(kind).release();
+  return released;
+}
+
+}  // namespace memstow

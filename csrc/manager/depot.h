@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+
+#include "alloc/pool.h"
+#include "manager/leak_watch.h"
+#include "manager/meter.h"
+#include "manager/workspace.h"
+#include "step/history.h"
+#include "step/stepper.h"
+
+namespace memstow {
+
+// One device's allocators, one of each kind, and all that watches them. Every hook and every
+// direct block goes through here. Thread-safe. It must outlive its blocks.
+class Depot {
+ public:
+  explicit Depot(Device& device);
+
+  Device& device() const { return device_; }
+  Heap& heap() { return heap_; }
+  Pool& pool(Kind kind) { return pools_[static_cast<std::size_t>(kind) - 1]; }
+  Allocator& allocator(Kind kind);
+  step::Stepper& stepper() { return stepper_; }
+  step::History& history() { return history_; }
+  Meter& meter() { return meter_; }
+  LeakWatch& leak_watch() { return leak_watch_; }
+  Workspaces& workspaces() { return workspaces_; }
+
+  // When the kind runs out, what the others have cached is released before it gives up.
+  void* allocate(Kind kind, Request request, Source source);
+  // False for a pointer that no allocator here made.
+  bool deallocate(void* block) noexcept;
+
+  // As the heap's. No step records a small block, and each watcher is a detour.
+  void* try_allocate(Kind kind, std::size_t bytes) noexcept {
+    if (kind != Kind::kHeap) [[unlikely]]
+      return nullptr;
+    return heap_.try_allocate(bytes);
+  }
+  bool try_deallocate(void* block) noexcept { return heap_.try_deallocate(block); }
+
+  // As realloc, for host memory. If it throws, the block is as it was. Null for a foreign pointer.
+  void* reallocate(Kind kind, void* block, Request request, Source source);
+  // The result frees the block with its last owner.
+  Memory allocate_shared(Kind kind, Request request);
+  // Has a block from allocate_shared() go back to the device when its time comes.
+  static void bypass_cache(const Memory& memory);
+  // From the heap, and seen by no step or watcher.
+  Memory allocate_unseen(std::size_t bytes);
+
+  // These cover all kinds. Each peak is the sum of theirs.
+  AllocatorStats stats();
+  void reset_peak();
+  std::size_t release();
+
+ private:
+  struct Freer;
+
+  template <typename Allocate>
+  void* with_room(Allocate allocate);
+  bool make_room();
+  void report_allocation(void* block, std::size_t bytes, Source source) noexcept;
+  void report_free(void* block) noexcept;
+
+  Device& device_;
+  Heap heap_;
+  std::array<Pool, 3> pools_;
+  step::Stepper stepper_;
+  step::History history_;
+  Meter meter_;
+  LeakWatch leak_watch_;
+  Workspaces workspaces_;
+};
+
+}  // namespace memstow

@@ -1,0 +1,90 @@
+#include "manager/workspace.h"
+
+#include <algorithm>
+
+#include "manager/depot.h"
+
+namespace memstow {
+namespace {
+
+// Past this many, something is keeping its scratch, and the oldest loans count as its own blocks.
+constexpr std::size_t kMostSpaces = 16;
+
+}  // namespace
+
+Memory Workspaces::lend(Owner owner, std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  Memory space = take_idle(owner, bytes);
+  if (!space) space = add(owner, bytes);
+  // A kernel's scratch is what it asked for, whether or not the space had to grow.
+  Meter& meter = depot_.meter();
+  if (!meter.is_running()) return space;
+  void* const data = space.get();
+  meter.count_allocation(data, bytes);
+  return Memory(data, [&meter, space](void* block) { meter.count_free(block); });
+}
+
+// The smallest idle space that fits. Failing that, the largest idle one makes way for its heir.
+Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
+  Memory outgrown;
+  const std::lock_guard lock(mutex_);
+  Spaces& spaces = spaces_[owner];
+  auto best = spaces.end();
+  const auto rank = [&](const Space& space) {
+    return std::pair(space.bytes < bytes, space.bytes < bytes ? ~space.bytes : space.bytes);
+  };
+  for (auto space = spaces.begin(); space != spaces.end(); ++space) {
+    if (space->is_idle() && (best == spaces.end() || rank(*space) < rank(*best))) best = space;
+  }
+  if (best == spaces.end()) return nullptr;
+  if (best->bytes >= bytes) {
+    // Dropping a copy orders this thread after the last borrower, which use_count() does not.
+    static_cast<void>(Memory(best->memory));
+    return best->memory;
+  }
+  outgrown = std::move(best->memory);
+  spaces.erase(best);
+  return nullptr;
+}
+
+Memory Workspaces::add(Owner owner, std::size_t bytes) {
+  const Memory fresh = depot_.allocate_unseen(bytes);
+  Space disowned{};
+  {
+    const std::lock_guard lock(mutex_);
+    Spaces& spaces = spaces_[owner];
+    spaces.push_back({fresh, bytes});
+    if (spaces.size() > kMostSpaces) {
+      disowned = std::move(spaces.front());
+      spaces.erase(spaces.begin());
+    }
+  }
+  if (disowned.memory && depot_.leak_watch().is_running()) {
+    depot_.leak_watch().count_allocation(disowned.memory.get(), disowned.bytes, Source::kWorkspace);
+  }
+  return fresh;
+}
+
+void Workspaces::retire(Owner owner) noexcept {
+  decltype(spaces_)::node_type retired;
+  const std::lock_guard lock(mutex_);
+  retired = spaces_.extract(owner);
+}
+
+// One at a time, so that nothing is allocated and none is freed under the lock.
+bool Workspaces::drop_idle() noexcept {
+  for (bool has_dropped = false;; has_dropped = true) {
+    Memory idle;
+    const std::lock_guard lock(mutex_);
+    for (auto& [owner, spaces] : spaces_) {
+      const auto found = std::ranges::find_if(spaces, &Space::is_idle);
+      if (found == spaces.end()) continue;
+      idle = std::move(found->memory);
+      spaces.erase(found);
+      break;
+    }
+    if (!idle) return has_dropped;
+  }
+}
+
+}  // namespace memstow

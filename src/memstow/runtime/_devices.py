@@ -1,0 +1,84 @@
+"""Devices by name, and the counters of all their allocators together."""
+
+from typing import NamedTuple
+
+from memstow import _core
+from memstow._errors import ArgumentError, DeviceError
+from memstow._locks import ProcessLock
+from memstow._sizes import parse_size
+from memstow._text import quoted
+from memstow.runtime._stats import Stats, with_rss
+
+MOST_SIMULATED_BYTES = 2**60 - 1
+# Each takes one of the C library's 1,024 thread keys for good.
+_MOST_DEVICES = 512
+
+lock = ProcessLock()
+"""Guards the making of devices and allocators, and changes of their settings."""
+
+
+class Device(NamedTuple):
+    name: str
+    depot: _core.Depot
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.name.startswith("sim:")
+
+
+_by_name: dict[str, Device] = {}
+_by_capacity: dict[int, Device] = {}
+
+
+def find_device(device: object) -> Device:
+    """Takes a name, or any object that prints as one, such as torch.device("cpu")."""
+    name = str(device)
+    if name not in _by_name:
+        with lock():
+            _by_name[name] = _open(name)
+    return _by_name[name]
+
+
+def _open(name: str) -> Device:
+    if name in ("cpu", "cpu:0"):
+        return _by_name.setdefault("cpu", Device("cpu", _core.host_depot()))
+    kind, _, size = name.partition(":")
+    if kind != "sim":
+        raise DeviceError(
+            f'memstow has no device {quoted(name)}; it has "cpu", and such as "sim:16GiB"'
+        )
+    try:
+        capacity = parse_size(size, "its capacity")
+    except ArgumentError as error:
+        raise DeviceError(f"device {quoted(name)}: {error}") from None
+    if not 0 < capacity <= MOST_SIMULATED_BYTES:
+        raise DeviceError(f"device {quoted(name)}: its capacity must be above 0 and below 2**60")
+    if capacity not in _by_capacity:
+        if len(_by_capacity) >= _MOST_DEVICES:
+            raise DeviceError(f"a process can have {_MOST_DEVICES} simulated devices at most")
+        _by_capacity[capacity] = Device(name, _core.simulated_depot(capacity))
+    return _by_capacity[capacity]
+
+
+def stats(device: object = "cpu") -> Stats:
+    """The counters of a device's allocators, summed. Printing the result gives a table."""
+    return with_rss(find_device(device).depot.stats(None))
+
+
+def reset_peak(device: object = "cpu") -> None:
+    """Start the peaks of live and reserved bytes again from their present values."""
+    find_device(device).depot.reset_peak(None)
+
+
+def release(device: object = "cpu") -> int:
+    """Return idle memory to the device now, and say by how much reserved bytes fell.
+
+    This covers every allocator and every idle workspace. On the host it also trims the C library's
+    own heap, which the result does not count.
+    """
+    return find_device(device).depot.release(None)
+
+
+def memory_info(device: object = "cpu") -> tuple[int, int]:
+    """(free, total) bytes. The host's heed the cgroup's limit, and count page cache as free."""
+    return find_device(device).depot.memory_info()
