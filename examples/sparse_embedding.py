@@ -1,7 +1,7 @@
 """An op written on memstow: an embedding whose weight and gradient store only some rows.
 
 A row that is not stored reads as zeros. All scratch, down to the four bytes of the index check's
-flag, comes from the workspace, so a warm call allocates only its results and an error leaks nothing.
+flag, comes from the workspace, so an error has nothing to leak.
 
     python examples/sparse_embedding.py
 """
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 import memstow
 
@@ -37,7 +38,7 @@ def scratch(*layouts: tuple[tuple[int, ...], torch.dtype]) -> Iterator[list[Tens
         offsets.append(offsets[-1] + math.ceil(math.prod(shape) * dtype.itemsize / 64) * 64)
     with memstow.workspace(offsets[-1]) as block:
         views = [block.view(at, *layout) for at, layout in zip(offsets, layouts, strict=False)]
-        yield [torch.from_dlpack(view) for view in views]
+        yield [from_dlpack(view) for view in views]
 
 
 def check_indices(indices: Tensor, row_count: int) -> None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import memstow
 from memstow._sizes import parse_size
-from processes import GiB, MiB, succeed
+from processes import GiB, MiB, isolated, succeed
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,7 @@ def test_install_rejects_bad_arguments(arguments, named):
     assert isinstance(caught.value, memstow.Error)
 
 
+@isolated
 def test_before_install_there_is_nothing_to_report():
     assert memstow.stats().reserved_bytes == memstow.release() == 0
     free, total = memstow.memory_info("cpu")

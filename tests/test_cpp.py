@@ -18,7 +18,7 @@ def test_core(sanitizers):
     succeed(
         *("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "-DMEMSTOW_WERROR=ON"),
         f"-DMEMSTOW_SANITIZE={sanitizers}",
-        f"-DCMAKE_BUILD_TYPE={'Debug' if sanitizers else 'Release'}",
+        f"-DCMAKE_BUILD_TYPE={'' if sanitizers else 'Release'}",
         # Most of the time would go on reading the standard headers again for each file.
         *("-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"),
         env=TOOLS,

@@ -16,7 +16,7 @@ CONTENDERS = {
 }
 PEERS = ("NumPy", "tcmalloc")
 # Where a process's code and data happen to lie moves a 150 ns call by several percent.
-_PROCESSES_FOR_SMALL = 8
+_SMALL_RUNS = 8
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def main() -> None:
 
     pair, speeds = {name: CONTENDERS[name] for name in ("NumPy", "memstow")}, []
     for name in SMALL:
-        runs = [logbook.contest(f"numpy: {name}", pair, rounds) for _ in range(_PROCESSES_FOR_SMALL)]
+        runs = [logbook.contest(f"numpy: {name}", pair, rounds) for _ in range(_SMALL_RUNS)]
         speeds.append(with_interval([speed_ratios(runs, "memstow", "NumPy")]))
     print(table("Small arrays: speed, NumPy = 1", [f"`{name}`" for name in SMALL], [speeds]))
 

@@ -84,8 +84,8 @@ class Allocator {
   virtual bool deallocate_directly(void* block) noexcept = 0;
   // The bytes that were requested; 0 for another allocator's pointer.
   virtual std::size_t size_of(void* block) noexcept = 0;
-  // Changes a block's size, to above 0, if that can be done without moving it.
-  virtual bool resize(void* block, std::size_t bytes) noexcept = 0;
+  // Changes a block's size, to above 0, and returns its address. Null if that would take a copy.
+  virtual void* resize(void* block, std::size_t bytes) noexcept = 0;
   // Returns cached memory to the device, and says how many bytes that was.
   virtual std::size_t release() = 0;
   virtual AllocatorStats stats() = 0;

@@ -174,16 +174,16 @@ std::size_t Heap::size_of(void* data) noexcept {
   return zone.size_at(offset_of(data));
 }
 
-bool Heap::resize(void* data, std::size_t bytes) noexcept {
+void* Heap::resize(void* data, std::size_t bytes) noexcept {
   Zone& zone = zone_for(bytes);
-  if (bytes < kSmallLimit || !zone.covers(offset_of(data))) return false;
+  if (bytes < kSmallLimit || !zone.covers(offset_of(data))) return nullptr;
   const std::lock_guard lock(mutex_);
   enter();
   const std::size_t old_bytes = zone.size_at(offset_of(data));
-  if (!zone.resize(offset_of(data), bytes)) return false;
+  if (!zone.resize(offset_of(data), bytes)) return nullptr;
   tally_.count_free(old_bytes);
   tally_.count_allocation(bytes);
-  return true;
+  return data;
 }
 
 bool Heap::deallocate_extent(void* data) noexcept {

@@ -58,7 +58,7 @@ class Heap final : public Allocator, private ForkAware {
   bool deallocate_directly(void* data) noexcept override;
   std::size_t size_of(void* data) noexcept override;
   // Only a block of 64 KiB or more, outside the arena, that stays in its zone.
-  bool resize(void* data, std::size_t bytes) noexcept override;
+  void* resize(void* data, std::size_t bytes) noexcept override;
 
   bool is_small(void* data) const noexcept { return slabs_.find(data) != nullptr; }
 

@@ -162,7 +162,8 @@ bool PagePool::back(Run block, Use use) {
   };
   map_missing(interior_pages(block),
               use == Use::kDense ? Fresh::kHugeOnProbation : Fresh::kOnProbation);
-  map_missing(pages, Fresh::kOrdinary);
+  // The first page holds the first small blocks, of which many programs have a handful.
+  map_missing(pages, pages.first == 0 ? Fresh::kOnProbation : Fresh::kOrdinary);
   return backed;
 }
 

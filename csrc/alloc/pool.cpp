@@ -52,6 +52,7 @@ void* Pool::allocate(Request request) {
   Entry* const cached = take_cached(size, request.alignment);
   Entry& entry = cached ? *cached : take_fresh(request, size);
   entry.requested_bytes = request.bytes;
+  entry.is_seen_written &= !request.zeroed;
   ++stats_.allocations;
   stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes += request.bytes);
   most_in_use_bytes_ = std::max(most_in_use_bytes_, stats_.reserved_bytes - cached_bytes_);
@@ -90,13 +91,15 @@ Pool::Entry& Pool::take_fresh(Request request, std::size_t size) {
   throw OutOfMemory(shortage, request.bytes, stats_, effective_limit(), device_);
 }
 
+Shortage Pool::admit(std::size_t growth) {
+  if (growth > kMostPooledBytes) return Shortage::kDevice;
+  if (stats_.reserved_bytes + growth > settings_.memory.limit_bytes) return Shortage::kLimit;
+  const bool lacks_headroom = settings_.memory.heed_headroom && growth > headroom(growth);
+  return lacks_headroom ? Shortage::kHeadroom : Shortage::kNone;
+}
+
 Shortage Pool::try_fresh(std::size_t size, std::size_t alignment, Entry*& entry) {
-  if (size > kMostPooledBytes) return Shortage::kDevice;
-  if (stats_.reserved_bytes + size > settings_.memory.limit_bytes) return Shortage::kLimit;
-  if (settings_.memory.heed_headroom) {
-    const MemoryInfo info = size < MiB ? device_.recent_memory_info() : device_.memory_info();
-    if (size > subtract_or_zero(info.free_bytes, info.safety_margin())) return Shortage::kHeadroom;
-  }
+  if (const Shortage shortage = admit(size); shortage != Shortage::kNone) return shortage;
   void* const data = device_.allocate(size, alignment, settings_.memory.huge_pages);
   if (!data) return Shortage::kDevice;
   try {
@@ -116,11 +119,26 @@ Shortage Pool::try_fresh(std::size_t size, std::size_t alignment, Entry*& entry)
   return Shortage::kNone;
 }
 
-std::size_t Pool::effective_limit() const {
+// As the heap's: blocks that are promised but unwritten come off what the system reports.
+std::size_t Pool::headroom(std::size_t wanted_bytes) {
+  const auto spare = [](MemoryInfo info, std::size_t promised) {
+    return subtract_or_zero(info.free_bytes, info.safety_margin() + promised);
+  };
+  const MemoryInfo info = wanted_bytes < MiB ? device_.recent_memory_info() : device_.memory_info();
+  if (spare(info, stats_.reserved_bytes) >= wanted_bytes) return spare(info, stats_.reserved_bytes);
+  std::size_t untouched = 0;
+  for (auto& [data, entry] : entries_) {
+    const std::size_t bytes =
+        entry.is_seen_written ? 0 : device_.untouched_bytes(data, entry.size());
+    entry.is_seen_written = bytes == 0;
+    untouched += bytes;
+  }
+  return spare(device_.memory_info(), untouched);
+}
+
+std::size_t Pool::effective_limit() {
   if (!settings_.memory.heed_headroom) return settings_.memory.limit_bytes;
-  const MemoryInfo info = device_.recent_memory_info();
-  const std::size_t spare = subtract_or_zero(info.free_bytes, info.safety_margin());
-  return std::min(settings_.memory.limit_bytes, stats_.reserved_bytes + spare);
+  return std::min(settings_.memory.limit_bytes, stats_.reserved_bytes + headroom(kUnlimited));
 }
 
 // A program that repeats itself can reuse about as much as it ever has in use.
@@ -161,14 +179,39 @@ std::size_t Pool::size_of(void* block) noexcept {
   return entry ? entry->requested_bytes : 0;
 }
 
-bool Pool::resize(void* block, std::size_t bytes) noexcept {
+void* Pool::resize(void* block, std::size_t bytes) noexcept try {
   const std::lock_guard lock(mutex_);
-  Entry* const entry = find_live(block);
-  if (!entry || rounded(bytes) != entry->size()) return false;
+  Entry* entry = find_live(block);
+  if (entry && rounded(bytes) != entry->size()) entry = remap(*entry, rounded(bytes));
+  if (!entry) return nullptr;
   stats_.live_bytes += bytes - std::exchange(entry->requested_bytes, bytes);
   stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes);
   ++stats_.allocations;
-  return true;
+  return entry->data;
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+Pool::Entry* Pool::remap(Entry& entry, std::size_t size) {
+  const std::size_t old_size = entry.size();
+  if (size > old_size && admit(size - old_size) != Shortage::kNone) return nullptr;
+  const auto bucket = buckets_.try_emplace({size, kMinAlignment}).first;
+  ++bucket->second.blocks;
+  void* const data = device_.remap(entry.data, old_size, size);
+  leave(data ? std::exchange(entry.bucket, bucket) : bucket);
+  if (!data) return nullptr;
+  // The table keeps its size, so this allocates nothing.
+  auto node = entries_.extract(std::exchange(entry.data, data));
+  node.key() = data;
+  node.mapped().is_seen_written = false;
+  ++stats_.device_calls;
+  stats_.reserved_bytes += size - old_size;
+  stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, stats_.reserved_bytes);
+  return &entries_.insert(std::move(node)).position->second;
+}
+
+void Pool::leave(Buckets::iterator bucket) noexcept {
+  if (--bucket->second.blocks == 0) buckets_.erase(bucket);
 }
 
 void Pool::uncache(Entry& entry) noexcept {
@@ -182,7 +225,7 @@ void Pool::discard(Entry& entry) noexcept {
   device_.deallocate(data, entry.size());
   ++stats_.device_calls;
   stats_.reserved_bytes -= entry.size();
-  if (--entry.bucket->second.blocks == 0) buckets_.erase(entry.bucket);
+  leave(entry.bucket);
   entries_.erase(data);
 }
 

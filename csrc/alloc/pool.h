@@ -40,7 +40,7 @@ class Pool final : public Allocator, private ForkAware {
   bool deallocate(void* block) noexcept override { return give_back(block, kind_ != Kind::kNaive); }
   bool deallocate_directly(void* block) noexcept override { return give_back(block, false); }
   std::size_t size_of(void* block) noexcept override;
-  bool resize(void* block, std::size_t bytes) noexcept override;
+  void* resize(void* block, std::size_t bytes) noexcept override;
   std::size_t release() override;
   AllocatorStats stats() override;
   void reset_peak() override;
@@ -64,6 +64,7 @@ class Pool final : public Allocator, private ForkAware {
     Buckets::iterator bucket;
     Link in_bucket, by_age;
     Clock::time_point cached_since;
+    bool is_seen_written;  // all of it is known to count against the headroom
 
     std::size_t size() const { return bucket->first.first; }
   };
@@ -76,8 +77,12 @@ class Pool final : public Allocator, private ForkAware {
   Entry* take_cached(std::size_t size, std::size_t alignment);
   Entry& take_fresh(Request request, std::size_t size);
   Shortage try_fresh(std::size_t size, std::size_t alignment, Entry*& entry);
-  std::size_t effective_limit() const;
+  Shortage admit(std::size_t growth);
+  Entry* remap(Entry& entry, std::size_t size);
+  std::size_t headroom(std::size_t wanted_bytes);
+  std::size_t effective_limit();
   std::size_t most_cached_bytes() const;
+  void leave(Buckets::iterator bucket) noexcept;
   void uncache(Entry& entry) noexcept;
   void discard(Entry& entry) noexcept;
   void shrink_cache_to(std::size_t bytes) noexcept;

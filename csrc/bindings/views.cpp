@@ -38,6 +38,7 @@ struct Export {
   void* data;
   Shape shape, strides;
   std::string format;
+  std::size_t bytes, item_bytes;
 };
 
 // A dense, row-major tensor in a claim.
@@ -74,7 +75,7 @@ struct View {
       strides[axis] = unit;
       if (__builtin_mul_overflow(unit, std::max<std::int64_t>(shape[axis], 1), &unit)) unit = 0;
     }
-    return {claim.memory, data, shape, std::move(strides), format};
+    return {claim.memory, data, shape, std::move(strides), format, bytes, type_bits / 8u};
   }
 
   nb::object owner;
@@ -120,44 +121,49 @@ nb::object to_dlpack(const View& view, std::uint64_t flags) {
   return nb::steal(capsule);
 }
 
-void fill_buffer(View& view, Py_buffer& buffer, int flags) {
+void fill_buffer(nb::handle owner, Py_buffer& buffer, int flags) {
   static_assert(std::is_same_v<Py_ssize_t, std::int64_t>);
   alignas(kMinAlignment) static char nothing[kMinAlignment];
-  auto owned = std::make_unique<Export>(view.make_export(view.type_bits / 8));
-  Export& held = *owned;
+  Export& held = *nb::inst_ptr<Export>(owner);
   const auto wants = [&](int flag) { return (flags & flag) == flag; };
   if (wants(PyBUF_FORMAT) && held.format.empty()) {
     refuse("the buffer protocol has no such type; use DLPack, or view it as another type");
   }
-  if (wants(PyBUF_F_CONTIGUOUS) && view.bytes > 0 &&
+  if (wants(PyBUF_F_CONTIGUOUS) && held.bytes > 0 &&
       std::ranges::count_if(held.shape, [](std::int64_t size) { return size > 1; }) > 1) {
     refuse("the tensor is row-major");
   }
-  // np.ndarray(buffer=...) asks for just this, gives the buffer back, and keeps the view instead.
-  if (flags == (PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE)) view.pinned = held.memory;
-  // Not the view, since torch.frombuffer also gives the buffer back at once, and keeps this.
-  nb::capsule owner(&held, [](void* self) noexcept { delete static_cast<Export*>(self); });
-  static_cast<void>(owned.release());
   buffer = {};
-  buffer.buf = view.bytes > 0 ? held.data : nothing;
-  buffer.obj = owner.release().ptr();
-  buffer.len = static_cast<Py_ssize_t>(view.bytes);
-  buffer.itemsize = view.type_bits / 8;
+  buffer.buf = held.bytes > 0 ? held.data : nothing;
+  buffer.obj = owner.inc_ref().ptr();
+  buffer.len = static_cast<Py_ssize_t>(held.bytes);
+  buffer.itemsize = static_cast<Py_ssize_t>(held.item_bytes);
   buffer.ndim = wants(PyBUF_ND) ? static_cast<int>(held.shape.size()) : 1;
   if (wants(PyBUF_FORMAT)) buffer.format = held.format.data();
   if (wants(PyBUF_ND)) buffer.shape = held.shape.data();
   if (wants(PyBUF_STRIDES)) buffer.strides = held.strides.data();
 }
 
+// The buffer's owner is an Export and not the view, since torch.frombuffer gives the buffer back at
+// once and keeps only its owner.
+nb::object owner_for(nb::handle self, int flags) {
+  if (!nb::inst_ready(self)) refuse("the view was never initialised");
+  if (nb::isinstance<Export>(self)) return nb::borrow(self);
+  View& view = *nb::inst_ptr<View>(self);
+  Export held = view.make_export(view.type_bits / 8);
+  // np.ndarray(buffer=...) asks for just this, gives the buffer back too, and keeps the view.
+  if (flags == (PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE)) view.pinned = held.memory;
+  return nb::cast(std::move(held));
+}
+
 int get_buffer(PyObject* self, Py_buffer* buffer, int flags) noexcept {
   buffer->obj = nullptr;
   try {
-    if (!nb::inst_ready(self)) refuse("the view was never initialised");
-    fill_buffer(*nb::inst_ptr<View>(self), *buffer, flags);
+    fill_buffer(owner_for(self, flags), *buffer, flags);
     return 0;
   } catch (nb::python_error& error) {
     error.restore();
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     PyErr_NoMemory();
   }
   return -1;
@@ -174,6 +180,7 @@ PyType_Slot buffer_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buff
 
 void bind_views(nb::module_& module) {
   nb::class_<Claim>(module, "Claim").def_ro("is_freed", &Claim::is_freed).def("free", free_claim);
+  nb::class_<Export>(module, "Export", nb::type_slots(buffer_slots));
   nb::class_<View>(module, "View", nb::type_slots(buffer_slots))
       .def(nb::init<nb::handle, std::size_t, Shape, std::uint8_t, std::uint8_t, std::string>())
       .def_ro("_claim", &View::owner)

@@ -72,6 +72,15 @@ class Device {
   // A block of its own, or null. `alignment` is a power of two, at most a page.
   virtual void* allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept = 0;
   virtual void deallocate(void* block, std::size_t bytes) noexcept = 0;
+  // Resizes a block without copying it, perhaps to a place aligned to just 4 KiB. Null, with the
+  // block as it was, if it cannot.
+  virtual void* remap(void* /*block*/, std::size_t /*bytes*/, std::size_t /*new_bytes*/) noexcept {
+    return nullptr;
+  }
+  // How much of a block the device has promised, and does not yet count as used.
+  virtual std::size_t untouched_bytes(void* /*block*/, std::size_t /*bytes*/) const noexcept {
+    return 0;
+  }
   // Whether allocate() gives zeros for this size.
   virtual bool starts_as_zeros(std::size_t bytes) const = 0;
   virtual void zero(void* data, std::size_t bytes) noexcept = 0;

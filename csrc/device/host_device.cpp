@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -76,6 +77,26 @@ void* HostDevice::allocate(std::size_t bytes, std::size_t alignment, bool huge) 
 void HostDevice::deallocate(void* block, std::size_t bytes) noexcept {
   if (!is_mapped(bytes)) return std::free(block);
   munmap(block, mapped_bytes(bytes));
+}
+
+void* HostDevice::remap(void* block, std::size_t bytes, std::size_t new_bytes) noexcept {
+  if (!is_mapped(bytes) || !is_mapped(new_bytes)) return nullptr;
+  void* const moved = mremap(block, mapped_bytes(bytes), mapped_bytes(new_bytes), MREMAP_MAYMOVE);
+  return moved == MAP_FAILED ? nullptr : moved;
+}
+
+std::size_t HostDevice::untouched_bytes(void* block, std::size_t bytes) const noexcept {
+  const std::size_t page = system_page_bytes();
+  const auto start = reinterpret_cast<std::uintptr_t>(block);
+  const std::uintptr_t end = round_down(start + bytes, page);
+  std::array<unsigned char, 4096> flags;
+  std::size_t untouched = 0;
+  for (std::uintptr_t at = round_up(start, page); at < end; at += flags.size() * page) {
+    const std::size_t count = std::min(flags.size(), (end - at) / page);
+    if (mincore(reinterpret_cast<void*>(at), count * page, flags.data()) != 0) break;
+    for (std::size_t i = 0; i < count; ++i) untouched += flags[i] & 1 ? 0 : page;
+  }
+  return untouched;
 }
 
 void HostDevice::zero(void* data, std::size_t bytes) noexcept {

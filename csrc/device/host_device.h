@@ -15,6 +15,8 @@ class HostDevice : public Device {
   std::unique_ptr<AddressRange> reserve(std::size_t bytes) override;
   void* allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept override;
   void deallocate(void* block, std::size_t bytes) noexcept override;
+  void* remap(void* block, std::size_t bytes, std::size_t new_bytes) noexcept override;
+  std::size_t untouched_bytes(void* block, std::size_t bytes) const noexcept override;
   bool starts_as_zeros(std::size_t bytes) const override { return is_mapped(bytes); }
   void zero(void* data, std::size_t bytes) noexcept override;
   MemoryInfo memory_info() const override { return memory_.read(); }

@@ -66,7 +66,7 @@ void* numpy_realloc(void* context, void* block, std::size_t bytes) {
   if (!block) return numpy_malloc(context, bytes);
   return or_null([&] {
     const Request request = array_request(bytes, false);
-    void* const ours = hooked_depot->reallocate(numpy_kind, block, request, Source::kNumpy);
+    void* const ours = hooked_depot->reallocate(numpy_kind, block, request);
     return ours ? ours : std::realloc(block, request.bytes);
   });
 }

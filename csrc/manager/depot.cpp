@@ -68,23 +68,36 @@ bool Depot::deallocate(void* block) noexcept {
          std::ranges::any_of(pools_, [&](Pool& each) { return each.deallocate(block); });
 }
 
-// No step records the result: a block that grows has no one size to plan for.
-void* Depot::reallocate(Kind kind, void* block, Request request, Source source) {
-  std::size_t old_bytes = 0;
+// No step records the result, since a block that grows has no one size to plan for. To a leak
+// check it is the same block.
+void* Depot::reallocate(Kind kind, void* block, Request request) {
   for (const Kind owner : kKinds) {
-    if ((old_bytes = allocator(owner).size_of(block)) == 0) continue;
-    if (!allocator(owner).resize(block, request.bytes)) break;
+    const std::size_t old_bytes = allocator(owner).size_of(block);
+    if (old_bytes == 0) continue;
+    const LeakWatch::Ticket ticket = leak_watch_.suspend(block);
     stepper_.forget(block);
     report_free(block);
-    report_allocation(block, request.bytes, source);
-    return block;
+    void* result = allocator(owner).resize(block, request.bytes);
+    const auto report = [&](void* at, std::size_t bytes) {
+      report_usage(at, bytes);
+      leak_watch_.resume(ticket, at, bytes);
+    };
+    try {
+      if (!result) {
+        result = with_room([&] { return allocator(kind).allocate(request); });
+        std::memcpy(result, block, std::min(old_bytes, request.bytes));
+        allocator(owner).deallocate(block);
+      }
+    } catch (const OutOfMemory&) {
+      report(block, old_bytes);
+      // A block that is too large will do.
+      if (request.bytes <= old_bytes) return block;
+      throw;
+    }
+    report(result, request.bytes);
+    return result;
   }
-  if (old_bytes == 0) return nullptr;
-  void* const moved = with_room([&] { return allocator(kind).allocate(request); });
-  report_allocation(moved, request.bytes, source);
-  std::memcpy(moved, block, std::min(old_bytes, request.bytes));
-  deallocate(block);
-  return moved;
+  return nullptr;
 }
 
 Memory Depot::allocate_shared(Kind kind, Request request) {
@@ -101,9 +114,13 @@ Memory Depot::allocate_unseen(std::size_t bytes) {
 
 void Depot::report_allocation(void* block, std::size_t bytes, Source source) noexcept {
   if (!block) return;
+  report_usage(block, bytes);
+  if (leak_watch_.is_running()) leak_watch_.count_allocation(block, bytes, source);
+}
+
+void Depot::report_usage(void* block, std::size_t bytes) noexcept {
   if (meter_.is_running()) meter_.count_allocation(block, bytes);
   if (history_.is_running()) history_.count_allocation(block, bytes);
-  if (leak_watch_.is_running()) leak_watch_.count_allocation(block, bytes, source);
 }
 
 void Depot::report_free(void* block) noexcept {

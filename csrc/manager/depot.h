@@ -41,7 +41,7 @@ class Depot {
   bool try_deallocate(void* block) noexcept { return heap_.try_deallocate(block); }
 
   // As realloc, for host memory. If it throws, the block is as it was. Null for a foreign pointer.
-  void* reallocate(Kind kind, void* block, Request request, Source source);
+  void* reallocate(Kind kind, void* block, Request request);
   // The result frees the block with its last owner.
   Memory allocate_shared(Kind kind, Request request);
   // Has a block from allocate_shared() go back to the device when its time comes.
@@ -61,6 +61,7 @@ class Depot {
   void* with_room(Allocate allocate);
   bool make_room();
   void report_allocation(void* block, std::size_t bytes, Source source) noexcept;
+  void report_usage(void* block, std::size_t bytes) noexcept;
   void report_free(void* block) noexcept;
 
   Device& device_;

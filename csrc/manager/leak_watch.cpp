@@ -44,6 +44,22 @@ void LeakWatch::count_allocation(void* block, std::size_t bytes, Source source) 
   has_lost_record_ = true;
 }
 
+LeakWatch::Ticket LeakWatch::suspend(void* block) noexcept {
+  if (!is_running()) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  const auto entry = live_.extract(block);
+  return entry ? Ticket(entry.mapped()) : std::nullopt;
+}
+
+void LeakWatch::resume(Ticket ticket, void* block, std::size_t bytes) noexcept try {
+  if (!ticket) return;
+  ticket->bytes = bytes;
+  const std::lock_guard lock(mutex_);
+  if (is_running()) live_[block] = *ticket;
+} catch (const std::bad_alloc&) {
+  has_lost_record_ = true;
+}
+
 void LeakWatch::count_free(void* block) noexcept {
   const std::lock_guard lock(mutex_);
   live_.erase(block);

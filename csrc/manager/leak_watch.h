@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "alloc/detour.h"
 #include "alloc/fork_aware.h"
@@ -21,6 +22,14 @@ class LeakWatch final : private ForkAware {
     std::string origin;
   };
 
+  struct Record {
+    std::uint64_t moment;
+    std::size_t bytes;
+    std::uint32_t origin;
+    Source source;
+  };
+  using Ticket = std::optional<Record>;
+
   explicit LeakWatch(DetourCount& detours) : running_(detours) { watch_forks(*this); }
   ~LeakWatch() { stop_watching_forks(*this); }
 
@@ -33,15 +42,11 @@ class LeakWatch final : private ForkAware {
   bool is_running() const { return running_.is_on(); }
   void count_allocation(void* block, std::size_t bytes, Source source) noexcept;
   void count_free(void* block) noexcept;
+  // Around a resize, which may give the block another address.
+  Ticket suspend(void* block) noexcept;
+  void resume(Ticket ticket, void* block, std::size_t bytes) noexcept;
 
  private:
-  struct Record {
-    std::uint64_t moment;
-    std::size_t bytes;
-    std::uint32_t origin;
-    Source source;
-  };
-
   void before_fork() noexcept override { mutex_.lock(); }
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
   void after_fork_in_child() noexcept override { mutex_.unlock(); }

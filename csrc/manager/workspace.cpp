@@ -7,7 +7,7 @@
 namespace memstow {
 namespace {
 
-// Past this many, something is keeping its scratch, and the oldest loans count as its own blocks.
+// Past this many, something is keeping its scratch, and the oldest loans are written off.
 constexpr std::size_t kMostSpaces = 16;
 
 }  // namespace
@@ -16,12 +16,18 @@ Memory Workspaces::lend(Owner owner, std::size_t bytes) {
   if (bytes == 0) return nullptr;
   Memory space = take_idle(owner, bytes);
   if (!space) space = add(owner, bytes);
-  // A kernel's scratch is what it asked for, whether or not the space had to grow.
+  // Watchers see each loan as a block of the size asked for, whether or not the space had to grow.
   Meter& meter = depot_.meter();
-  if (!meter.is_running()) return space;
+  LeakWatch& leaks = depot_.leak_watch();
+  if (!meter.is_running() && !leaks.is_running()) return space;
   void* const data = space.get();
   meter.count_allocation(data, bytes);
-  return Memory(data, [&meter, space](void* block) { meter.count_free(block); });
+  leaks.count_allocation(data, bytes, Source::kWorkspace);
+  return Memory(data, [&meter, &leaks, space](void* block) mutable {
+    meter.count_free(block);
+    leaks.count_free(block);
+    space.reset();
+  });
 }
 
 // The smallest idle space that fits. Failing that, the largest idle one makes way for its heir.
@@ -49,18 +55,13 @@ Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
 
 Memory Workspaces::add(Owner owner, std::size_t bytes) {
   const Memory fresh = depot_.allocate_unseen(bytes);
-  Space disowned{};
-  {
-    const std::lock_guard lock(mutex_);
-    Spaces& spaces = spaces_[owner];
-    spaces.push_back({fresh, bytes});
-    if (spaces.size() > kMostSpaces) {
-      disowned = std::move(spaces.front());
-      spaces.erase(spaces.begin());
-    }
-  }
-  if (disowned.memory && depot_.leak_watch().is_running()) {
-    depot_.leak_watch().count_allocation(disowned.memory.get(), disowned.bytes, Source::kWorkspace);
+  Memory disowned;
+  const std::lock_guard lock(mutex_);
+  Spaces& spaces = spaces_[owner];
+  spaces.push_back({fresh, bytes});
+  if (spaces.size() > kMostSpaces) {
+    disowned = std::move(spaces.front().memory);
+    spaces.erase(spaces.begin());
   }
   return fresh;
 }

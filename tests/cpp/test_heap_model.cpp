@@ -52,7 +52,7 @@ struct FlakyHost : SmallHost {
 };
 
 struct Trial {
-  PagePolicy policy = {};
+  MemoryPolicy policy = {};
   bool starve_bookkeeping = false;
   int steps = 4000;
 };

@@ -19,12 +19,19 @@ _SOURCES = {"torch": "PyTorch", "numpy": "NumPy", "direct": "alloc", "workspace"
 def watching_for_leaks(device: Device) -> Iterator[None]:
     with contextlib.closing(_core.LeakCheck(device.depot)) as check:
         yield
-        if check.survivors():
+        if _leaks_of(check):
             # Garbage that only a cycle holds is no leak.
             gc.collect()
-        rows = check.survivors()
-    if leaks := [Leak(nbytes, source.name, origin) for nbytes, source, origin in rows]:
+        leaks = _leaks_of(check)
+    if leaks:
         raise LeakError(_describe(leaks, device.name), leaks)
+
+
+def _leaks_of(check: _core.LeakCheck) -> list[Leak]:
+    found = [Leak(nbytes, source.name, origin) for nbytes, source, origin in check.survivors()]
+    # A variable that still names a line's last scratch holds nothing that the thread would not.
+    loans = Counter(leak.origin for leak in found if leak.source == "workspace")
+    return [leak for leak in found if leak.source != "workspace" or loans[leak.origin] > 1]
 
 
 def _describe(leaks: Sequence[Leak], device: str) -> str:
