@@ -14,6 +14,8 @@ from torch.nn import functional
 Step = Callable[[int], Tensor]
 Compile = Callable[[Any], Any]
 """Wraps the model, or the function that gives the loss."""
+Adapt = Callable[[Any], Any]
+"""Changes a model's convolutions, before it is compiled."""
 
 LSTM_BUCKETS = (30, 10, 60, 20, 50, 40)
 ENCODER_LENGTHS = (72, 256, 24, 140)
@@ -22,9 +24,14 @@ GENERATED_TOKENS = 48
 
 @dataclass(frozen=True)
 class Workload:
-    load: Callable[[Compile], Step]
+    load: Callable[..., Step]
+    """Takes a Compile and, if it has convolutions, perhaps an Adapt."""
     steps_a_turn: int = 1
     """Enough to pass through every shape, so that all turns do the same work."""
+
+
+def _unchanged(model: Any) -> Any:
+    return model
 
 
 def _resident(model: nn.Module) -> Any:
@@ -84,7 +91,7 @@ def lstm_training(compile: Compile) -> Step:
     return _training(nn.ModuleList([embed, lstm, decode]), loss_of)
 
 
-def neural_style(compile: Compile) -> Step:
+def neural_style(compile: Compile, adapt: Adapt = _unchanged) -> Step:
     """VGG-19 up to conv5_1, with five Gram losses and one content loss. The weights are random."""
     layers: list[nn.Module] = []
     style_layers, channels = [], 3
@@ -96,7 +103,7 @@ def neural_style(compile: Compile) -> Step:
             layers += [convolution, nn.ReLU(inplace=True)]
             channels = width
         layers.append(nn.MaxPool2d(2))
-    network = nn.Sequential(*layers[:-1]).requires_grad_(False)
+    network = adapt(nn.Sequential(*layers[:-1]).requires_grad_(False))
     content_layer = style_layers[3] + 2
 
     def features(activation: Tensor) -> list[Tensor]:
@@ -132,14 +139,16 @@ def neural_style(compile: Compile) -> Step:
     return step
 
 
-def resnet50(compile: Compile, *, train: bool, pretrained: bool = True) -> Step:
+def resnet50(
+    compile: Compile, adapt: Adapt = _unchanged, *, train: bool, pretrained: bool = True
+) -> Step:
     if pretrained:
         model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
     else:
         model = _random_resnet()
     # Or the first call would set this, and so force a second compilation.
     model.config.problem_type = "single_label_classification"
-    model = compile(model)
+    model = compile(adapt(model))
     images = torch.randn(8 if train else 16, 3, 224, 224)
     labels = torch.randint(1000, (len(images),))
     if train:
@@ -174,10 +183,10 @@ def distilgpt2_training(compile: Compile) -> Step:
     return _training(model, lambda _: model(tokens, labels=tokens, use_cache=False).loss)
 
 
-def varying_images(compile: Compile) -> Step:
+def varying_images(compile: Compile, adapt: Adapt = _unchanged) -> Step:
     """ResNet-18 on one image of 160 by 100 to 1,600 pixels, a new width nearly every step."""
     widths = [64, 128, 256, 512]
-    model = compile(_random_resnet(layer_type="basic", depths=[2] * 4, hidden_sizes=widths))
+    model = compile(adapt(_random_resnet(layer_type="basic", depths=[2] * 4, hidden_sizes=widths)))
 
     def classify(number: int) -> Tensor:
         width = random.Random(number).randint(100, 1600)
@@ -187,12 +196,12 @@ def varying_images(compile: Compile) -> Step:
     return _inference(model, classify)
 
 
-def many_kernels(compile: Compile) -> Step:
+def many_kernels(compile: Compile, adapt: Adapt = _unchanged) -> Step:
     """Trains MobileNetV2 on tiny images: many distinct kernels, and little work to hide a miss."""
     import transformers
 
     config = transformers.MobileNetV2Config()
-    model = compile(transformers.MobileNetV2Model(config))
+    model = compile(adapt(transformers.MobileNetV2Model(config)))
     images = torch.randn(2, 3, 96, 96)
     return _training(model, lambda _: model(images).pooler_output.square().mean())
 

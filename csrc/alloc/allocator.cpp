@@ -46,4 +46,10 @@ OutOfMemory::OutOfMemory(Shortage cause, std::size_t requested_bytes, const Allo
                 explain(cause, device));
 }
 
+OutOfMemory::OutOfMemory(std::size_t requested_bytes, std::size_t cap_bytes) {
+  std::snprintf(message_, sizeof message_,
+                "memstow: out of workspace: requested %s, with %s allowed for scratch and results.",
+                describe(requested_bytes).data(), describe(cap_bytes).data());
+}
+
 }  // namespace memstow

@@ -64,6 +64,8 @@ class OutOfMemory : public std::bad_alloc {
  public:
   OutOfMemory(Shortage cause, std::size_t requested_bytes, const AllocatorStats& stats,
               std::size_t limit_bytes, const Device& device);
+  // For a kernel that has come to its workspace limit.
+  OutOfMemory(std::size_t requested_bytes, std::size_t cap_bytes);
   const char* what() const noexcept override { return message_; }
 
  private:

@@ -1,6 +1,5 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-
-#include <algorithm>
 
 #include "bindings/bindings.h"
 #include "hooks/host_hooks.h"
@@ -12,6 +11,15 @@ namespace {
 
 // OpenMP's workers are unknown to Python. Asking needs no GIL.
 bool is_python_thread() { return PyGILState_GetThisThreadState() != nullptr; }
+
+struct Measurement {
+  Measurement(std::optional<std::size_t> cap_bytes, bool is_private)
+      : options{cap_bytes.value_or(kUnlimited), is_private, is_python_thread} {}
+
+  Meter::Options options;
+  Meter::Id id = 0;
+  Meter::Reading reading;
+};
 
 // NumPy's PyDataMem_SetHandler, from its table of functions. Returns the handler before.
 nb::object set_numpy_handler(const nb::capsule& functions, const nb::capsule& handler) {
@@ -43,8 +51,17 @@ void bind_hooks(nb::module_& module) {
   module.def("set_numpy_handler", set_numpy_handler);
   module.def("replace_default", replace_default);
   module.def("take_last_error", take_last_error);
-  module.def("start_meter", [] { host_depot().meter().start(is_python_thread); });
-  module.def("stop_meter", [] { return host_depot().meter().stop(); });
+  // Native, so that no KeyboardInterrupt can leave a cap in place.
+  nb::class_<Measurement>(module, "Measurement")
+      .def(nb::init<std::optional<std::size_t>, bool>(), nb::arg("cap_bytes").none(),
+           nb::arg("is_private"))
+      .def("__enter__",
+           [](Measurement& self) { self.id = host_depot().meter().start(self.options); })
+      .def("__exit__",
+           [](Measurement& self, nb::args) { self.reading = host_depot().meter().stop(self.id); })
+      .def_prop_ro("peak_bytes", [](const Measurement& self) { return self.reading.peak_bytes; })
+      .def_prop_ro("wanted_bytes",
+                   [](const Measurement& self) { return self.reading.wanted_bytes; });
 }
 
 }  // namespace memstow

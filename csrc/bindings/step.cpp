@@ -69,6 +69,7 @@ void bind_step(nb::module_& module) {
       .value("TOO_LONG", State::kTooLong)
       .value("FAILED", State::kFailed)
       .value("JOINED", State::kJoined)
+      .value("INTERRUPTED", State::kInterrupted)
       .value("OFF_HEAP", State::kOffHeap)
       .value("TAKEN", State::kTaken);
   // Native, so that no KeyboardInterrupt can come between `with` and these.
@@ -82,6 +83,7 @@ void bind_step(nb::module_& module) {
            })
       .def("counters", counters)
       .def("temporaries", temporaries);
+  module.def("interrupt_step", [] { host_depot().stepper().interrupt(); });
   module.def("start_history", [] { host_depot().history().start(origin_reader()); });
   module.def("finish_history", finish_history);
 }

@@ -54,6 +54,7 @@ bool Depot::make_room() {
 }
 
 void* Depot::allocate(Kind kind, Request request, Source source) {
+  if (meter_.is_running()) meter_.admit(request.bytes);
   if (kind != Kind::kHeap) stepper_.note_bypass(request);
   void* const block = with_room([&] {
     return kind == Kind::kHeap ? stepper_.allocate(request) : pool(kind).allocate(request);
@@ -77,12 +78,14 @@ void* Depot::reallocate(Kind kind, void* block, Request request) {
     const LeakWatch::Ticket ticket = leak_watch_.suspend(block);
     stepper_.forget(block);
     report_free(block);
-    void* result = allocator(owner).resize(block, request.bytes);
+    void* result = nullptr;
     const auto report = [&](void* at, std::size_t bytes) {
       report_usage(at, bytes);
       leak_watch_.resume(ticket, at, bytes);
     };
     try {
+      if (meter_.is_running()) meter_.admit(request.bytes);
+      result = allocator(owner).resize(block, request.bytes);
       if (!result) {
         result = with_room([&] { return allocator(kind).allocate(request); });
         std::memcpy(result, block, std::min(old_bytes, request.bytes));

@@ -1,28 +1,42 @@
 #pragma once
 
-#include <cstddef>
+#include <list>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
 
+#include "alloc/allocator.h"
 #include "alloc/detour.h"
 #include "alloc/fork_aware.h"
 
 namespace memstow {
 
-// Measures what one kernel allocates, on its own thread and on the workers that it wakes, without
-// touching the heap's counters. One measurement runs at a time.
+// Measures what a kernel allocates, on its own thread and on the workers that it wakes, and can
+// hold it to a cap. Measurements nest, and threads may each have their own; a worker counts
+// towards all of them, since nothing says whose it is.
 class Meter final : private ForkAware {
  public:
+  struct Options {
+    std::size_t cap_bytes = kUnlimited;
+    bool is_private = false;  // the measurements around it see nothing of what it does
+    // Whether the calling thread is busy with other work, and so is no worker.
+    bool (*is_bystander)() = [] { return false; };
+  };
+  struct Reading {
+    std::size_t peak_bytes = 0;    // the sum of the threads' peaks, however their timing overlaps
+    std::size_t wanted_bytes = 0;  // the peak that the last refused request would have made
+  };
+  using Id = std::uint64_t;
+
   explicit Meter(DetourCount& detours) : running_(detours) { watch_forks(*this); }
   ~Meter() { stop_watching_forks(*this); }
 
-  // `is_bystander` tells whether the calling thread is busy with other work, and must not count.
-  void start(bool (*is_bystander)());
-  // The sum of the threads' peaks, which holds however their timing overlaps.
-  std::size_t stop();
+  Id start(const Options& options);
+  Reading stop(Id id) noexcept;
 
   bool is_running() const { return running_.is_on(); }
+  // Throws OutOfMemory if the calling thread may not have this much more.
+  void admit(std::size_t bytes);
   void count_allocation(void* block, std::size_t bytes) noexcept;
   void count_free(void* block) noexcept;
 
@@ -30,6 +44,21 @@ class Meter final : private ForkAware {
   struct Usage {
     std::size_t live = 0, peak = 0;
   };
+  struct Measurement {
+    Id id;
+    Options options;
+    std::thread::id owner = std::this_thread::get_id();
+    int hidden_by = 0;  // how many private ones are open inside it
+    Reading reading = {};
+    std::unordered_map<std::thread::id, Usage> threads = {};
+    std::unordered_map<void*, std::pair<Usage*, std::size_t>> blocks = {};
+
+    bool counts(std::thread::id thread) const {
+      return hidden_by == 0 && (thread == owner || !options.is_bystander());
+    }
+  };
+
+  void hide_outer(const Measurement& inner, int change);
 
   void before_fork() noexcept override { mutex_.lock(); }
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
@@ -37,11 +66,8 @@ class Meter final : private ForkAware {
 
   Detour running_;
   std::mutex mutex_;
-  std::size_t untracked_bytes_ = 0;
-  std::thread::id owner_;
-  bool (*is_bystander_)() = nullptr;
-  std::unordered_map<std::thread::id, Usage> threads_;
-  std::unordered_map<void*, std::pair<Usage*, std::size_t>> blocks_;
+  std::list<Measurement> open_;
+  Id last_id_ = 0;
 };
 
 }  // namespace memstow

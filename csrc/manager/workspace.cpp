@@ -14,10 +14,11 @@ constexpr std::size_t kMostSpaces = 16;
 
 Memory Workspaces::lend(Owner owner, std::size_t bytes) {
   if (bytes == 0) return nullptr;
+  Meter& meter = depot_.meter();
+  if (meter.is_running()) meter.admit(bytes);
   Memory space = take_idle(owner, bytes);
   if (!space) space = add(owner, bytes);
   // Watchers see each loan as a block of the size asked for, whether or not the space had to grow.
-  Meter& meter = depot_.meter();
   LeakWatch& leaks = depot_.leak_watch();
   if (!meter.is_running() && !leaks.is_running()) return space;
   void* const data = space.get();

@@ -18,7 +18,8 @@ enum class State {
   kResting,        // plans kept missing, so it ran on the heap alone
   kTooLong,
   kFailed,
-  kJoined,   // it ran inside another step
+  kJoined,  // it ran inside another step
+  kInterrupted,
   kOffHeap,  // its blocks came from another allocator
   kTaken,    // another thread had the arena
 };

@@ -15,7 +15,7 @@ void Stepper::enter(const std::shared_ptr<Step>& step, OriginReader read_origin)
   }
   const std::size_t base = heap_.open_arena();
   const std::lock_guard lock(mutex_);
-  call_ = {step, read_origin, Follower(*step), base, Clock::now(), 1, false, false, {}, {}};
+  call_ = {step, read_origin, Follower(*step), base, Clock::now(), 1, {}, false, {}, {}};
 }
 
 void Stepper::leave(bool has_succeeded) {
@@ -28,7 +28,7 @@ void Stepper::leave(bool has_succeeded) {
   heap_.close_arena();
   owner_ = std::thread::id();
   if (!has_succeeded) return call.step->conclude(State::kFailed);
-  if (call.has_overflowed) return call.step->conclude(State::kTooLong);
+  if (call.abandoned_as) return call.step->conclude(*call.abandoned_as);
   if (call.was_bypassed && call.outcome.recording.empty()) {
     return call.step->conclude(State::kOffHeap);
   }
@@ -42,7 +42,7 @@ void Stepper::leave(bool has_succeeded) {
 }
 
 void* Stepper::allocate_recorded(Request request) {
-  if (call_.has_overflowed) return heap_.allocate(request);
+  if (call_.abandoned_as) return heap_.allocate(request);
   const std::optional<Follower::Advice> advice = advise(request.bytes);
   void* const planned =
       advice ? heap_.allocate_in_arena(call_.base + advice->offset, request) : nullptr;
@@ -64,9 +64,9 @@ void Stepper::record(void* block, std::size_t bytes, bool is_planned, std::uint3
   Recording& recording = call_.outcome.recording;
   recording.push_back({bytes, Block::kSurvives, origin ? origin : origins_.number_of(place)});
   call_.live[block] = {static_cast<std::uint32_t>(recording.size() - 1), is_planned};
-  call_.has_overflowed = recording.size() > Step::kMostBlocks;
+  if (recording.size() > Step::kMostBlocks) call_.abandoned_as = State::kTooLong;
 } catch (const std::bad_alloc&) {
-  call_.has_overflowed = true;
+  call_.abandoned_as = State::kTooLong;
 }
 
 void Stepper::note_free(void* block) noexcept {

@@ -36,6 +36,12 @@ class Stepper final : private ForkAware {
     if (owner_ != std::thread::id() && !heap_.is_small(block)) note_free(block);
   }
 
+  // The calling thread is about to do what its step will not do again, such as timing kernels. The
+  // rest of the call runs on the heap alone.
+  void interrupt() {
+    if (owner_ == std::this_thread::get_id()) call_.abandoned_as = State::kInterrupted;
+  }
+
   // For a request that goes to another allocator, so that the step can say why it has no plan.
   void note_bypass(Request request) {
     if (would_record(request)) call_.was_bypassed = true;
@@ -56,7 +62,7 @@ class Stepper final : private ForkAware {
     std::size_t base = 0;
     Clock::time_point start;
     int depth = 0;
-    bool has_overflowed = false;
+    std::optional<State> abandoned_as;
     bool was_bypassed = false;
     Outcome outcome;
     std::unordered_map<void*, Live> live;

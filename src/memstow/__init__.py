@@ -24,6 +24,8 @@ from memstow._errors import (
     LeakError,
     OutOfMemoryError,
     PlanError,
+    TuningError,
+    TuningWarning,
 )
 from memstow._frameworks import no_leaks, static
 from memstow._version import __version__
@@ -57,12 +59,25 @@ if TYPE_CHECKING:
         save_plan,
         save_report,
     )
+    from memstow._tuning_api import (
+        Algorithm,
+        Choice,
+        Choices,
+        Registry,
+        Trial,
+        conv_choices,
+        tune_convs,
+        untune_convs,
+    )
 else:
     # Loaded on first use, since every process under `memstow run` imports this package.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'memstow' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module("memstow._lazy_api"), name)
+        modules = map(_import_module, ("memstow._tuning_api", "memstow._lazy_api"))
+        value = globals()[name] = next(
+            getattr(each, name) for each in modules if name in each.__all__
+        )
         return value
 
     def __dir__() -> list[str]:
@@ -70,6 +85,7 @@ else:
 
 
 __all__ = [
+    "Algorithm",
     "Allocator",
     "ArgumentError",
     "Block",
@@ -78,6 +94,8 @@ __all__ = [
     "BudgetError",
     "BudgetWarning",
     "Buffer",
+    "Choice",
+    "Choices",
     "DeviceError",
     "Error",
     "Explanation",
@@ -96,15 +114,20 @@ __all__ = [
     "Packing",
     "Plan",
     "PlanError",
+    "Registry",
     "Replay",
     "ReplayOutcome",
     "Stats",
     "StepStats",
     "Tensor",
     "Trace",
+    "Trial",
+    "TuningError",
+    "TuningWarning",
     "__version__",
     "allocator",
     "check",
+    "conv_choices",
     "explain",
     "install",
     "load",
@@ -120,5 +143,7 @@ __all__ = [
     "save_report",
     "static",
     "stats",
+    "tune_convs",
+    "untune_convs",
     "workspace",
 ]

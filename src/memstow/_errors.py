@@ -88,6 +88,21 @@ class BudgetError(Error, ValueError, RuntimeError):
         self.least_bytes = least_bytes
 
 
+class TuningError(Error, RuntimeError, ValueError):
+    """No algorithm fits the workspace limit, or works.
+
+    `least_bytes` is the least limit that would do, or None if the limit is not the cause.
+    """
+
+    def __init__(self, message: str, least_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
+class TuningWarning(UserWarning):
+    """Shapes keep changing, so not all of them will be tuned."""
+
+
 class BudgetWarning(UserWarning):
     """A budget holds for less than was asked."""
 

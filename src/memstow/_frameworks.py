@@ -26,7 +26,7 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
     """
     if not callable(function):
         raise ArgumentError(f"static needs a function or a module; got {quoted(function)}")
-    _hook_frameworks()
+    hook_frameworks()
     return _static.static(function) if _static.is_module(function) else Step(function, static)
 
 
@@ -39,12 +39,12 @@ def no_leaks(device: object = "cpu") -> Iterator[None]:
     """
     found = find_device(device)
     if found.name == "cpu":
-        _hook_frameworks()
+        hook_frameworks()
     with watching_for_leaks(found):
         yield
 
 
-def _hook_frameworks() -> None:
+def hook_frameworks() -> None:
     """Imports none: one that the program has yet to import is hooked when it does."""
     from _memstow_startup import after_import
 

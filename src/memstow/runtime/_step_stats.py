@@ -17,6 +17,7 @@ _STATES = {
     _State.TOO_LONG: "dropped: the last call made too many blocks to record",
     _State.FAILED: "failed: the last call raised an exception, so it was not planned",
     _State.JOINED: "joined: it ran inside another step, whose plans cover it",
+    _State.INTERRUPTED: "waiting: the last call tuned an algorithm, so it was not planned",
     _State.OFF_HEAP: "dropped: steps are planned on the heap, and another allocator is installed",
     _State.TAKEN: "waiting: a step on another thread had the arena, so it used the heap",
 }

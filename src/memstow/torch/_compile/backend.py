@@ -13,6 +13,7 @@ from memstow._text import listed, quoted
 from memstow.torch._compile import internals
 from memstow.torch._compile.planner import LEAST
 from memstow.torch._compile.tracing import compile_graph
+from memstow.torch._convs.layouts import spread_channels_last
 
 # All graphs of one torch.compile call are given the same options object.
 _warned: deque[object] = deque(maxlen=64)
@@ -31,6 +32,7 @@ def backend(
     except ArgumentError as error:
         return _refusal(str(error))
     is_part = budget is not None and internals.is_part_of_a_call(module)
+    spread_channels_last(module)
     compiled = compile_graph(module, inputs, budget)
     return _warning_once(compiled, options) if is_part else compiled
 

@@ -77,7 +77,8 @@ def is_arithmetic(node: Node) -> bool:
 def is_known(node: Node) -> bool:
     """It runs on the host, keeps no tensor, and returns none that aliases another."""
     target = node.target
-    if target not in kernels.OWN and target is not torch.ops.prims.convert_element_type.default:
+    is_own = target in kernels.OWN or getattr(target, "namespace", None) == "memstow"
+    if not is_own and target is not torch.ops.prims.convert_element_type.default:
         name = aten_name(node)
         if name is None or name in _PECULIAR or target.is_view:  # type: ignore[union-attr]
             return False

@@ -15,10 +15,7 @@ from memstow.torch._compile.program import Call, Kernel, Program, Value, derivat
 from memstow.torch._compile.shapes import Shape, has_symbols, is_plain
 
 measuring = ProcessLock()
-"""There is one meter. Planning takes the same lock, so that the two cannot deadlock."""
-
-_interrupted: list[int] = []
-"""For each measurement under way, the peaks of its stretches so far."""
+"""Measurements at the same time would count each other's workers. Planning takes it too."""
 
 
 class Cost(NamedTuple):
@@ -141,22 +138,12 @@ def measure(
 
 
 def _metered(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, int, float]:
-    """An op may itself call a compiled function. Their peaks then add up, to be safe."""
-    with measuring():
-        if _interrupted:
-            _interrupted[-1] += _core.stop_meter()
-        _interrupted.append(0)
-        _core.start_meter()
-        try:
-            start = time.perf_counter()
-            returned = function(*operands)
-            seconds = time.perf_counter() - start
-        finally:
-            peak = _core.stop_meter() + _interrupted.pop()
-            if _interrupted:
-                _interrupted[-1] += peak
-                _core.start_meter()
-    return returned, peak, seconds
+    measurement = _core.Measurement(None, is_private=False)
+    with measuring(), measurement:
+        start = time.perf_counter()
+        returned = function(*operands)
+        seconds = time.perf_counter() - start
+    return returned, measurement.peak_bytes, seconds
 
 
 def _has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:

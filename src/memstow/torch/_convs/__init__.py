@@ -1,0 +1,1 @@
+"""Tuned convolutions. Importing this imports PyTorch."""

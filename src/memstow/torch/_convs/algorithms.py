@@ -1,0 +1,166 @@
+"""The candidates for one pass. Each takes two tensors and a bias:
+
+correlate: image, weight      scatter: map, weight      weigh: image, map
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from memstow.torch._convs import tiles
+from memstow.torch._convs.geometry import Problem, is_channels_last, laid_out, memory_format
+from memstow.torch._convs.kernels import Im2col, Kernel, Native, summing_type
+from memstow.torch._convs.tiles import Extent
+from memstow.tune._algorithms import Algorithm
+
+_NAMES = {False: "default", True: "channels-last"}
+# Larger slices are no faster, and fall out of the processor's cache.
+_SLICE_BYTES = 16 * 2**20
+_SMALL_SLICE_BYTES = 2**20
+# With more tiles than this, Python's own time would decide.
+_MOST_TIMED_TILES = 512
+
+
+def candidates(
+    problem: Problem, first: Tensor, second: Tensor, limit: int | None
+) -> list[Algorithm]:
+    """The one that PyTorch would take for these layouts comes first."""
+    usual = is_channels_last(first) or (problem.step != "weigh" and is_channels_last(second))
+    natives = {_NAMES[layout]: Native(problem, layout) for layout in (usual, not usual)}
+    found = [
+        Algorithm(name, partial(run_tiled, kernel, tiles.whole(problem)))
+        for name, kernel in natives.items()
+    ]
+    if _is_pointwise(problem):
+        found.append(Algorithm("matmul", partial(_run_pointwise, problem)))
+    room = math.inf if limit is None else limit
+    for name, kernel in natives.items():
+        budget = min(room, kernel.scratch_bytes((0, 0, 0)) + _SLICE_BYTES)
+        extent = tiles.largest_within(problem, kernel.scratch_bytes, int(budget))
+        if extent != tiles.whole(problem) and kernel.scratch_bytes(extent) <= room:
+            cut = "batch" if extent[1:] == problem.map[2:] else "row"
+            found.append(_tiled(f"{cut} slices, {name}", kernel, extent))
+
+    im2col = Im2col(problem)
+    copies_weight = im2col.dtype != problem.dtype or (
+        problem.channels_last if problem.step == "weigh" else not second.is_contiguous()
+    )
+    fixed = math.prod(problem.weight) * im2col.dtype.itemsize * copies_weight
+    for name, size in (("im2col", _SLICE_BYTES), ("im2col, small", _SMALL_SLICE_BYTES)):
+        extent = tiles.largest_within(problem, im2col.scratch_bytes, int(min(room - fixed, size)))
+        needed = fixed + im2col.scratch_bytes(extent)
+        is_fallback = size == _SMALL_SLICE_BYTES
+        found.append(_tiled(name, im2col, extent, needed if needed > room else None, is_fallback))
+    return found
+
+
+def _tiled(
+    name: str, kernel: Kernel, extent: Extent, workspace: int | None = None, fallback: bool = False
+) -> Algorithm:
+    fallback |= tiles.count_of(kernel.problem, extent) > _MOST_TIMED_TILES
+    return Algorithm(name, partial(run_tiled, kernel, extent), workspace, fallback=fallback)
+
+
+def run_tiled(
+    kernel: Kernel, extent: Extent, first: Tensor, second: Tensor, bias: Tensor | None
+) -> Tensor:
+    problem = kernel.problem
+    run = {"correlate": _correlate, "scatter": _scatter, "weigh": _weigh}[problem.step]
+    result = run(kernel, extent, first, second, bias)
+    layout = memory_format(problem.channels_last)
+    return laid_out(result.to(problem.dtype, memory_format=layout), problem.channels_last)
+
+
+def _new_result(problem: Problem, like: Tensor) -> Tensor:
+    layout = memory_format(problem.channels_last)
+    return torch.empty(problem.result, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def _correlate(
+    kernel: Kernel, extent: Extent, image: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    problem, weight = kernel.problem, kernel.prepare(weight)
+
+    def part_for(tile: tiles.Tile) -> Tensor:
+        window = tile.window(image, kernel.channels_last, kernel.dtype)
+        return kernel.correlate(tile, window, weight, bias)
+
+    every_tile = tiles.tiles_of(problem, extent, kernel.pads_by_itself)
+    if extent == tiles.whole(problem) and kernel.pads_by_itself:
+        return part_for(next(every_tile))
+    result = _new_result(problem, image)
+    for tile in every_tile:
+        tile.of_map(result).copy_(part_for(tile))
+    return result
+
+
+def _scatter(
+    kernel: Kernel, extent: Extent, whole_map: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    problem, weight = kernel.problem, kernel.prepare(weight)
+    every_tile = tiles.tiles_of(problem, extent, kernel.pads_by_itself)
+    is_plain = kernel.pads_by_itself and problem.is_plain(0) and problem.is_plain(1)
+    if is_plain and extent == tiles.whole(problem):
+        return kernel.scatter(next(every_tile), whole_map, weight, bias)
+    result = _new_result(problem, whole_map)
+    if is_plain and extent[1:] == problem.map[2:]:
+        for tile in every_tile:
+            result[tile.images] = kernel.scatter(tile, tile.of_map(whole_map), weight, bias)
+        return result
+    # Windows overlap, so they are summed.
+    result = result.zero_() if bias is None else result.copy_(bias[:, None, None])
+    for tile in every_tile:
+        tile.add_to_image(kernel.scatter(tile, tile.of_map(whole_map), weight, None), result)
+    return result
+
+
+def _weigh(kernel: Kernel, extent: Extent, image: Tensor, whole_map: Tensor, _: object) -> Tensor:
+    problem, total = kernel.problem, None
+    if extent != tiles.whole(problem):
+        total = image.new_zeros(problem.weight, dtype=summing_type(problem.dtype))
+    for tile in tiles.tiles_of(problem, extent, kernel.pads_by_itself):
+        window = tile.window(image, kernel.channels_last, kernel.dtype)
+        total = kernel.weigh(tile, window, tile.of_map(whole_map), total)
+        del window
+    assert total is not None
+    return total
+
+
+def _is_pointwise(problem: Problem) -> bool:
+    return (
+        problem.weight[2:] == (1, 1)
+        and problem.geometry.groups == 1
+        and all(axis.before == axis.after == 0 for axis in problem.geometry.axes)
+        and problem.is_plain(0)
+        and problem.is_plain(1)
+        and (problem.step != "scatter" or problem.image[2:] == problem.map[2:])
+    )
+
+
+def _run_pointwise(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    """A 1x1 convolution is a matrix product as it stands, in either layout."""
+    if problem.step != "scatter":
+        rows, columns = problem.geometry.axes
+        first = first[:, :, :: rows.stride, :: columns.stride]
+    if problem.step == "weigh":
+        gradient = _by_pixel(second).T @ _by_pixel(first)
+        return laid_out(gradient.view(problem.weight), problem.channels_last)
+    matrix = second[:, :, 0, 0] if problem.step == "correlate" else second[:, :, 0, 0].T
+    result = _new_result(problem, first)
+    if problem.channels_last and bias is not None:
+        torch.addmm(bias, _by_pixel(first), matrix.T, out=_by_pixel(result))
+    elif problem.channels_last:
+        torch.mm(_by_pixel(first), matrix.T, out=_by_pixel(result))
+    else:
+        for source, target in zip(first, result, strict=True):
+            torch.mm(matrix, source.flatten(1), out=target.flatten(1))
+        if bias is not None:
+            result.add_(bias[:, None, None])
+    return result
+
+
+def _by_pixel(tensor: Tensor) -> Tensor:
+    """A view, of a channels-last tensor."""
+    return tensor.permute(0, 2, 3, 1).flatten(0, 2)

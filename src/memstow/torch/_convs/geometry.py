@@ -1,0 +1,125 @@
+"""A convolution's shapes.
+
+Every convolution links an *image* to a smaller *map*, whose pixels each see a window of it. An
+ordinary one goes from image to map and a transposed one back, so three passes serve both:
+
+    pass        makes    ordinary           transposed
+    correlate   map      forward            input gradient
+    scatter     image    input gradient     forward
+    weigh       weight   weight gradient    weight gradient
+
+A 1-D convolution is a 2-D one of height 1.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+class Axis(NamedTuple):
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    output_padding: int
+
+    def reach(self, taps: int) -> int:
+        return self.dilation * (taps - 1) + 1
+
+    def map_size(self, image: Any, taps: int) -> Any:
+        return (image + self.before + self.after - self.reach(taps)) // self.stride + 1
+
+    def image_size(self, map_size: Any, taps: int) -> Any:
+        padding = self.before + self.after - self.output_padding
+        return (map_size - 1) * self.stride + self.reach(taps) - padding
+
+
+class Geometry(NamedTuple):
+    """It crosses PyTorch's dispatcher as a flat list of numbers."""
+
+    axes: tuple[Axis, Axis]
+    groups: int
+    is_transposed: bool
+    padding_mode: str
+
+    @classmethod
+    def of(cls, numbers: Sequence[int]) -> "Geometry":
+        groups, is_transposed, mode = numbers[10:]
+        axes = Axis(*numbers[:5]), Axis(*numbers[5:10])
+        return cls(axes, groups, bool(is_transposed), PADDING_MODES[mode])
+
+    def output_shape(self, source: Sequence[Any], weight: Sequence[int]) -> tuple[Any, ...]:
+        size = Axis.image_size if self.is_transposed else Axis.map_size
+        channels = weight[1] * self.groups if self.is_transposed else weight[0]
+        return source[0], channels, *map(size, self.axes, source[2:], weight[2:])
+
+    def accepts(self, source: Sequence[int], weight: Sequence[int]) -> bool:
+        """False for all that PyTorch would refuse, and for what is empty."""
+        channels = weight[0] if self.is_transposed else weight[1] * self.groups
+        spare = {"reflect": 1, "circular": 0}.get(self.padding_mode)
+        return (
+            all(
+                min(axis) >= 0
+                and axis.output_padding < max(axis.stride, axis.dilation)
+                and min(axis.stride, axis.dilation) > 0
+                and (spare is None or max(axis.before, axis.after) + spare <= size)
+                for axis, size in zip(self.axes, source[2:], strict=True)
+            )
+            and source[1] == channels
+            and weight[0] % self.groups == 0
+            and min(*source, *weight, *self.output_shape(source, weight)) > 0
+        )
+
+
+class Problem(NamedTuple):
+    """One pass of one convolution."""
+
+    geometry: Geometry
+    step: str
+    """ "correlate", "scatter" or "weigh"."""
+    image: tuple[int, ...]
+    map: tuple[int, ...]
+    weight: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool
+    """How the result is to be laid out."""
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return {"correlate": self.map, "scatter": self.image, "weigh": self.weight}[self.step]
+
+    def is_plain(self, index: int) -> bool:
+        """Whether PyTorch's kernels can pad this axis themselves."""
+        axis, taps = self.geometry.axes[index], self.weight[2 + index]
+        return (
+            axis.before == axis.after
+            and (self.geometry.padding_mode == "zeros" or axis.before == 0)
+            and axis.map_size(self.image[2 + index], taps) == self.map[2 + index]
+        )
+
+
+def memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    _, channels, height, width = shape
+    if channels_last:
+        return channels * height * width, 1, width * channels, channels
+    return channels * height * width, height * width, width, 1
+
+
+def laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
+    """With just those strides: an axis of size 1 may have any, and kernels go by them."""
+    dense = tensor.contiguous(memory_format=memory_format(channels_last))
+    strides = strides_of(dense.shape, channels_last)
+    return dense if dense.stride() == strides else dense.as_strided(dense.shape, strides)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Of a 4-D tensor: its channels lie nearer each other than its pixels do."""
+    return bool(tensor.shape[1] > 1 and tensor.stride(1) == 1 and tensor.stride(3) > 1)

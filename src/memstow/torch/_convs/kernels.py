@@ -1,0 +1,157 @@
+"""The three passes on one tile, in two ways: by PyTorch's convolution, and by matrix products."""
+
+import math
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from memstow.torch._convs.geometry import Problem, laid_out, memory_format
+from memstow.torch._convs.tiles import Extent, Tile, window_pixels
+
+
+class Kernel(Protocol):
+    problem: Problem
+    channels_last: bool
+    """How it likes its windows."""
+    dtype: torch.dtype
+    """What it computes in."""
+    pads_by_itself: bool
+
+    def prepare(self, weight: Tensor) -> Tensor: ...
+    def correlate(
+        self, tile: Tile, window: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor: ...
+    def scatter(self, tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+    def weigh(self, tile: Tile, window: Tensor, part: Tensor, total: Tensor | None) -> Tensor:
+        """Adds to `total`, if there is one."""
+
+    def scratch_bytes(self, extent: Extent) -> int: ...
+
+
+def summing_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Native:
+    pads_by_itself = True
+
+    def __init__(self, problem: Problem, channels_last: bool) -> None:
+        self.problem, self.channels_last, self.dtype = problem, channels_last, problem.dtype
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        return laid_out(weight, self.channels_last)
+
+    def _settings(self, tile: Tile, extra: list[int] | None = None) -> tuple[Any, ...]:
+        """`extra` is the output padding, of a transposed convolution."""
+        rows, columns = self.problem.geometry.axes
+        return (
+            [rows.stride, columns.stride],
+            [tile.rows.kernel_padding, tile.columns.kernel_padding],
+            [rows.dilation, columns.dilation],
+            extra is not None,
+            extra or [0, 0],
+            self.problem.geometry.groups,
+        )
+
+    def correlate(self, tile: Tile, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.convolution(self.prepare(window), weight, bias, *self._settings(tile))
+
+    def scatter(self, tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        axes = zip(
+            tile[1:], self.problem.geometry.axes, part.shape[2:], weight.shape[2:], strict=True
+        )
+        extra = [
+            span.length + 2 * span.kernel_padding - (pixels - 1) * axis.stride - axis.reach(taps)
+            for span, axis, pixels, taps in axes
+        ]
+        return torch.convolution(self.prepare(part), weight, bias, *self._settings(tile, extra))
+
+    def weigh(self, tile: Tile, window: Tensor, part: Tensor, total: Tensor | None) -> Tensor:
+        # Only its shape and layout are read, though a second derivative multiplies it by zero.
+        outline = torch.empty(
+            self.problem.weight,
+            dtype=self.dtype,
+            device=part.device,
+            memory_format=memory_format(self.channels_last),
+        )
+        if torch.is_grad_enabled():
+            outline.zero_()
+        operands = self.prepare(part), self.prepare(window), outline, None
+        gradient: Tensor = torch.ops.aten.convolution_backward(
+            *operands, *self._settings(tile), [False, True, False]
+        )[1]
+        return gradient if total is None else total.add_(gradient)
+
+    def scratch_bytes(self, extent: Extent) -> int:
+        """A guess: the library may copy each tensor into blocks of 16 channels."""
+        problem = self.problem
+        image, part = (max(shape[1], 16) for shape in (problem.image, problem.map))
+        elements = image * window_pixels(problem, extent) + part * math.prod(extent)
+        weights = (4 if problem.step == "weigh" else 3) * math.prod(problem.weight)
+        return (2 * elements + weights) * summing_type(self.dtype).itemsize
+
+
+class Im2col:
+    """Writes each pixel's window out as a column, which turns a pass into a matrix product."""
+
+    pads_by_itself = channels_last = False
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.dtype = problem, summing_type(problem.dtype)
+        self._groups = problem.geometry.groups
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        dense = weight.to(self.dtype, memory_format=torch.contiguous_format)
+        return dense.reshape(self._groups, len(weight) // self._groups, -1)
+
+    def _taps(self, tile: Tile, window: Tensor) -> Tensor:
+        """A view by channel, tap row, tap column, image, row and column."""
+        (images, channels, *_), (by_image, by_channel, *by_axis) = window.shape, window.stride()
+        pixels = [span.pixels.stop - span.pixels.start for span in (tile.rows, tile.columns)]
+        axes = list(zip(self.problem.geometry.axes, by_axis, strict=True))
+        return window.as_strided(
+            (channels, *self.problem.weight[2:], images, *pixels),
+            (
+                by_channel,
+                *(axis.dilation * step for axis, step in axes),
+                by_image,
+                *(axis.stride * step for axis, step in axes),
+            ),
+        )
+
+    def _by_group(self, tensor: Tensor) -> Tensor:
+        """Its last three axes are the pixels."""
+        dense = tensor.new_empty(tensor.shape, dtype=self.dtype).copy_(tensor)
+        return dense.view(self._groups, -1, math.prod(tensor.shape[-3:]))
+
+    def correlate(self, tile: Tile, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        taps = self._taps(tile, window)
+        part = torch.bmm(weight, self._by_group(taps)).view(-1, *taps.shape[-3:]).transpose(0, 1)
+        return part if bias is None else part.add_(bias[:, None, None])
+
+    def scatter(self, tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        shape = len(part), self.problem.image[1], tile.rows.length, tile.columns.length
+        window = part.new_zeros(shape, dtype=self.dtype)
+        taps = self._taps(tile, window)
+        columns = torch.bmm(weight.mT, self._by_group(part.transpose(0, 1))).view(taps.shape)
+        # Taps overlap each other, but no tap overlaps itself.
+        for row in range(taps.shape[1]):
+            for column in range(taps.shape[2]):
+                taps[:, row, column].add_(columns[:, row, column])
+        return window if bias is None else window.add_(bias[:, None, None])
+
+    def weigh(self, tile: Tile, window: Tensor, part: Tensor, total: Tensor | None) -> Tensor:
+        total = part.new_zeros(self.problem.weight, dtype=self.dtype) if total is None else total
+        rows, columns = (
+            self._by_group(part.transpose(0, 1)),
+            self._by_group(self._taps(tile, window)),
+        )
+        total.view(*rows.shape[:2], -1).baddbmm_(rows, columns.mT)
+        return total
+
+    def scratch_bytes(self, extent: Extent) -> int:
+        """An upper bound, less any copy of the weight."""
+        channels, taps = self.problem.image[1], math.prod(self.problem.weight[2:])
+        columns = (channels * taps + 2 * self.problem.map[1]) * math.prod(extent)
+        return (3 * channels * window_pixels(self.problem, extent) + columns) * self.dtype.itemsize

@@ -1,0 +1,201 @@
+"""Turns a model's convolution layers into tuned ones, and back."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+from torch.nn.utils.parametrize import is_parametrized
+
+from memstow.torch._convs import layouts, ops
+from memstow.torch._convs.geometry import PADDING_MODES, Geometry, is_channels_last
+from memstow.tune._choice import Choices
+
+_STOCK = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_PLAIN_TYPES = Tensor, nn.Parameter
+
+
+class _Tuned:
+    """Goes just above PyTorch's class, so that what a subclass overrides still wins."""
+
+    _memstow_tuning: ops.Tuning | None = None
+
+    def __reduce_ex__(self, _: object) -> Any:
+        return _blank, (_stock_class(type(self)),), self.__getstate__()
+
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        result = _convolve(self, input, weight, bias)
+        return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc]
+
+
+class _TunedTranspose(_Tuned):
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
+        extra = self.output_padding
+        if output_size is not None:
+            settings = self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation
+            extra = self._output_padding(input, output_size, *settings)
+        is_fixed = self.padding_mode == "zeros" and all(type(size) is int for size in extra)
+        result = _convolve(self, input, self.weight, self.bias, extra) if is_fixed else None
+        return super().forward(input, output_size) if result is None else result  # type: ignore[misc]
+
+
+@functools.cache
+def _tuned_class(original: type) -> type:
+    bases: tuple[type, ...]
+    if original in _STOCK:
+        bases = _TunedTranspose if original in _STOCK[2:] else _Tuned, original
+    else:
+        bases = original, _tuned_class(next(kind for kind in _STOCK if issubclass(original, kind)))
+    namespace = {"__module__": original.__module__, "_memstow_original": original}
+    return type(original.__name__, bases, namespace)
+
+
+def _stock_class(kind: type) -> Any:
+    return vars(kind).get("_memstow_original", kind)
+
+
+def _blank(original: type) -> Any:
+    """Pickled models name this function, so it cannot move."""
+    return object.__new__(_tuned_class(original))
+
+
+def _convolve(
+    layer: Any, source: Tensor, weight: Tensor, bias: Tensor | None, extra: Sequence[int] = (0, 0)
+) -> Tensor | None:
+    """None for what is left to PyTorch, which includes all that it would refuse."""
+    tuning, rank = layer._memstow_tuning, len(layer.stride)
+    operands = [source, weight] if bias is None else [source, weight, bias]
+    if tuning is None or not _are_ordinary(operands) or weight.dim() != rank + 2:
+        return None
+    device = source.device.type
+    if torch.is_autocast_enabled(device):
+        lower = torch.get_autocast_dtype(device)
+        source, weight, *rest = (t.to(lower) if t.dtype in _DTYPES[:3] else t for t in operands)
+        with torch.autocast(device, enabled=False):
+            return _convolve(layer, source, weight, next(iter(rest), None), extra)
+    if source.dim() == rank + 1:
+        batched = _convolve(layer, source[None], weight, bias, extra)
+        return None if batched is None else batched[0]
+    if source.dim() != rank + 2 or source.dtype not in _DTYPES:
+        return None
+    if any(each.dtype != source.dtype or each.device != source.device for each in operands):
+        return None
+    if rank == 1:
+        source, weight = source[:, :, None], weight[:, :, None]
+    numbers = _numbers_of(layer, extra)
+    geometry = Geometry.of(numbers)
+    if not geometry.accepts(source.shape, weight.shape):
+        return None
+    if bias is not None and bias.shape != geometry.output_shape(source.shape, weight.shape)[1:2]:
+        return None
+    if rank == 1:
+        flat: Tensor = ops.CONVOLUTION(source, weight, bias, numbers, False, tuning.number)
+        return flat[:, :, 0]
+    result: Tensor = _convolve_2d(
+        layer._memstow_habit, (source, weight, bias, numbers), tuning.number
+    )
+    return result
+
+
+def _convolve_2d(habit: layouts.Habit, operands: tuple[Any, ...], tuning_number: int) -> Any:
+    source, weight = operands[:2]
+    if torch.compiler.is_compiling():
+        channels_last = habit.wish is True or is_channels_last(source) or is_channels_last(weight)
+        # A negative number tells memstow's backend that it may change the layout.
+        number = ~tuning_number if habit.wish is None else tuning_number
+        return ops.CONVOLUTION(*operands, channels_last, number)
+    observer = layouts.current_observer()
+    is_ours = observer is not None and observer.follows(source)
+    try:
+        # Looking at strides is what the observer watches for.
+        with torch._C.DisableTorchFunction():
+            by_weight, by_source = is_channels_last(weight), is_channels_last(source)
+            channels_last = habit.chooses_channels_last(by_weight or by_source, by_weight)
+            result = ops.CONVOLUTION(*operands, channels_last, tuning_number)
+    except KeyboardInterrupt:
+        layouts.leave_model()
+        raise
+    if observer and channels_last and not by_weight and (is_ours or not by_source):
+        observer.follow(result, habit)
+    return result
+
+
+def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
+    """Under a transform or an export, the graph should hold PyTorch's own op."""
+    if torch.compiler.is_compiling():
+        is_special = getattr(torch.compiler, "is_exporting", bool)()
+    else:
+        is_special = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return not (is_special or torch._C._are_functorch_transforms_active()) and all(
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+        and unpack_dual(tensor).tangent is None  # type: ignore[no-untyped-call]
+        for tensor in tensors
+    )
+
+
+def _numbers_of(layer: Any, extra: Sequence[int]) -> list[int]:
+    """As `Geometry.of` reads them. They are looked up at each call, since users change them."""
+    rank = len(layer.stride)
+    numbers = [1, 1, 0, 0, 0] if rank == 1 else []
+    for axis in range(rank):
+        if isinstance(layer.padding, str) or layer.padding_mode != "zeros":
+            sides = layer._reversed_padding_repeated_twice[2 * (rank - 1 - axis) :][:2]
+        else:
+            sides = [layer.padding[axis]] * 2
+        numbers += [layer.stride[axis], layer.dilation[axis], *sides, extra[axis]]
+    return [*numbers, layer.groups, int(layer.transposed), PADDING_MODES.index(layer.padding_mode)]
+
+
+def _change_class(layer: Any, change: Any) -> None:
+    if is_parametrized(layer):
+        # Its class was made for it, and removing the parametrization goes back to the base.
+        type(layer).__bases__ = (change(type(layer).__bases__[0]),)
+    elif getattr(layer, "cls_to_become", None):
+        layer.cls_to_become = change(layer.cls_to_become)
+    else:
+        layer.__class__ = change(type(layer))
+
+
+def tune(model: nn.Module, tuning: ops.Tuning, channels_last: bool | None) -> None:
+    untune(model)
+    habits: dict[nn.Module, layouts.Habit] = {}
+    for layer in model.modules():
+        if isinstance(layer, _STOCK):
+            _change_class(layer, _tuned_class)
+            habit = layouts.Habit(channels_last)
+            vars(layer).update(_memstow_tuning=tuning, _memstow_habit=habit)
+            if len(layer.kernel_size) == 2:
+                habits[layer] = habit
+    if channels_last is None and habits and model not in habits:
+        layouts.mark_neighbours(model, habits)
+        watch = layouts.ModelWatch()
+        model.register_forward_pre_hook(watch.enter, with_kwargs=True)
+        model.register_forward_hook(watch.leave, with_kwargs=True, always_call=True, prepend=True)
+
+
+def untune(model: nn.Module) -> None:
+    for module in model.modules():
+        if vars(module).pop("_memstow_tuning", None):
+            del vars(module)["_memstow_habit"]
+            _change_class(module, _stock_class)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for number, hook in list(hooks.items()):
+                if isinstance(getattr(hook, "__self__", None), layouts.ModelWatch):
+                    del hooks[number]
+
+
+def choices_of(model: nn.Module) -> Choices:
+    layers = [layer for layer in model.modules() if getattr(layer, "_memstow_tuning", None)]
+    weights = {(*layer.weight.shape[:2], *(1, *layer.kernel_size)[-2:]) for layer in layers}  # type: ignore[index,misc]
+    found = {
+        choice.key: choice
+        for tuning in {vars(layer)["_memstow_tuning"] for layer in layers}
+        for problem, choice in list(tuning.choices.values())
+        if problem.weight in weights
+    }
+    return Choices(found.values())

@@ -1,0 +1,1 @@
+"""Picks the fastest algorithm that fits a workspace limit. Knows no framework."""

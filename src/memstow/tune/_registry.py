@@ -1,0 +1,221 @@
+"""Remembers the best algorithm for each key."""
+
+import functools
+import os
+import platform
+import re
+import threading
+import time
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memstow._errors import ArgumentError, TuningWarning
+from memstow._sizes import parse_size
+from memstow._text import listed, printable, quoted
+from memstow.tune._algorithms import Candidates, parse_candidates
+from memstow.tune._choice import Choice, Choices, Verdict
+from memstow.tune._store import Address, Store
+from memstow.tune._trials import Task, run_trials
+
+MODES = ("off", "limited", "fastest")
+
+# How many keys of one family are tuned freely. Keys with none may belong to many ops.
+_PATIENCE, _PATIENCE_WITHOUT_FAMILY = 16, 100
+# From then on, tuning may take a second, and this share of the time that passes.
+_TUNING_SHARE = 0.03
+_MOST_UNTIMED = 4096
+
+
+def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
+    """The limit that applies, and the mode."""
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ArgumentError(f"mode must be one of {listed(MODES)}; got {quoted(mode)}")
+    limit = None if workspace_limit is None else parse_size(workspace_limit, "workspace_limit")
+    return None if mode == "fastest" else limit, mode
+
+
+@dataclass
+class _Family:
+    tunings: int = 0
+    names: Sequence[str] = ()
+    """The latest ranking."""
+
+
+class Tuner:
+    """A registry, less what it must know of frameworks."""
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, *, progress: bool | None = None
+    ) -> None:
+        if not isinstance(path, str | os.PathLike | None):
+            raise ArgumentError(f"path must be text, a Path or None; got {quoted(path)}")
+        self._store = (
+            None if path is None else Store(Path(os.path.realpath(os.path.expanduser(path))))
+        )
+        if self._store and self._store.path.is_dir():
+            raise ArgumentError(f"{quoted(str(path))} is a folder; give a file's name")
+        self._progress = progress
+        self._timed: dict[Address, Choice] = {}
+        self._untimed: dict[tuple[Address, str], Choice] = {}
+        self._families: dict[Hashable, _Family] = {}
+        self._rationed_since: float | None = None
+        self._rationed_seconds = 0.0
+        self._locks: dict[tuple[int, Address | None], threading.RLock] = {}
+
+    @property
+    def path(self) -> Path | None:
+        return self._store.path if self._store else None
+
+    @property
+    def tunings(self) -> int:
+        """How many keys it has timed itself, not counting those that it found in its file."""
+        return sum(family.tunings for family in list(self._families.values()))
+
+    def choices(self) -> Choices:
+        """Those that this process has asked for. Print the result, or the registry."""
+        return Choices([*self._timed.values(), *self._untimed.values()])
+
+    def __str__(self) -> str:
+        return str(self.choices())
+
+    def find_or_register(
+        self,
+        key: object,
+        candidates: Candidates,
+        workspace_limit: int | str | None = None,
+        mode: str = "limited",
+        *,
+        args: Sequence[Any] = (),
+        output_bytes: int | str = 0,
+        family: Hashable = None,
+        synchronize: Callable[[], object] | None = None,
+    ) -> Choice:
+        """The best of `candidates` for `key`, which are tried only if the key is new.
+
+        Raises `TuningError` if none fits or works, and then remembers nothing.
+
+        Args:
+            key: All that decides which is best, such as a tuple of the op's name, shapes and
+                types. Keys are the same if their `repr` is.
+            candidates: `Algorithm`s, functions, or a dict of functions by name, in order of
+                preference. Each may be run several times, so it must leave `args` as they were.
+            workspace_limit: The most scratch that a candidate gets, even while it is timed.
+            mode: "limited" takes the fastest that fits. "fastest" ignores the limit. "off" times
+                nothing, and takes the first that fits.
+            args: What the trials call each candidate with.
+            output_bytes: The size of a candidate's results, which do not count as scratch.
+            family: What keys that differ only in their shapes have in common. Once a family keeps
+                forcing new tuning, its new keys mostly borrow the last choice.
+            synchronize: Waits for a device's work, before each look at the clock.
+        """
+        limit, mode = parse_policy(workspace_limit, mode)
+        label = key if isinstance(key, str) else repr(key)
+        output = parse_size(output_bytes, "output_bytes")
+        task = Task(label, parse_candidates(candidates), limit, output, synchronize)
+        address = Address(repr(key), limit, _hardware(), *self._software())
+        if choice := self._remembered(address, task, mode):
+            return choice
+        self._install_hooks()
+        with self._lock(address):
+            try:
+                return self._remembered(address, task, mode) or self._decide(
+                    address, task, mode, args, family
+                )
+            finally:
+                if (address, mode) in self._untimed:
+                    self._locks.pop((os.getpid(), address), None)
+
+    def _install_hooks(self) -> None:
+        """Makes the frameworks' allocations visible."""
+        raise NotImplementedError
+
+    def _software(self) -> tuple[int, str | None]:
+        """The number of threads, and PyTorch's version."""
+        raise NotImplementedError
+
+    def _lock(self, address: Address | None) -> "threading.RLock":
+        """By process, since a forked child would inherit those that are held."""
+        return self._locks.setdefault((os.getpid(), address), threading.RLock())
+
+    def _remembered(self, address: Address, task: Task, mode: str) -> Choice | None:
+        timed = None if mode == "off" else self._timed.get(address)
+        known = timed or self._untimed.get((address, mode))
+        return Choice(task, known._verdict) if known and known.name in task.algorithms else None
+
+    def _decide(
+        self, address: Address, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
+    ) -> Choice:
+        if mode == "off":
+            return self._guess(address, task, mode, (), "tuning is off")
+        family = self._families.setdefault((family_key, address[1:]), _Family())
+        # Such a key means nothing to another process.
+        store = None if " at 0x" in address.key else self._store
+        verdict = Verdict.of((store and store.find(address)) or ())
+        if not verdict.names or verdict.names[0] not in task.algorithms:
+            patience = _PATIENCE_WITHOUT_FAMILY if family_key is None else _PATIENCE
+            is_rationed = family.tunings >= patience
+            if is_rationed and not self._has_time(task.label, patience):
+                excuse = "not timed, since shapes keep changing"
+                return self._guess(address, task, mode, family.names, excuse)
+            start = time.monotonic()
+            trials = run_trials(task, args, self._progress)
+            with self._lock(None):
+                family.tunings += 1
+                self._rationed_seconds += time.monotonic() - start if is_rationed else 0
+                # A shortage that passes should not decide for every later process.
+                if store and all(trial.outcome != "out of memory" for trial in trials):
+                    store.add(address, trials)
+            verdict = Verdict.of(trials)
+        family.names = verdict.names
+        self._timed[address] = _for_the_record(task, verdict)
+        return Choice(task, verdict)
+
+    def _has_time(self, label: str, patience: int) -> bool:
+        with self._lock(None):
+            is_first = self._rationed_since is None
+            since = self._rationed_since = self._rationed_since or time.monotonic()
+        if is_first:
+            warnings.warn(
+                f"new shapes keep forcing new tuning ({patience} so far, and now "
+                f"{printable(label)}), so from here on most will borrow the last choice. Pad the "
+                "inputs to a few sizes to have each tuned",
+                TuningWarning,
+                stacklevel=1,
+            )
+        return self._rationed_seconds < 1 + _TUNING_SHARE * (time.monotonic() - since)
+
+    def _guess(
+        self, address: Address, task: Task, mode: str, preferred: Sequence[str], excuse: str
+    ) -> Choice:
+        listed_order = sorted(task.algorithms, key=lambda name: task.algorithms[name].fallback)
+        names = [
+            name for name in dict.fromkeys([*preferred, *listed_order]) if name in listed_order
+        ]
+        names.sort(key=lambda name: not task.allows(task.algorithms[name]))
+        if not task.allows(task.algorithms[names[0]]):
+            raise task.failure([task.attempt(each, each.run) for each in task.algorithms.values()])
+        verdict = Verdict(names, excuse=excuse)
+        with self._lock(None):
+            if len(self._untimed) >= _MOST_UNTIMED:
+                del self._untimed[next(iter(self._untimed))]
+            self._untimed[address, mode] = _for_the_record(task, verdict)
+        return Choice(task, verdict)
+
+
+def _for_the_record(task: Task, verdict: Verdict) -> Choice:
+    """Without the candidates, which may hold on to their tensors."""
+    return Choice(task._replace(algorithms={}, synchronize=None), verdict)
+
+
+@functools.cache
+def _hardware() -> str:
+    try:
+        text = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
+    except OSError:
+        text = ""
+    # A virtual machine's name for its processor is often vague, so the numbers go in too.
+    fields = re.findall(r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", text, re.MULTILINE)
+    return " ".join([platform.machine(), *fields])
