@@ -9,7 +9,7 @@ PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
 .PHONY: demo test lint format check-install clean
-.PHONY: bench bench-backend bench-heap bench-numpy bench-plan bench-replay bench-static
+.PHONY: bench bench-backend bench-convs bench-heap bench-numpy bench-plan bench-replay bench-static
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -30,7 +30,10 @@ format: $(VENV)/.dev
 check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
-bench: bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static
+bench: bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs
+
+bench-convs: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.convs $(ARGS)
 
 bench-numpy: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.arrays $(ARGS)

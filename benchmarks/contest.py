@@ -30,6 +30,8 @@ class Contender:
     """For torch.compile, and `activation_memory_budget` for its partitioner."""
     is_static: bool = False
     is_exact: bool = True
+    convolutions: str | None = None
+    """One of worker.ADAPTERS."""
 
 
 @dataclass
@@ -60,7 +62,12 @@ def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[
     if contender.library:
         environment["LD_PRELOAD"] = _library_path(contender.library)
     options = json.dumps(
-        [contender.install_options, contender.compile_options, contender.is_static]
+        [
+            contender.install_options,
+            contender.compile_options,
+            contender.is_static,
+            contender.convolutions,
+        ]
     )
     return subprocess.Popen(
         [sys.executable, "-m", "benchmarks.worker", workload, options],

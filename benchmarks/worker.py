@@ -34,8 +34,23 @@ def compiler(options: dict[str, Any] | None) -> Callable[[Any], Any]:
     return partial(torch.compile, **options)
 
 
+def _channels_last(model: Any) -> Any:
+    import torch
+
+    return model.to(memory_format=torch.channels_last)
+
+
+def _tuned(model: Any) -> Any:
+    import memstow
+
+    return memstow.tune_convs(model, registry=memstow.Registry(progress=False))
+
+
+ADAPTERS = {"channels-last": _channels_last, "tuned": _tuned}
+
+
 def load_turn(
-    name: str, compile_options: dict[str, Any] | None, is_static: bool
+    name: str, compile_options: dict[str, Any] | None, is_static: bool, convolutions: str | None
 ) -> Callable[[int], dict[str, object]]:
     import torch
 
@@ -46,7 +61,8 @@ def load_turn(
     torch.ones(1).sqrt()
     torch.manual_seed(0)
     workload = WORKLOADS[name]
-    step = workload.load(compiler(compile_options))
+    adapters = [ADAPTERS[convolutions]] if convolutions else []
+    step = workload.load(compiler(compile_options), *adapters)
     static = memstow.static(step) if is_static else None
 
     def measure(index: int) -> dict[str, Any]:

@@ -87,9 +87,11 @@ def tune_convs(
         raise ArgumentError(f"registry must be a memstow.Registry; got {quoted(registry)}")
     if not isinstance(channels_last, bool | None):
         raise ArgumentError(f"channels_last must be None or a bool; got {quoted(channels_last)}")
-    from memstow.torch._convs import layers, ops
+    from memstow.torch._convs import layers, passes
 
-    layers.tune(model, ops.tuning_for(registry or _shared_registry(), limit, mode), channels_last)
+    layers.tune(
+        model, passes.tuning_for(registry or _shared_registry(), limit, mode), channels_last
+    )
     return model
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ MODES = ("off", "limited", "fastest")
 # How many keys of one family are tuned freely. Keys with none may belong to many ops.
 _PATIENCE, _PATIENCE_WITHOUT_FAMILY = 16, 100
 # From then on, tuning may take a second, and this share of the time that passes.
-_TUNING_SHARE = 0.03
+_TUNING_SHARE = 0.02
 _MOST_UNTIMED = 4096
 
 
@@ -40,8 +40,13 @@ def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
 @dataclass
 class _Family:
     tunings: int = 0
-    names: Sequence[str] = ()
-    """The latest ranking."""
+    rankings: dict[int, Sequence[str]] = field(default_factory=dict)
+    """The latest for each size of result, by its logarithm."""
+
+    def ranking_near(self, output_bytes: int) -> Sequence[str]:
+        scale = output_bytes.bit_length()
+        nearest = min(list(self.rankings), key=lambda known: abs(known - scale), default=0)
+        return self.rankings.get(nearest, ())
 
 
 class Tuner:
@@ -108,7 +113,7 @@ class Tuner:
             args: What the trials call each candidate with.
             output_bytes: The size of a candidate's results, which do not count as scratch.
             family: What keys that differ only in their shapes have in common. Once a family keeps
-                forcing new tuning, its new keys mostly borrow the last choice.
+                forcing new tuning, its new keys mostly borrow the choice of one of like size.
             synchronize: Waits for a device's work, before each look at the clock.
         """
         limit, mode = parse_policy(workspace_limit, mode)
@@ -159,7 +164,9 @@ class Tuner:
             is_rationed = family.tunings >= patience
             if is_rationed and not self._has_time(task.label, patience):
                 excuse = "not timed, since shapes keep changing"
-                return self._guess(address, task, mode, family.names, excuse)
+                return self._guess(
+                    address, task, mode, family.ranking_near(task.output_bytes), excuse
+                )
             start = time.monotonic()
             trials = run_trials(task, args, self._progress)
             with self._lock(None):
@@ -169,7 +176,7 @@ class Tuner:
                 if store and all(trial.outcome != "out of memory" for trial in trials):
                     store.add(address, trials)
             verdict = Verdict.of(trials)
-        family.names = verdict.names
+        family.rankings[task.output_bytes.bit_length()] = verdict.names
         self._timed[address] = _for_the_record(task, verdict)
         return Choice(task, verdict)
 
@@ -180,7 +187,7 @@ class Tuner:
         if is_first:
             warnings.warn(
                 f"new shapes keep forcing new tuning ({patience} so far, and now "
-                f"{printable(label)}), so from here on most will borrow the last choice. Pad the "
+                f"{printable(label)}), so from here on most will borrow a choice. Pad the "
                 "inputs to a few sizes to have each tuned",
                 TuningWarning,
                 stacklevel=1,

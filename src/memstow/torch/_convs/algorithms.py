@@ -4,13 +4,22 @@ correlate: image, weight      scatter: map, weight      weigh: image, map
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from memstow.torch._convs import tiles
-from memstow.torch._convs.geometry import Problem, is_channels_last, laid_out, memory_format
+from memstow.torch._convs import tiles, winograd
+from memstow.torch._convs.geometry import (
+    Problem,
+    is_channels_last,
+    laid_out,
+    memory_format,
+    new_result,
+    strides_of,
+)
 from memstow.torch._convs.kernels import Im2col, Kernel, Native, summing_type
 from memstow.torch._convs.tiles import Extent
 from memstow.tune._algorithms import Algorithm
@@ -29,13 +38,15 @@ def candidates(
     """The one that PyTorch would take for these layouts comes first."""
     usual = is_channels_last(first) or (problem.step != "weigh" and is_channels_last(second))
     natives = {_NAMES[layout]: Native(problem, layout) for layout in (usual, not usual)}
-    found = [
-        Algorithm(name, partial(run_tiled, kernel, tiles.whole(problem)))
-        for name, kernel in natives.items()
-    ]
-    if _is_pointwise(problem):
-        found.append(Algorithm("matmul", partial(_run_pointwise, problem)))
+    found = [Algorithm(name, _at_once(kernel)) for name, kernel in natives.items()]
     room = math.inf if limit is None else limit
+    is_exact = first.device.type != "cpu" or matrix_products_are_exact()
+    if is_exact and _is_pointwise(problem):
+        found.append(Algorithm("matmul", partial(_run_pointwise, problem)))
+    if is_exact and first.device.type == "cpu" and winograd.suits(problem):
+        fixed, one = (winograd.scratch_bytes(problem, bands) for bands in (0, 1))
+        if (bands := int(min(room - fixed, 2 * _SLICE_BYTES) // (one - fixed))) > 0:
+            found.append(Algorithm("Winograd", partial(winograd.run, problem, bands)))
     for name, kernel in natives.items():
         budget = min(room, kernel.scratch_bytes((0, 0, 0)) + _SLICE_BYTES)
         extent = tiles.largest_within(problem, kernel.scratch_bytes, int(budget))
@@ -51,9 +62,29 @@ def candidates(
     for name, size in (("im2col", _SLICE_BYTES), ("im2col, small", _SMALL_SLICE_BYTES)):
         extent = tiles.largest_within(problem, im2col.scratch_bytes, int(min(room - fixed, size)))
         needed = fixed + im2col.scratch_bytes(extent)
-        is_fallback = size == _SMALL_SLICE_BYTES
+        is_fallback = size == _SMALL_SLICE_BYTES or not is_exact
         found.append(_tiled(name, im2col, extent, needed if needed > room else None, is_fallback))
     return found
+
+
+def matrix_products_are_exact() -> bool:
+    """On the host. `set_float32_matmul_precision` is not meant to reach convolutions."""
+    settings = getattr(torch.backends.mkldnn, "matmul", None)
+    return getattr(settings, "fp32_precision", "ieee") in ("ieee", "none")
+
+
+def _at_once(kernel: Native) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """As `run_tiled` with one tile, but with all that can be worked out beforehand done."""
+    problem = kernel.problem
+    if not (problem.is_plain(0) and problem.is_plain(1)):
+        return partial(run_tiled, kernel, tiles.whole(problem))
+    settings = kernel.settings_for(next(tiles.tiles_of(problem, tiles.whole(problem), True)))
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+        result = kernel.call(kernel.prepare(first), kernel.prepare(second), bias, settings)
+        return laid_out(result, problem.channels_last)
+
+    return run
 
 
 def _tiled(
@@ -73,11 +104,6 @@ def run_tiled(
     return laid_out(result.to(problem.dtype, memory_format=layout), problem.channels_last)
 
 
-def _new_result(problem: Problem, like: Tensor) -> Tensor:
-    layout = memory_format(problem.channels_last)
-    return torch.empty(problem.result, dtype=like.dtype, device=like.device, memory_format=layout)
-
-
 def _correlate(
     kernel: Kernel, extent: Extent, image: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
@@ -90,7 +116,7 @@ def _correlate(
     every_tile = tiles.tiles_of(problem, extent, kernel.pads_by_itself)
     if extent == tiles.whole(problem) and kernel.pads_by_itself:
         return part_for(next(every_tile))
-    result = _new_result(problem, image)
+    result = new_result(problem, image)
     for tile in every_tile:
         tile.of_map(result).copy_(part_for(tile))
     return result
@@ -104,7 +130,7 @@ def _scatter(
     is_plain = kernel.pads_by_itself and problem.is_plain(0) and problem.is_plain(1)
     if is_plain and extent == tiles.whole(problem):
         return kernel.scatter(next(every_tile), whole_map, weight, bias)
-    result = _new_result(problem, whole_map)
+    result = new_result(problem, whole_map)
     if is_plain and extent[1:] == problem.map[2:]:
         for tile in every_tile:
             result[tile.images] = kernel.scatter(tile, tile.of_map(whole_map), weight, bias)
@@ -141,24 +167,21 @@ def _is_pointwise(problem: Problem) -> bool:
 
 def _run_pointwise(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     """A 1x1 convolution is a matrix product as it stands, in either layout."""
-    if problem.step != "scatter":
+    if problem.step != "scatter" and problem.image[2:] != problem.map[2:]:
         rows, columns = problem.geometry.axes
         first = first[:, :, :: rows.stride, :: columns.stride]
     if problem.step == "weigh":
-        gradient = _by_pixel(second).T @ _by_pixel(first)
-        return laid_out(gradient.view(problem.weight), problem.channels_last)
-    matrix = second[:, :, 0, 0] if problem.step == "correlate" else second[:, :, 0, 0].T
-    result = _new_result(problem, first)
-    if problem.channels_last and bias is not None:
-        torch.addmm(bias, _by_pixel(first), matrix.T, out=_by_pixel(result))
-    elif problem.channels_last:
-        torch.mm(_by_pixel(first), matrix.T, out=_by_pixel(result))
-    else:
-        for source, target in zip(first, result, strict=True):
-            torch.mm(matrix, source.flatten(1), out=target.flatten(1))
-        if bias is not None:
-            result.add_(bias[:, None, None])
-    return result
+        result = new_result(problem, first)
+        torch.mm(_by_pixel(second).T, _by_pixel(first), out=result.squeeze((2, 3)))
+        return result
+    matrix = second.flatten(1) if problem.step == "correlate" else second.flatten(1).T
+    if problem.channels_last:
+        products = functional.linear(_by_pixel(first), matrix, bias)
+        return products.as_strided(problem.result, strides_of(problem.result, True))
+    result = new_result(problem, first)
+    for source, target in zip(first, result, strict=True):
+        torch.mm(matrix, source.flatten(1), out=target.flatten(1))
+    return result if bias is None else result.add_(bias[:, None, None])
 
 
 def _by_pixel(tensor: Tensor) -> Tensor:

@@ -52,6 +52,10 @@ class Geometry(NamedTuple):
         axes = Axis(*numbers[:5]), Axis(*numbers[5:10])
         return cls(axes, groups, bool(is_transposed), PADDING_MODES[mode])
 
+    @staticmethod
+    def says_transposed(numbers: Sequence[int]) -> bool:
+        return bool(numbers[11])
+
     def output_shape(self, source: Sequence[Any], weight: Sequence[int]) -> tuple[Any, ...]:
         size = Axis.image_size if self.is_transposed else Axis.map_size
         channels = weight[1] * self.groups if self.is_transposed else weight[0]
@@ -106,6 +110,10 @@ def memory_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
+def new_result(problem: Problem, like: Tensor) -> Tensor:
+    return like.new_empty_strided(problem.result, strides_of(problem.result, problem.channels_last))
+
+
 def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     _, channels, height, width = shape
     if channels_last:
@@ -115,8 +123,10 @@ def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 
 def laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
     """With just those strides: an axis of size 1 may have any, and kernels go by them."""
+    strides = strides_of(tensor.shape, channels_last)
+    if tensor.stride() == strides:
+        return tensor
     dense = tensor.contiguous(memory_format=memory_format(channels_last))
-    strides = strides_of(dense.shape, channels_last)
     return dense if dense.stride() == strides else dense.as_strided(dense.shape, strides)
 
 

@@ -6,8 +6,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from memstow.torch._convs.geometry import Problem, laid_out, memory_format
+from memstow.torch._convs.geometry import Problem, laid_out, strides_of
 from memstow.torch._convs.tiles import Extent, Tile, window_pixels
+
+_BACKWARD = torch.ops.aten.convolution_backward.default
+_ONLY_WEIGHT = [False, True, False]
 
 
 class Kernel(Protocol):
@@ -42,45 +45,43 @@ class Native:
     def prepare(self, weight: Tensor) -> Tensor:
         return laid_out(weight, self.channels_last)
 
-    def _settings(self, tile: Tile, extra: list[int] | None = None) -> tuple[Any, ...]:
-        """`extra` is the output padding, of a transposed convolution."""
-        rows, columns = self.problem.geometry.axes
-        return (
-            [rows.stride, columns.stride],
-            [tile.rows.kernel_padding, tile.columns.kernel_padding],
-            [rows.dilation, columns.dilation],
-            extra is not None,
-            extra or [0, 0],
-            self.problem.geometry.groups,
-        )
-
-    def correlate(self, tile: Tile, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.convolution(self.prepare(window), weight, bias, *self._settings(tile))
-
-    def scatter(self, tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        axes = zip(
-            tile[1:], self.problem.geometry.axes, part.shape[2:], weight.shape[2:], strict=True
-        )
-        extra = [
-            span.length + 2 * span.kernel_padding - (pixels - 1) * axis.stride - axis.reach(taps)
-            for span, axis, pixels, taps in axes
+    def settings_for(self, tile: Tile) -> tuple[Any, ...]:
+        problem, spans = self.problem, (tile.rows, tile.columns)
+        axes, is_transposed = problem.geometry.axes, problem.step == "scatter"
+        unreached = [
+            span.length + 2 * span.kernel_padding - (span.size - 1) * axis.stride - axis.reach(taps)
+            for span, axis, taps in zip(spans, axes, problem.weight[2:], strict=True)
         ]
-        return torch.convolution(self.prepare(part), weight, bias, *self._settings(tile, extra))
-
-    def weigh(self, tile: Tile, window: Tensor, part: Tensor, total: Tensor | None) -> Tensor:
-        # Only its shape and layout are read, though a second derivative multiplies it by zero.
-        outline = torch.empty(
-            self.problem.weight,
-            dtype=self.dtype,
-            device=part.device,
-            memory_format=memory_format(self.channels_last),
+        return (
+            [axis.stride for axis in axes],
+            [span.kernel_padding for span in spans],
+            [axis.dilation for axis in axes],
+            is_transposed,
+            unreached if is_transposed else [0, 0],
+            problem.geometry.groups,
         )
+
+    def call(self, first: Tensor, second: Tensor, bias: Tensor | None, settings: Any) -> Tensor:
+        if self.problem.step != "weigh":
+            return torch.convolution(first, second, bias, *settings)
+        # Only its shape and layout are read, though a second derivative multiplies it by zero.
+        shape = self.problem.weight
+        outline = first.new_empty_strided(shape, strides_of(shape, self.channels_last))
         if torch.is_grad_enabled():
             outline.zero_()
-        operands = self.prepare(part), self.prepare(window), outline, None
-        gradient: Tensor = torch.ops.aten.convolution_backward(
-            *operands, *self._settings(tile), [False, True, False]
-        )[1]
+        gradient: Tensor = _BACKWARD(second, first, outline, None, *settings, _ONLY_WEIGHT)[1]
+        return gradient
+
+    def correlate(self, tile: Tile, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.call(self.prepare(window), weight, bias, self.settings_for(tile))
+
+    def scatter(self, tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.call(self.prepare(part), weight, bias, self.settings_for(tile))
+
+    def weigh(self, tile: Tile, window: Tensor, part: Tensor, total: Tensor | None) -> Tensor:
+        gradient = self.call(
+            self.prepare(window), self.prepare(part), None, self.settings_for(tile)
+        )
         return gradient if total is None else total.add_(gradient)
 
     def scratch_bytes(self, extent: Extent) -> int:
@@ -108,10 +109,9 @@ class Im2col:
     def _taps(self, tile: Tile, window: Tensor) -> Tensor:
         """A view by channel, tap row, tap column, image, row and column."""
         (images, channels, *_), (by_image, by_channel, *by_axis) = window.shape, window.stride()
-        pixels = [span.pixels.stop - span.pixels.start for span in (tile.rows, tile.columns)]
         axes = list(zip(self.problem.geometry.axes, by_axis, strict=True))
         return window.as_strided(
-            (channels, *self.problem.weight[2:], images, *pixels),
+            (channels, *self.problem.weight[2:], images, tile.rows.size, tile.columns.size),
             (
                 by_channel,
                 *(axis.dilation * step for axis, step in axes),

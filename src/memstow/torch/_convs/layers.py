@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn.utils.parametrize import is_parametrized
 
-from memstow.torch._convs import layouts, ops
+from memstow.torch._convs import layouts, ops, passes
 from memstow.torch._convs.geometry import PADDING_MODES, Geometry, is_channels_last
 from memstow.tune._choice import Choices
 
@@ -21,7 +21,7 @@ _PLAIN_TYPES = Tensor, nn.Parameter
 class _Tuned:
     """Goes just above PyTorch's class, so that what a subclass overrides still wins."""
 
-    _memstow_tuning: ops.Tuning | None = None
+    _memstow_tuning: passes.Tuning | None = None
 
     def __reduce_ex__(self, _: object) -> Any:
         return _blank, (_stock_class(type(self)),), self.__getstate__()
@@ -50,6 +50,8 @@ def _tuned_class(original: type) -> type:
     else:
         bases = original, _tuned_class(next(kind for kind in _STOCK if issubclass(original, kind)))
     namespace = {"__module__": original.__module__, "_memstow_original": original}
+    if after_lazy := getattr(original, "cls_to_become", None):
+        namespace["cls_to_become"] = _tuned_class(after_lazy)
     return type(original.__name__, bases, namespace)
 
 
@@ -68,64 +70,77 @@ def _convolve(
     """None for what is left to PyTorch, which includes all that it would refuse."""
     tuning, rank = layer._memstow_tuning, len(layer.stride)
     operands = [source, weight] if bias is None else [source, weight, bias]
-    if tuning is None or not _are_ordinary(operands) or weight.dim() != rank + 2:
+    is_compiling = torch.compiler.is_compiling()
+    if tuning is None or not _are_ordinary(operands, is_compiling) or weight.dim() != rank + 2:
         return None
-    device = source.device.type
-    if torch.is_autocast_enabled(device):
-        lower = torch.get_autocast_dtype(device)
-        source, weight, *rest = (t.to(lower) if t.dtype in _DTYPES[:3] else t for t in operands)
-        with torch.autocast(device, enabled=False):
-            return _convolve(layer, source, weight, next(iter(rest), None), extra)
-    if source.dim() == rank + 1:
-        batched = _convolve(layer, source[None], weight, bias, extra)
+    if source.dim() != rank + 2:
+        is_one = source.dim() == rank + 1
+        batched = _convolve(layer, source[None], weight, bias, extra) if is_one else None
         return None if batched is None else batched[0]
-    if source.dim() != rank + 2 or source.dtype not in _DTYPES:
-        return None
-    if any(each.dtype != source.dtype or each.device != source.device for each in operands):
-        return None
+    if torch.is_autocast_enabled(device := source.device.type):
+        lower = torch.get_autocast_dtype(device)
+        operands = [each.to(lower) if each.dtype in _DTYPES[:3] else each for each in operands]
+        source, weight, bias = operands[0], operands[1], None if bias is None else operands[2]
     if rank == 1:
-        source, weight = source[:, :, None], weight[:, :, None]
+        source, weight = source.unsqueeze(2), weight.unsqueeze(2)
     numbers = _numbers_of(layer, extra)
+    kinds = [(each.dtype, each.device) for each in operands]
+    shapes = source.shape, weight.shape, None if bias is None else bias.shape
+    if not (_accepts if is_compiling else _accepted)(numbers, *shapes, *kinds):
+        return None
+    habit = layer._memstow_habit if rank == 2 else None
+    call = _traced if is_compiling else _eager
+    result = call(habit, (source, weight, bias, numbers), tuning.number)
+    return result.squeeze(2) if rank == 1 else result
+
+
+def _accepts(numbers: Sequence[int], source: Any, weight: Any, bias: Any, *kinds: Any) -> bool:
     geometry = Geometry.of(numbers)
-    if not geometry.accepts(source.shape, weight.shape):
-        return None
-    if bias is not None and bias.shape != geometry.output_shape(source.shape, weight.shape)[1:2]:
-        return None
-    if rank == 1:
-        flat: Tensor = ops.CONVOLUTION(source, weight, bias, numbers, False, tuning.number)
-        return flat[:, :, 0]
-    result: Tensor = _convolve_2d(
-        layer._memstow_habit, (source, weight, bias, numbers), tuning.number
+    return (
+        kinds[0][0] in _DTYPES
+        and all(kind == kinds[0] for kind in kinds)
+        and geometry.accepts(source, weight)
+        and (bias is None or tuple(bias) == geometry.output_shape(source, weight)[1:2])
     )
+
+
+_accepted = functools.lru_cache(4096)(_accepts)
+
+
+def _traced(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) -> Tensor:
+    channels_last = habit is not None and (habit.wish or any(map(is_channels_last, operands[:2])))
+    # A negative number tells memstow's backend that it may change the layout.
+    is_free = habit is not None and habit.wish is None
+    result: Tensor = ops.CONVOLUTION(*operands, channels_last, ~number if is_free else number)
     return result
 
 
-def _convolve_2d(habit: layouts.Habit, operands: tuple[Any, ...], tuning_number: int) -> Any:
+def _eager(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) -> Tensor:
     source, weight = operands[:2]
-    if torch.compiler.is_compiling():
-        channels_last = habit.wish is True or is_channels_last(source) or is_channels_last(weight)
-        # A negative number tells memstow's backend that it may change the layout.
-        number = ~tuning_number if habit.wish is None else tuning_number
-        return ops.CONVOLUTION(*operands, channels_last, number)
-    observer = layouts.current_observer()
-    is_ours = observer is not None and observer.follows(source)
     try:
-        # Looking at strides is what the observer watches for.
+        # Or the observer would take a look at the strides for the model's own.
         with torch._C.DisableTorchFunction():
             by_weight, by_source = is_channels_last(weight), is_channels_last(source)
-            channels_last = habit.chooses_channels_last(by_weight or by_source, by_weight)
-            result = ops.CONVOLUTION(*operands, channels_last, tuning_number)
+            channels_last = bool(habit and habit.chooses_channels_last(by_source, by_weight))
+            result = ops.convolve(*operands, channels_last, number)
     except KeyboardInterrupt:
         layouts.leave_model()
         raise
-    if observer and channels_last and not by_weight and (is_ours or not by_source):
+    observer = layouts.current_observer()
+    if (
+        observer
+        and habit
+        and channels_last
+        and not by_weight
+        and (not by_source or observer.follows(source))
+    ):
         observer.follow(result, habit)
     return result
 
 
-def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
+def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:
     """Under a transform or an export, the graph should hold PyTorch's own op."""
-    if torch.compiler.is_compiling():
+    if is_compiling:
         is_special = getattr(torch.compiler, "is_exporting", bool)()
     else:
         is_special = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
@@ -138,7 +153,7 @@ def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _numbers_of(layer: Any, extra: Sequence[int]) -> list[int]:
+def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...]:
     """As `Geometry.of` reads them. They are looked up at each call, since users change them."""
     rank = len(layer.stride)
     numbers = [1, 1, 0, 0, 0] if rank == 1 else []
@@ -148,20 +163,18 @@ def _numbers_of(layer: Any, extra: Sequence[int]) -> list[int]:
         else:
             sides = [layer.padding[axis]] * 2
         numbers += [layer.stride[axis], layer.dilation[axis], *sides, extra[axis]]
-    return [*numbers, layer.groups, int(layer.transposed), PADDING_MODES.index(layer.padding_mode)]
+    return *numbers, layer.groups, int(layer.transposed), PADDING_MODES.index(layer.padding_mode)
 
 
 def _change_class(layer: Any, change: Any) -> None:
     if is_parametrized(layer):
         # Its class was made for it, and removing the parametrization goes back to the base.
         type(layer).__bases__ = (change(type(layer).__bases__[0]),)
-    elif getattr(layer, "cls_to_become", None):
-        layer.cls_to_become = change(layer.cls_to_become)
     else:
         layer.__class__ = change(type(layer))
 
 
-def tune(model: nn.Module, tuning: ops.Tuning, channels_last: bool | None) -> None:
+def tune(model: nn.Module, tuning: passes.Tuning, channels_last: bool | None) -> None:
     untune(model)
     habits: dict[nn.Module, layouts.Habit] = {}
     for layer in model.modules():

@@ -44,15 +44,15 @@ class Habit:
         self.feeds_a_neighbour = self.follows_a_neighbour = False
         self.is_noticed = False
 
-    def chooses_channels_last(self, stock_choice: bool, weight_choice: bool) -> bool:
-        """`stock_choice` is PyTorch's for these operands, though we may have changed the input."""
-        if self.wish is not None:
-            return self.wish or stock_choice
+    def chooses_channels_last(self, by_source: bool, by_weight: bool) -> bool:
+        """PyTorch does so if either operand is, but the source may be so by our doing."""
+        if self.wish is not None or by_weight:
+            return self.wish or by_source or by_weight
         if self.is_noticed:
-            return weight_choice
-        if _calls.model or self.feeds_a_neighbour:
-            return True
-        return weight_choice if self.follows_a_neighbour else stock_choice
+            return False
+        return bool(
+            _calls.model or self.feeds_a_neighbour or (by_source and not self.follows_a_neighbour)
+        )
 
 
 def mark_neighbours(model: nn.Module, habits: Mapping[nn.Module, Habit]) -> None:
@@ -64,11 +64,9 @@ def mark_neighbours(model: nn.Module, habits: Mapping[nn.Module, Habit]) -> None
                 previous.feeds_a_neighbour = habits[layer].follows_a_neighbour = True
             if type(layer) not in _NEUTRAL_LAYERS:
                 previous = habits.get(layer)
-        # Known now, this saves tuning it in both layouts.
+        # The observer would find this too, but only after it was tuned in the other layout.
         if previous and container is model:
-            previous.is_noticed = (
-                previous.follows_a_neighbour or previous is not habits[next(iter(habits))]
-            )
+            previous.is_noticed = True
 
 
 def _is_sequence(module: nn.Module) -> bool:
@@ -142,7 +140,7 @@ class Observer(TorchFunctionMode):
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is CONVOLUTION or not (sources := self._sources_of((args, kwargs))):
+        if not (sources := self._sources_of((args, kwargs))):
             return function(*args, **kwargs)
         if _is_sensitive(function, args, kwargs) and not _is_safe_view(function, args, kwargs):
             args, kwargs = self.restore((args, kwargs))

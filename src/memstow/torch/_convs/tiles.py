@@ -33,6 +33,10 @@ class Span(NamedTuple):
     kernel_padding: int = 0
     """What is left for the kernel to add."""
 
+    @property
+    def size(self) -> int:
+        return int(self.pixels.stop - self.pixels.start)
+
 
 class Tile(NamedTuple):
     images: slice
@@ -98,6 +102,8 @@ def largest_within(problem: Problem, cost: Callable[[Extent], int], budget: int)
     """Whole images if it can be, else whole rows. One pixel, if even that costs too much."""
     extent = list(whole(problem))
     for index, size in enumerate(extent):
+        if cost((extent[0], extent[1], extent[2])) <= budget:
+            break
         low, high = 1, size
         while low < high:
             extent[index] = (low + high + 1) // 2
