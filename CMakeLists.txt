@@ -37,16 +37,21 @@ add_library(memstow_core STATIC
   csrc/alloc/slabs.cpp
   csrc/alloc/ticker.cpp
   csrc/check/collisions.cpp
+  csrc/device/cuda_device.cpp
+  csrc/device/cuda_driver.cpp
+  csrc/device/cuda_range.cpp
   csrc/device/host_device.cpp
   csrc/device/host_memory.cpp
   csrc/device/host_range.cpp
   csrc/device/simulated_device.cpp
   csrc/formats/pickle_screen.cpp
+  csrc/hooks/cuda_hooks.cpp
   csrc/hooks/host_hooks.cpp
   csrc/manager/depot.cpp
   csrc/manager/leak_watch.cpp
   csrc/manager/meter.cpp
   csrc/manager/replay.cpp
+  csrc/manager/stream_guard.cpp
   csrc/manager/workspace.cpp
   csrc/order/cut.cpp
   csrc/order/dataflow.cpp
@@ -70,7 +75,7 @@ add_library(memstow_core STATIC
   csrc/step/stepper.cpp)
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
-target_link_libraries(memstow_core PUBLIC Threads::Threads)
+target_link_libraries(memstow_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 memstow_warnings(memstow_core)
 
 # pip builds the extension; a plain CMake run builds the C++ tests.
@@ -93,5 +98,6 @@ target_link_libraries(_core PRIVATE memstow_core)
 memstow_warnings(_core)
 
 install(TARGETS _core LIBRARY DESTINATION memstow)
-install(FILES csrc/hooks/hook_api.h csrc/hooks/torch_cpu_hook.cpp DESTINATION memstow/_hooks)
+install(FILES csrc/hooks/hook_api.h csrc/hooks/torch_cpu_hook.cpp csrc/hooks/torch_cuda_hook.cpp
+        DESTINATION memstow/_hooks)
 install(FILES src/startup/memstow.pth src/startup/_memstow_startup.py DESTINATION .)

@@ -1,6 +1,7 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
 VENV := .venv
+OWN_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP_INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
 
@@ -8,8 +9,8 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-heap bench-numpy bench-plan bench-replay bench-static
+.PHONY: demo test test-gpu lint format check-install clean
+.PHONY: bench bench-backend bench-convs bench-gpu bench-heap bench-numpy bench-plan bench-replay bench-static
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -51,8 +52,24 @@ bench-heap: $(VENV)/.package $(VENV)/.dev
 bench-plan: $(VENV)/.package $(VENV)/.peers
 	$(VENV)/bin/python -m benchmarks.planner $(DATA)
 
-bench-replay: $(VENV)/.package
+bench-replay: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.replay $(DATA)
+	PYTHONPATH=tests $(VENV)/bin/python -m cuda.replay_traces $(DATA)
+
+# These two download nothing. They borrow the packages of PYTHON, and with DEVICE=cpu need no GPU.
+DEVICE ?= cuda
+GPU_ENV := build/gpu-env
+GPU_PYTHON := MEMSTOW_CACHE_DIR=$(abspath $(GPU_ENV))/cache $(GPU_ENV)/bin/python
+
+test-gpu: $(GPU_ENV)/.package
+	TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest --noconftest tests/gpu $(ARGS)
+
+bench-gpu: $(GPU_ENV)/.package
+	$(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
+
+$(GPU_ENV)/.package: $(PACKAGE_INPUTS) $(shell find src -name '*.py')
+	PATH="$(OWN_PATH)" bash .ci/install-offline $(PYTHON) $(GPU_ENV)
+	touch $@
 
 clean:
 	rm -rf $(VENV) build dist

@@ -5,14 +5,19 @@ import platform
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 MiB = 2**20
 
 
-def progress_bar() -> Progress:
+def progress_bar() -> "Progress":
+    # Imported late, since the GPU's benchmark runs where rich is not installed.
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
     columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
     return Progress(*columns, console=Console(stderr=True), refresh_per_second=1)
 

@@ -18,4 +18,4 @@ def private_cache(tmp_path_factory):
 
 
 # These install the hook, so test_hooked.py starts them in processes of their own.
-collect_ignore = ["hooked"]
+collect_ignore = ["hooked", "gpu"]

@@ -14,6 +14,18 @@ def test_file(path):
     succeed(sys.executable, "-m", "pytest", "-q", path, env={"PYTEST_PARENT": "1"}, timeout=600)
 
 
+def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
+    folder = ROOT / "tests" / "gpu"
+    succeed(
+        sys.executable, "-m", "pytest", "-q", "--noconftest", folder, env={"TEST_DEVICE": "cpu"}
+    )
+    words = "--device", "cpu", "--steps", "2", "--rounds", "1"
+    assert (
+        "memstow, static"
+        in succeed(sys.executable, "-m", "benchmarks.gpu", *words, cwd=ROOT).stdout
+    )
+
+
 def test_with_no_import_and_no_compiler_only_a_budget_is_refused(tmp_path):
     program = """
 import torch

@@ -12,9 +12,6 @@ namespace memstow {
 
 using Clock = std::chrono::steady_clock;
 
-// Every block is aligned to at least this.
-inline constexpr std::size_t kMinAlignment = 64;
-
 struct AllocatorStats {
   std::size_t live_bytes = 0;  // as requested, before any rounding
   std::size_t peak_live_bytes = 0;

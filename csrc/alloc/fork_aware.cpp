@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <mutex>
+#include <ranges>
 #include <vector>
 
 namespace memstow {
@@ -14,7 +15,8 @@ std::vector<ForkAware*>& watchers = *new std::vector<ForkAware*>;
 
 void before_fork() {
   watchers_mutex.lock();
-  for (ForkAware* watcher : watchers) watcher->before_fork();
+  // The newest first, since what is built on another may hold its own lock while calling that.
+  for (ForkAware* watcher : watchers | std::views::reverse) watcher->before_fork();
 }
 
 void after_fork_in_parent() {

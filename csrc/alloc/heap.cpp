@@ -20,12 +20,13 @@ std::size_t eighths(const PagePool& pool, std::size_t count) {
 
 Heap::Heap(Device& device)
     : device_(device),
+      alignment_(device.alignment()),
       pool_(device, wanted_address_bytes(device)),
       slabs_(pool_, eighths(pool_, 1)),
-      medium_(pool_, {eighths(pool_, 1), eighths(pool_, 2)}, kMinAlignment),
-      large_(pool_, {eighths(pool_, 2), eighths(pool_, 7)}, kMinAlignment),
+      medium_(pool_, {eighths(pool_, 1), eighths(pool_, 2)}, alignment_),
+      large_(pool_, {eighths(pool_, 2), eighths(pool_, 7)}, alignment_),
       arena_start_(eighths(pool_, 7)),
-      arena_(pool_, {arena_start_, eighths(pool_, 8)}, kMinAlignment),
+      arena_(pool_, {arena_start_, eighths(pool_, 8)}, alignment_),
       base_(pool_.base()) {
   if (const int error = pthread_key_create(&cache_key_, &Heap::on_thread_exit)) {
     throw std::system_error(error, std::generic_category(), "cannot create a thread key");
@@ -52,7 +53,7 @@ void Heap::configure(const HeapSettings& settings) {
 }
 
 void* Heap::allocate(Request request) {
-  ThreadCache* const cache = request.alignment <= kMinAlignment ? own_cache() : nullptr;
+  ThreadCache* const cache = request.alignment <= alignment_ ? own_cache() : nullptr;
   void* const data = cache ? take_cached<false>(*cache, request.bytes) : nullptr;
   if (!data) return allocate_slowly(request);
   if (request.zeroed) device_.zero(data, request.bytes);
@@ -98,14 +99,14 @@ void* Heap::finish(Request request, void* data, std::unique_lock<std::mutex> loc
 
 Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept {
   const std::size_t bytes = request.bytes;
-  if (bytes >= kSmallLimit || request.alignment > kMinAlignment) {
+  if (bytes >= kSmallLimit || request.alignment > alignment_) {
     const auto [shortage, offset] = zone_for(bytes).take(request);
     if (shortage != Shortage::kNone) return shortage;
     tally_.count_allocation(bytes);
     data = reinterpret_cast<void*>(base_ + offset);
     return shortage;
   }
-  const std::size_t size_class = size_class_of(bytes);
+  const std::size_t size_class = class_for(bytes);
   if (!slabs_.has_room(size_class)) {
     const Shortage shortage = slabs_.add_slab(size_class);
     if (shortage != Shortage::kNone) return shortage;

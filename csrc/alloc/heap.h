@@ -38,7 +38,8 @@ class Heap final : public Allocator, private ForkAware {
   bool deallocate(void* data) noexcept override;
 
   // The usual case of the two above, which calls nothing: a small block, from or to the thread's
-  // own cache. They give null or false for any other, and while there is a detour.
+  // own cache. They give null or false for any other, and while there is a detour. For the host
+  // alone.
   void* try_allocate(std::size_t bytes) noexcept {
     ThreadCache* const cache = seated_cache();
     if (!cache) [[unlikely]]
@@ -53,6 +54,7 @@ class Heap final : public Allocator, private ForkAware {
     return put_cached<true>(*cache, *unit, data);
   }
 
+  std::size_t alignment() const { return alignment_; }
   DetourCount& detours() { return detours_; }
 
   bool deallocate_directly(void* data) noexcept override;
@@ -97,7 +99,7 @@ class Heap final : public Allocator, private ForkAware {
   void* take_cached(ThreadCache& cache, std::size_t bytes) noexcept {
     if (bytes - 1 >= kSmallLimit - 1) [[unlikely]]
       return nullptr;
-    const std::size_t size_class = size_class_of(bytes);
+    const std::size_t size_class = kIsSeated ? size_class_of(bytes) : class_for(bytes);
     const Busy busy(cache);
     if (!may_use_cache<kIsSeated>() || cache.is_empty(size_class)) [[unlikely]]
       return nullptr;
@@ -131,6 +133,10 @@ class Heap final : public Allocator, private ForkAware {
     return is_ours ? seat.cache : nullptr;
   }
 
+  // A multiple of the alignment falls in a class whose size is one too.
+  std::size_t class_for(std::size_t bytes) const {
+    return size_class_of(((bytes - 1) | (alignment_ - 1)) + 1);
+  }
   static void* hand_out(SmallBlock block, std::size_t bytes, Tally& tally) {
     *block.requested_bytes = static_cast<std::uint16_t>(bytes);
     tally.count_allocation(bytes);
@@ -166,6 +172,7 @@ class Heap final : public Allocator, private ForkAware {
   void after_fork_in_child() noexcept override;
 
   Device& device_;
+  const std::size_t alignment_;
   PagePool pool_;
   Slabs slabs_;
   Zone medium_;

@@ -46,7 +46,7 @@ std::size_t Pool::rounded(std::size_t bytes) const {
 void* Pool::allocate(Request request) {
   request.check();
   if (request.bytes == 0) return nullptr;
-  request.alignment = std::max<std::uint32_t>(request.alignment, kMinAlignment);
+  request.alignment = std::max(request.alignment, static_cast<std::uint32_t>(device_.alignment()));
   std::unique_lock lock(mutex_);
   const std::size_t size = rounded(request.bytes);
   Entry* const cached = take_cached(size, request.alignment);

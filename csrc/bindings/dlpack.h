@@ -5,7 +5,6 @@
 // The layout of DLPack's structures, version 1.
 namespace memstow::dlpack {
 
-inline constexpr std::int32_t kCpu = 1;
 inline constexpr std::uint64_t kIsCopy = 2;
 
 struct Tensor {

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/bindings.h"
+#include "hooks/cuda_hooks.h"
 #include "hooks/host_hooks.h"
 
 namespace nb = nanobind;
@@ -13,9 +14,11 @@ namespace {
 bool is_python_thread() { return PyGILState_GetThisThreadState() != nullptr; }
 
 struct Measurement {
-  Measurement(std::optional<std::size_t> cap_bytes, bool is_private)
-      : options{cap_bytes.value_or(kUnlimited), is_private, is_python_thread} {}
+  Measurement(Depot& depot, std::optional<std::size_t> cap_bytes, bool is_private)
+      : meter(depot.meter()),
+        options{cap_bytes.value_or(kUnlimited), is_private, is_python_thread} {}
 
+  Meter& meter;
   Meter::Options options;
   Meter::Id id = 0;
   Meter::Reading reading;
@@ -47,18 +50,19 @@ void bind_hooks(nb::module_& module) {
   module.def("route", route);
   module.def("hook_api_address",
              [] { return reinterpret_cast<std::uintptr_t>(&torch_hook_api()); });
+  module.def("route_torch_cuda", route_torch_cuda);
+  module.def("cuda_hook_api_address",
+             [] { return reinterpret_cast<std::uintptr_t>(&torch_cuda_hook_api()); });
   module.def("numpy_handler", [] { return nb::capsule(&numpy_handler(), "mem_handler"); });
   module.def("set_numpy_handler", set_numpy_handler);
   module.def("replace_default", replace_default);
   module.def("take_last_error", take_last_error);
   // Native, so that no KeyboardInterrupt can leave a cap in place.
   nb::class_<Measurement>(module, "Measurement")
-      .def(nb::init<std::optional<std::size_t>, bool>(), nb::arg("cap_bytes").none(),
-           nb::arg("is_private"))
-      .def("__enter__",
-           [](Measurement& self) { self.id = host_depot().meter().start(self.options); })
-      .def("__exit__",
-           [](Measurement& self, nb::args) { self.reading = host_depot().meter().stop(self.id); })
+      .def(nb::init<Depot&, std::optional<std::size_t>, bool>(), nb::arg("depot"),
+           nb::arg("cap_bytes").none(), nb::arg("is_private"))
+      .def("__enter__", [](Measurement& self) { self.id = self.meter.start(self.options); })
+      .def("__exit__", [](Measurement& self, nb::args) { self.reading = self.meter.stop(self.id); })
       .def_prop_ro("peak_bytes", [](const Measurement& self) { return self.reading.peak_bytes; })
       .def_prop_ro("wanted_bytes",
                    [](const Measurement& self) { return self.reading.wanted_bytes; });

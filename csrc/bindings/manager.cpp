@@ -9,7 +9,9 @@
 #include "bindings/bindings.h"
 #include "bindings/python_origin.h"
 #include "bindings/views.h"
+#include "device/cuda_device.h"
 #include "device/simulated_device.h"
+#include "hooks/cuda_hooks.h"
 #include "hooks/host_hooks.h"
 #include "manager/replay.h"
 
@@ -35,11 +37,6 @@ void make_settings(PoolSettings* self, Size limit_bytes, bool heed_headroom, boo
                           cutoff_bytes, reserve_share, most_cached_bytes};
 }
 
-void configure(Depot& depot, Kind kind, const PoolSettings& settings) {
-  if (kind == Kind::kHeap) return depot.heap().configure({settings.memory, settings.idle_time});
-  depot.pool(kind).configure(settings);
-}
-
 std::map<std::string, std::uint64_t> by_name(const AllocatorStats& now) {
   return {{"live_bytes", now.live_bytes},         {"peak_live_bytes", now.peak_live_bytes},
           {"reserved_bytes", now.reserved_bytes}, {"peak_reserved_bytes", now.peak_reserved_bytes},
@@ -49,6 +46,7 @@ std::map<std::string, std::uint64_t> by_name(const AllocatorStats& now) {
 
 // These three cover all kinds if none is given.
 auto stats(Depot& depot, std::optional<Kind> kind) {
+  depot.collect();
   return by_name(kind ? depot.allocator(*kind).stats() : depot.stats());
 }
 
@@ -57,21 +55,27 @@ void reset_peak(Depot& depot, std::optional<Kind> kind) {
 }
 
 std::size_t release(Depot& depot, std::optional<Kind> kind) {
-  if (kind == Kind::kHeap) depot.workspaces().drop_idle();
-  const std::size_t released = kind ? depot.allocator(*kind).release() : depot.release();
+  const std::size_t released = kind ? depot.release(*kind) : depot.release();
 #ifdef __GLIBC__
   if (depot.device().is_host()) malloc_trim(0);
 #endif
   return released;
 }
 
-// One thread's scratch on one device. Python keeps it in a thread-local.
+Claim allocate_claim(Depot& depot, Kind kind, std::size_t bytes, std::size_t alignment,
+                     Stream stream, Source source) {
+  return {depot.allocate_shared(kind, {bytes, alignment, Use::kDense}, {source, stream}), bytes,
+          &depot, stream};
+}
+
+// One thread's scratch on one stream. Python keeps it in a thread-local.
 struct Scratch {
-  explicit Scratch(Depot& of) : depot(of) {}
+  Scratch(Depot& of, Stream on) : depot(of), stream(on) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { depot.workspaces().retire(this); }
 
   Depot& depot;
+  Stream stream;
 };
 
 // Closes itself, so that no KeyboardInterrupt can leave the watch running for good.
@@ -114,6 +118,8 @@ void bind_manager(nb::module_& module) {
       std::rethrow_exception(thrown);
     } catch (const OutOfMemory& error) {
       set_error("OutOfMemoryError", error.what());
+    } catch (const DeviceFailure& error) {
+      set_error("DeviceError", error.what());
     }
   });
   nb::enum_<Kind>(module, "Kind")
@@ -124,6 +130,7 @@ void bind_manager(nb::module_& module) {
   nb::enum_<Source>(module, "Source")
       .value("torch", Source::kTorch)
       .value("numpy", Source::kNumpy)
+      .value("cupy", Source::kCupy)
       .value("direct", Source::kDirect)
       .value("workspace", Source::kWorkspace);
   nb::class_<PoolSettings>(module, "Settings")
@@ -131,7 +138,7 @@ void bind_manager(nb::module_& module) {
            "idle_seconds"_a.none(), "page_bytes"_a, "large_bytes"_a, "cutoff_bytes"_a,
            "reserve_share"_a, "most_cached_bytes"_a.none());
   nb::class_<Depot>(module, "Depot")
-      .def("configure", configure)
+      .def("configure", &Depot::configure)
       .def("stats", stats, "kind"_a.none())
       .def("reset_peak", reset_peak, "kind"_a.none())
       .def("release", release, "kind"_a.none())
@@ -140,20 +147,22 @@ void bind_manager(nb::module_& module) {
              const MemoryInfo info = depot.device().memory_info();
              return std::pair(info.free_bytes, info.total_bytes);
            })
-      .def("allocate", [](Depot& depot, Kind kind, std::size_t bytes, std::size_t alignment) {
-        return Claim{depot.allocate_shared(kind, {bytes, alignment, Use::kDense}), bytes,
-                     depot.device().is_host()};
-      });
+      .def("allocate", allocate_claim);
   module.def("host_depot", host_depot, nb::rv_policy::reference);
+  module.def("cuda_depot", cuda_depot, nb::rv_policy::reference);
+  module.def("open_cuda_indices", open_cuda_indices);
+  module.def("current_cuda_index", CudaDevice::current_index);
+  module.def("load_cuda_driver", cuda::load_driver);
+  module.def("set_cuda_defaults", set_cuda_defaults);
   // Never destroyed, as the host's is not.
   module.def(
       "simulated_depot", [](std::size_t bytes) { return new Depot(*new SimulatedDevice(bytes)); },
       nb::rv_policy::reference);
   nb::class_<Scratch>(module, "Scratch")
-      .def(nb::init<Depot&>())
+      .def(nb::init<Depot&, Stream>())
       .def("lend", [](Scratch& self, std::size_t bytes) {
-        return Claim{self.depot.workspaces().lend(&self, bytes), bytes,
-                     self.depot.device().is_host()};
+        return Claim{self.depot.workspaces().lend(&self, bytes, self.stream), bytes, &self.depot,
+                     self.stream};
       });
   nb::class_<LeakCheck>(module, "LeakCheck")
       .def(nb::init<Depot&>())

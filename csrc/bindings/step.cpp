@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/python_origin.h"
+#include "hooks/cuda_hooks.h"
 #include "hooks/host_hooks.h"
 
 namespace nb = nanobind;
@@ -15,28 +16,72 @@ namespace {
 using step::State;
 using step::Step;
 
-struct StepHandle {
-  std::shared_ptr<Step> step = std::make_shared<Step>();
+// A function's plans on the host, and on each GPU that is open when a call begins.
+class StepHandle {
+ public:
+  struct Part {
+    Depot* depot;
+    std::shared_ptr<Step> step = std::make_shared<Step>();
+  };
+
+  void enter() {
+    for (const int index : open_cuda_indices()) {
+      Depot* const depot = open_cuda_depot(index);
+      if (std::ranges::count(parts_, depot, &Part::depot) == 0) parts_.push_back({depot});
+    }
+    const step::OriginReader read_origin = origin_reader();
+    entered_.push_back(parts_.size());
+    ++calls_;
+    for (const Part& part : parts_) part.depot->stepper().enter(part.step, read_origin);
+  }
+
+  void leave(bool has_succeeded) {
+    const std::size_t count = entered_.empty() ? 0 : entered_.back();
+    if (count > 0) entered_.pop_back();
+    for (std::size_t i = 0; i < std::min(count, parts_.size()); ++i)
+      parts_[i].depot->stepper().leave(has_succeeded);
+  }
+
+  std::uint64_t calls() const { return calls_; }
+  // The one with the largest arena, or else one that has something to say.
+  const Part& main_part() const {
+    return *std::ranges::max_element(parts_, {}, [](const Part& part) {
+      const step::Plan* const plan = part.step->largest_plan();
+      return std::pair(plan ? plan->height : 0, part.step->state() != State::kNothingToPlan);
+    });
+  }
+
+ private:
+  std::vector<Part> parts_{{&host_depot()}};
+  // For each call under way on this thread, how many parts it entered.
+  static inline thread_local std::vector<std::size_t> entered_;
+  std::uint64_t calls_ = 0;
 };
+
+void interrupt_steps() {
+  host_depot().stepper().interrupt();
+  for (const int index : open_cuda_indices()) open_cuda_depot(index)->stepper().interrupt();
+}
 
 using BlockRow = std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::string>;
 
 auto counters(const StepHandle& handle) {
-  const Step& step = *handle.step;
+  const Step& step = *handle.main_part().step;
   std::size_t lower_bound = 0;
   for (const step::Plan& plan : step.plans()) lower_bound = std::max(lower_bound, plan.lower_bound);
   const step::Plan* largest = step.largest_plan();
-  return std::tuple(step.calls(), step.plans().size(), largest ? largest->height : 0, lower_bound,
+  return std::tuple(handle.calls(), step.plans().size(), largest ? largest->height : 0, lower_bound,
                     step.state(), step.hit_rate());
 }
 
 std::vector<BlockRow> temporaries(const StepHandle& handle) {
   std::vector<BlockRow> rows;
-  const step::Plan* plan = handle.step->largest_plan();
+  const auto& [depot, of_device] = handle.main_part();
+  const step::Plan* plan = of_device->largest_plan();
   for (std::size_t i = 0; plan && i < plan->slots.size(); ++i) {
     const step::Block& slot = plan->slots[i];
     if (!slot.is_temporary()) continue;
-    rows.emplace_back(slot.size, i, slot.death, host_depot().stepper().origin(slot.origin));
+    rows.emplace_back(slot.size, i, slot.death, depot->stepper().origin(slot.origin));
   }
   return rows;
 }
@@ -75,15 +120,12 @@ void bind_step(nb::module_& module) {
   // Native, so that no KeyboardInterrupt can come between `with` and these.
   nb::class_<StepHandle>(module, "Step")
       .def(nb::init<>())
-      .def("__enter__",
-           [](StepHandle& self) { host_depot().stepper().enter(self.step, origin_reader()); })
+      .def("__enter__", &StepHandle::enter)
       .def("__exit__",
-           [](StepHandle&, nb::args error) {
-             host_depot().stepper().leave(nb::handle(error[0]).is_none());
-           })
+           [](StepHandle& self, nb::args error) { self.leave(nb::handle(error[0]).is_none()); })
       .def("counters", counters)
       .def("temporaries", temporaries);
-  module.def("interrupt_step", [] { host_depot().stepper().interrupt(); });
+  module.def("interrupt_step", interrupt_steps);
   module.def("start_history", [] { host_depot().history().start(origin_reader()); });
   module.def("finish_history", finish_history);
 }

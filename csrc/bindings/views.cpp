@@ -2,6 +2,7 @@
 
 #include "bindings/views.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -15,6 +16,7 @@ namespace memstow {
 namespace {
 
 using Shape = std::vector<std::int64_t>;
+using DlpackDevice = std::pair<std::int32_t, std::int32_t>;
 
 [[noreturn]] void refuse(const char* message) {
   set_error("BlockError", message);
@@ -69,7 +71,6 @@ struct View {
 
   Export make_export(std::int64_t unit) const {
     void* const data = reinterpret_cast<void*>(address());
-    if (!claim.is_on_host) refuse("a simulated device stores no data, so it has none to export");
     Shape strides(shape.size());
     for (std::size_t axis = shape.size(); axis-- > 0;) {
       strides[axis] = unit;
@@ -89,7 +90,7 @@ struct View {
 };
 
 template <typename Managed>
-nb::object to_dlpack(const View& view, std::uint64_t flags) {
+nb::object to_dlpack(const View& view, DlpackDevice device, std::uint64_t flags) {
   struct Parcel {
     Managed managed{};
     Export held;
@@ -98,8 +99,8 @@ nb::object to_dlpack(const View& view, std::uint64_t flags) {
   const Export& held = parcel->held;
   Managed& managed = parcel->managed;
   managed.tensor = {view.bytes > 0 ? held.data : nullptr,
-                    dlpack::kCpu,
-                    0,
+                    device.first,
+                    device.second,
                     static_cast<std::int32_t>(held.shape.size()),
                     view.type_code,
                     view.type_bits,
@@ -151,6 +152,9 @@ nb::object owner_for(nb::handle self, int flags) {
   if (nb::isinstance<Export>(self)) return nb::borrow(self);
   View& view = *nb::inst_ptr<View>(self);
   Export held = view.make_export(view.type_bits / 8);
+  if (!view.claim.depot->device().is_host()) {
+    refuse("it has no data in main memory; a GPU's is exported through DLPack");
+  }
   // np.ndarray(buffer=...) asks for just this, gives the buffer back too, and keeps the view.
   if (flags == (PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE)) view.pinned = held.memory;
   return nb::cast(std::move(held));
@@ -179,7 +183,14 @@ PyType_Slot buffer_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buff
 }  // namespace
 
 void bind_views(nb::module_& module) {
-  nb::class_<Claim>(module, "Claim").def_ro("is_freed", &Claim::is_freed).def("free", free_claim);
+  nb::class_<Claim>(module, "Claim")
+      .def_ro("is_freed", &Claim::is_freed)
+      .def_ro("stream", &Claim::stream)
+      .def("free", free_claim)
+      .def("share", [](const Claim& claim, Stream stream, bool must_wait) {
+        require_live(claim);
+        claim.depot->share(claim.memory.get(), stream, must_wait);
+      });
   nb::class_<Export>(module, "Export", nb::type_slots(buffer_slots));
   nb::class_<View>(module, "View", nb::type_slots(buffer_slots))
       .def(nb::init<nb::handle, std::size_t, Shape, std::uint8_t, std::uint8_t, std::string>())
@@ -187,10 +198,13 @@ void bind_views(nb::module_& module) {
       .def_ro("_offset", &View::offset)
       .def_ro("_nbytes", &View::bytes)
       .def("_address", &View::address)
-      .def("_to_dlpack", [](const View& view, bool is_versioned, bool is_copy) {
-        return is_versioned ? to_dlpack<dlpack::Versioned>(view, is_copy ? dlpack::kIsCopy : 0)
-                            : to_dlpack<dlpack::Managed>(view, 0);
-      });
+      .def("_pin", [](View& view) { view.pinned = view.claim.memory; })
+      .def("_to_dlpack",
+           [](const View& view, DlpackDevice device, bool is_versioned, bool is_copy) {
+             return is_versioned
+                        ? to_dlpack<dlpack::Versioned>(view, device, is_copy ? dlpack::kIsCopy : 0)
+                        : to_dlpack<dlpack::Managed>(view, device, 0);
+           });
 }
 
 }  // namespace memstow

@@ -9,7 +9,8 @@ namespace memstow {
 struct Claim {
   Memory memory;
   std::size_t bytes;
-  bool is_on_host;
+  Depot* depot;
+  Stream stream;
   bool is_freed = false;
 };
 

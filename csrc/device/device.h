@@ -5,10 +5,14 @@
 #include <cstdint>
 #include <memory>
 
+#include "device/streams.h"
 #include "util/bytes.h"
 #include "util/runs.h"
 
 namespace memstow {
+
+// Every block is aligned to at least this.
+inline constexpr std::size_t kMinAlignment = 64;
 
 // The unit in which memory is mapped, moved and counted.
 inline constexpr std::size_t kPageBytes = 2 * MiB;
@@ -41,21 +45,23 @@ class AddressRange {
   // `from` always ends up without memory, and on failure so does `to`.
   virtual bool move(Run from, std::size_t to) noexcept = 0;
 
+  // The rest is for main memory. What is given here suits a device that has only whole pages.
+
   // The unit of trim(), at least 4 KiB; kPageBytes where part of a page cannot be returned.
-  virtual std::size_t trim_unit() const = 0;
+  virtual std::size_t trim_unit() const { return kPageBytes; }
   // Returns part of one page to the system. Touching that part brings memory back.
-  virtual bool trim(std::size_t offset, std::size_t bytes) noexcept = 0;
+  virtual bool trim(std::size_t /*offset*/, std::size_t /*bytes*/) noexcept { return false; }
   // How much of a mapped page the system has really had to supply.
-  virtual std::size_t resident_bytes(std::size_t page) const noexcept = 0;
-  virtual bool offers_huge_pages() const noexcept = 0;
+  virtual std::size_t resident_bytes(std::size_t /*page*/) const noexcept { return kPageBytes; }
+  virtual bool offers_huge_pages() const noexcept { return false; }
 
   // The most idle memory that may stay mapped without starving other users of addresses.
-  virtual std::size_t idle_allowance() const noexcept = 0;
+  virtual std::size_t idle_allowance() const noexcept { return kUnlimited; }
   // Lets go of addresses that moves have vacated.
-  virtual void tidy() noexcept = 0;
+  virtual void tidy() noexcept {}
 
   // Whether a forked child gets these pages. The child must unmap() those that it did not get.
-  virtual bool set_inherited(Run pages, bool inherited) noexcept = 0;
+  virtual bool set_inherited(Run /*pages*/, bool /*inherited*/) noexcept { return true; }
 };
 
 // A source of memory. Thread-safe.
@@ -65,6 +71,10 @@ class Device {
 
   // Whether this process can read and write its addresses.
   virtual bool is_host() const { return false; }
+  // What all its blocks are aligned to: a power of two, at most 1 KiB.
+  virtual std::size_t alignment() const { return kMinAlignment; }
+  // Null if work is done by the time that it has been asked for.
+  virtual Streams* streams() { return nullptr; }
 
   // A range of `bytes`, or fewer where addresses are scarce. It costs no memory.
   virtual std::unique_ptr<AddressRange> reserve(std::size_t bytes) = 0;
@@ -82,10 +92,11 @@ class Device {
     return 0;
   }
   // Whether allocate() gives zeros for this size.
-  virtual bool starts_as_zeros(std::size_t bytes) const = 0;
-  virtual void zero(void* data, std::size_t bytes) noexcept = 0;
+  virtual bool starts_as_zeros(std::size_t /*bytes*/) const { return false; }
+  // Only the host is asked for zeros.
+  virtual void zero(void* /*data*/, std::size_t /*bytes*/) noexcept {}
 
-  // What this process may still take, and may have in all.
+  // What this process may still take, and may have in all. Zeros if the device cannot say.
   virtual MemoryInfo memory_info() const = 0;
   // The same, but perhaps a moment old where asking is slow.
   virtual MemoryInfo recent_memory_info() const { return memory_info(); }

@@ -30,13 +30,6 @@ class SimulatedDevice::Range final : public AddressRange {
     device_.used_bytes_ -= pages.size() * kPageBytes;
   }
   bool move(Run, std::size_t) noexcept override { return true; }
-  std::size_t trim_unit() const override { return kPageBytes; }
-  bool trim(std::size_t, std::size_t) noexcept override { return false; }
-  std::size_t resident_bytes(std::size_t) const noexcept override { return kPageBytes; }
-  bool offers_huge_pages() const noexcept override { return false; }
-  std::size_t idle_allowance() const noexcept override { return kUnlimited; }
-  void tidy() noexcept override {}
-  bool set_inherited(Run, bool) noexcept override { return true; }
 
  private:
   SimulatedDevice& device_;

@@ -17,8 +17,6 @@ class SimulatedDevice final : public Device {
   std::unique_ptr<AddressRange> reserve(std::size_t bytes) override;
   void* allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept override;
   void deallocate(void*, std::size_t bytes) noexcept override { used_bytes_ -= bytes; }
-  bool starts_as_zeros(std::size_t) const override { return true; }
-  void zero(void*, std::size_t) noexcept override {}
   MemoryInfo memory_info() const override {
     return {capacity_bytes_ - used_bytes_, capacity_bytes_};
   }

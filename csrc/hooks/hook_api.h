@@ -13,4 +13,14 @@ struct MemstowHookApi {
   // Why this thread's last allocation failed.
   const char* (*last_error)();
 };
+
+enum MemstowOutcome { kMemstowDone, kMemstowOutOfMemory, kMemstowFailed };
+
+struct MemstowCudaHookApi {
+  MemstowOutcome (*allocate)(size_t bytes, int device, void* stream, void** block);
+  void (*deallocate)(void* block, int device);
+  MemstowOutcome (*record_stream)(void* block, void* stream);
+  void (*release)();
+  const char* (*last_error)();
+};
 }

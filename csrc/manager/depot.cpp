@@ -12,9 +12,7 @@ constexpr Kind kKinds[] = {Kind::kHeap, Kind::kNaive, Kind::kPooled, Kind::kRoun
 struct Depot::Freer {
   void operator()(void* block) const noexcept {
     if (!bypasses_cache) return static_cast<void>(depot.deallocate(block));
-    depot.report_free(block);
-    depot.stepper_.forget(block);
-    depot.allocator(kind).deallocate_directly(block);
+    if (depot.take_back(block)) depot.allocator(kind).deallocate_directly(block);
   }
 
   Depot& depot;
@@ -30,7 +28,14 @@ Depot::Depot(Device& device)
       history_(heap_, [this] { return stats(); }),
       meter_(heap_.detours()),
       leak_watch_(heap_.detours()),
-      workspaces_(*this) {}
+      workspaces_(*this) {
+  if (Streams* const streams = device.streams()) guard_.emplace(*streams);
+}
+
+void Depot::configure(Kind kind, const PoolSettings& settings) {
+  if (kind == Kind::kHeap) return heap_.configure({settings.memory, settings.idle_time});
+  pool(kind).configure(settings);
+}
 
 Allocator& Depot::allocator(Kind kind) {
   if (kind == Kind::kHeap) return heap_;
@@ -47,26 +52,75 @@ void* Depot::with_room(Allocate allocate) {
   return allocate();
 }
 
-// Says whether another try is worth it. A workspace can free room without freeing a page.
-bool Depot::make_room() {
-  const bool freed_workspace = workspaces_.drop_idle();
-  return release() > 0 || freed_workspace;
-}
-
-void* Depot::allocate(Kind kind, Request request, Source source) {
-  if (meter_.is_running()) meter_.admit(request.bytes);
-  if (kind != Kind::kHeap) stepper_.note_bypass(request);
-  void* const block = with_room([&] {
-    return kind == Kind::kHeap ? stepper_.allocate(request) : pool(kind).allocate(request);
-  });
-  report_allocation(block, request.bytes, source);
+template <typename Allocate>
+void* Depot::on_stream(Stream stream, std::size_t bytes, Allocate allocate) {
+  if (!guard_ || bytes == 0) return with_room(allocate);
+  guard_->prepare(stream);
+  collect();
+  void* const block = with_room(allocate);
+  try {
+    guard_->adopt(block, bytes, stream);
+  } catch (...) {
+    stepper_.forget(block);
+    give_back(block);
+    throw;
+  }
   return block;
 }
 
-bool Depot::deallocate(void* block) noexcept {
+// Says whether another try is worth it. A block can make room without freeing a page.
+bool Depot::make_room() {
+  const bool has_freed = drop_idle_holds();
+  return release() > 0 || has_freed;
+}
+
+// Frees what no one uses and yet no allocator has back. Says whether there was any.
+bool Depot::drop_idle_holds() {
+  const bool has_dropped = workspaces_.drop_idle();
+  if (guard_) device_.streams()->settle();
+  return collect() || has_dropped;
+}
+
+bool Depot::collect() noexcept {
+  bool has_freed = false;
+  while (void* const block = guard_ ? guard_->take_finished() : nullptr)
+    has_freed |= give_back(block);
+  return has_freed;
+}
+
+void* Depot::allocate(Kind kind, Request request, Caller caller) {
+  if (meter_.is_running()) meter_.admit(request.bytes);
+  if (kind != Kind::kHeap) stepper_.note_bypass(request);
+  void* const block = on_stream(caller.stream, request.bytes, [&] {
+    if (kind != Kind::kHeap) return pool(kind).allocate(request);
+    return stepper_.allocate(request, caller.is_delegate);
+  });
+  report_allocation(block, request.bytes, caller.source);
+  return block;
+}
+
+bool Depot::deallocate(void* block) noexcept { return !take_back(block) || give_back(block); }
+
+// Ends a block's life for all that watches. False if it is held back from its allocator.
+bool Depot::take_back(void* block) noexcept {
   report_free(block);
-  return stepper_.deallocate(block) ||
+  stepper_.forget(block);
+  return !guard_ || guard_->retire(block);
+}
+
+bool Depot::give_back(void* block) noexcept {
+  return heap_.deallocate(block) ||
          std::ranges::any_of(pools_, [&](Pool& each) { return each.deallocate(block); });
+}
+
+void Depot::share(void* block, Stream stream, bool must_wait) {
+  if (guard_) guard_->share(block, stream, must_wait);
+}
+
+void Depot::reclaim(void* block, Stream stream) {
+  if (!guard_) return;
+  guard_->prepare(stream);
+  guard_->reclaim(block);
 }
 
 // No step records the result, since a block that grows has no one size to plan for. To a leak
@@ -103,16 +157,17 @@ void* Depot::reallocate(Kind kind, void* block, Request request) {
   return nullptr;
 }
 
-Memory Depot::allocate_shared(Kind kind, Request request) {
-  return Memory(allocate(kind, request, Source::kDirect), Freer{*this, kind});
+Memory Depot::allocate_shared(Kind kind, Request request, Caller caller) {
+  return Memory(allocate(kind, request, caller), Freer{*this, kind});
 }
 
 void Depot::bypass_cache(const Memory& memory) {
   if (Freer* const freer = std::get_deleter<Freer>(memory)) freer->bypasses_cache = true;
 }
 
-Memory Depot::allocate_unseen(std::size_t bytes) {
-  return Memory(with_room([&] { return heap_.allocate(bytes); }), Freer{*this, Kind::kHeap});
+Memory Depot::allocate_unseen(std::size_t bytes, Stream stream) {
+  return Memory(on_stream(stream, bytes, [&] { return heap_.allocate(bytes); }),
+                Freer{*this, Kind::kHeap});
 }
 
 void Depot::report_allocation(void* block, std::size_t bytes, Source source) noexcept {
@@ -151,8 +206,13 @@ void Depot::reset_peak() {
   for (const Kind kind : kKinds) allocator(kind).reset_peak();
 }
 
+std::size_t Depot::release(Kind kind) {
+  drop_idle_holds();
+  return allocator(kind).release();
+}
+
 std::size_t Depot::release() {
-  workspaces_.drop_idle();
+  drop_idle_holds();
   std::size_t released = 0;
   for (const Kind kind : kKinds) released += allocator(kind).release();
   return released;

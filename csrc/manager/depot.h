@@ -5,11 +5,22 @@
 #include "alloc/pool.h"
 #include "manager/leak_watch.h"
 #include "manager/meter.h"
+#include "manager/stream_guard.h"
 #include "manager/workspace.h"
 #include "step/history.h"
 #include "step/stepper.h"
 
 namespace memstow {
+
+// Who asks for a block.
+struct Caller {
+  Caller(Source of, Stream on = kDefaultStream, bool works_for_steps = false)
+      : source(of), stream(on), is_delegate(works_for_steps) {}
+
+  Source source;
+  Stream stream;
+  bool is_delegate;  // as Stepper::allocate() takes it
+};
 
 // One device's allocators, one of each kind, and all that watches them. Every hook and every
 // direct block goes through here. Thread-safe. It must outlive its blocks.
@@ -21,6 +32,7 @@ class Depot {
   Heap& heap() { return heap_; }
   Pool& pool(Kind kind) { return pools_[static_cast<std::size_t>(kind) - 1]; }
   Allocator& allocator(Kind kind);
+  void configure(Kind kind, const PoolSettings& settings);
   step::Stepper& stepper() { return stepper_; }
   step::History& history() { return history_; }
   Meter& meter() { return meter_; }
@@ -28,7 +40,7 @@ class Depot {
   Workspaces& workspaces() { return workspaces_; }
 
   // When the kind runs out, what the others have cached is released before it gives up.
-  void* allocate(Kind kind, Request request, Source source);
+  void* allocate(Kind kind, Request request, Caller caller);
   // False for a pointer that no allocator here made.
   bool deallocate(void* block) noexcept;
 
@@ -43,23 +55,36 @@ class Depot {
   // As realloc, for host memory. If it throws, the block is as it was. Null for a foreign pointer.
   void* reallocate(Kind kind, void* block, Request request);
   // The result frees the block with its last owner.
-  Memory allocate_shared(Kind kind, Request request);
+  Memory allocate_shared(Kind kind, Request request, Caller caller);
   // Has a block from allocate_shared() go back to the device when its time comes.
   static void bypass_cache(const Memory& memory);
   // From the heap, and seen by no step or watcher.
-  Memory allocate_unseen(std::size_t bytes);
+  Memory allocate_unseen(std::size_t bytes, Stream stream);
+
+  // As StreamGuard's. They do nothing on a device without streams.
+  void share(void* block, Stream stream, bool must_wait);
+  void reclaim(void* block, Stream stream);
+  // Frees the blocks that were held back for other streams, as far as those have finished.
+  // Says whether there were any.
+  bool collect() noexcept;
 
   // These cover all kinds. Each peak is the sum of theirs.
   AllocatorStats stats();
   void reset_peak();
   std::size_t release();
+  std::size_t release(Kind kind);
 
  private:
   struct Freer;
 
   template <typename Allocate>
   void* with_room(Allocate allocate);
+  template <typename Allocate>
+  void* on_stream(Stream stream, std::size_t bytes, Allocate allocate);
   bool make_room();
+  bool drop_idle_holds();
+  bool take_back(void* block) noexcept;
+  bool give_back(void* block) noexcept;
   void report_allocation(void* block, std::size_t bytes, Source source) noexcept;
   void report_usage(void* block, std::size_t bytes) noexcept;
   void report_free(void* block) noexcept;
@@ -72,6 +97,7 @@ class Depot {
   Meter meter_;
   LeakWatch leak_watch_;
   Workspaces workspaces_;
+  std::optional<StreamGuard> guard_;
 };
 
 }  // namespace memstow

@@ -11,7 +11,7 @@
 namespace memstow {
 
 // Who asked for a block.
-enum class Source : std::uint8_t { kTorch, kNumpy, kDirect, kWorkspace };
+enum class Source : std::uint8_t { kTorch, kNumpy, kCupy, kDirect, kWorkspace };
 
 // Remembers every block that any thread makes while a check is open. Checks may overlap.
 class LeakWatch final : private ForkAware {

@@ -12,12 +12,13 @@ constexpr std::size_t kMostSpaces = 16;
 
 }  // namespace
 
-Memory Workspaces::lend(Owner owner, std::size_t bytes) {
+Memory Workspaces::lend(Owner owner, std::size_t bytes, Stream stream) {
   if (bytes == 0) return nullptr;
   Meter& meter = depot_.meter();
   if (meter.is_running()) meter.admit(bytes);
   Memory space = take_idle(owner, bytes);
-  if (!space) space = add(owner, bytes);
+  if (space) depot_.reclaim(space.get(), stream);
+  if (!space) space = add(owner, bytes, stream);
   // Watchers see each loan as a block of the size asked for, whether or not the space had to grow.
   LeakWatch& leaks = depot_.leak_watch();
   if (!meter.is_running() && !leaks.is_running()) return space;
@@ -54,8 +55,8 @@ Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
   return nullptr;
 }
 
-Memory Workspaces::add(Owner owner, std::size_t bytes) {
-  const Memory fresh = depot_.allocate_unseen(bytes);
+Memory Workspaces::add(Owner owner, std::size_t bytes, Stream stream) {
+  const Memory fresh = depot_.allocate_unseen(bytes, stream);
   Memory disowned;
   const std::lock_guard lock(mutex_);
   Spaces& spaces = spaces_[owner];

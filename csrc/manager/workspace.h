@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "alloc/fork_aware.h"
+#include "device/streams.h"
 
 namespace memstow {
 
@@ -23,8 +24,8 @@ class Workspaces final : private ForkAware {
   explicit Workspaces(Depot& depot) : depot_(depot) { watch_forks(*this); }
   ~Workspaces() { stop_watching_forks(*this); }
 
-  // Null for zero bytes. Throws OutOfMemory.
-  Memory lend(Owner owner, std::size_t bytes);
+  // Null for zero bytes. Throws OutOfMemory. An owner keeps to one stream.
+  Memory lend(Owner owner, std::size_t bytes, Stream stream = kDefaultStream);
   // Spaces that are out on loan are freed when they come back.
   void retire(Owner owner) noexcept;
   // Says whether there were any.
@@ -40,7 +41,7 @@ class Workspaces final : private ForkAware {
   using Spaces = std::vector<Space>;
 
   Memory take_idle(Owner owner, std::size_t bytes);
-  Memory add(Owner owner, std::size_t bytes);
+  Memory add(Owner owner, std::size_t bytes, Stream stream);
 
   void before_fork() noexcept override { mutex_.lock(); }
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }

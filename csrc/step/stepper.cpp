@@ -14,7 +14,7 @@ void Stepper::enter(const std::shared_ptr<Step>& step, OriginReader read_origin)
     return step->conclude(State::kTaken);
   }
   const std::size_t base = heap_.open_arena();
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock locks(turn_mutex_, mutex_);
   call_ = {step, read_origin, Follower(*step), base, Clock::now(), 1, {}, false, {}, {}};
 }
 
@@ -22,7 +22,7 @@ void Stepper::leave(bool has_succeeded) {
   if (owner_ != std::this_thread::get_id() || --call_.depth > 0) return;
   Call call;
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock locks(turn_mutex_, mutex_);
     std::swap(call, call_);
   }
   heap_.close_arena();
@@ -41,13 +41,22 @@ void Stepper::leave(bool has_succeeded) {
   }
 }
 
+void Stepper::interrupt() {
+  const std::lock_guard turn(turn_mutex_);
+  if (call_.step) call_.abandoned_as = State::kInterrupted;
+}
+
 void* Stepper::allocate_recorded(Request request) {
-  if (call_.abandoned_as) return heap_.allocate(request);
-  const std::optional<Follower::Advice> advice = advise(request.bytes);
+  const std::lock_guard turn(turn_mutex_);
+  if (!call_.step || call_.abandoned_as) return heap_.allocate(request);
+  // The packer keeps to the sizes' common divisor, and so to a coarser alignment than its own.
+  const std::size_t unit = heap_.alignment() > kMinAlignment ? heap_.alignment() : 1;
+  const std::size_t size = std::max(round_up(request.bytes, unit), request.bytes);
+  const std::optional<Follower::Advice> advice = advise(size);
   void* const planned =
       advice ? heap_.allocate_in_arena(call_.base + advice->offset, request) : nullptr;
   void* const block = planned ? planned : heap_.allocate(request);
-  record(block, request.bytes, planned != nullptr, advice ? advice->origin : 0);
+  record(block, size, planned != nullptr, advice ? advice->origin : 0);
   return block;
 }
 
@@ -90,6 +99,7 @@ void Stepper::after_fork_in_child() noexcept {
   call_ = {};
   owner_ = std::thread::id();
   mutex_.unlock();
+  turn_mutex_.unlock();
 }
 
 }  // namespace memstow::step

@@ -21,8 +21,10 @@ class Stepper final : private ForkAware {
   void enter(const std::shared_ptr<Step>& step, OriginReader read_origin = nullptr);
   void leave(bool has_succeeded);
 
-  void* allocate(Request request) {
-    return would_record(request) ? allocate_recorded(request) : heap_.allocate(request);
+  // A delegate is a thread that works for whichever step is running, as autograd's does.
+  void* allocate(Request request, bool is_delegate = false) {
+    return would_record(request, is_delegate) ? allocate_recorded(request)
+                                              : heap_.allocate(request);
   }
 
   bool deallocate(void* block) noexcept {
@@ -36,15 +38,13 @@ class Stepper final : private ForkAware {
     if (owner_ != std::thread::id() && !heap_.is_small(block)) note_free(block);
   }
 
-  // The calling thread is about to do what its step will not do again, such as timing kernels. The
+  // The program is about to do what the running step will not do again, such as timing kernels. The
   // rest of the call runs on the heap alone.
-  void interrupt() {
-    if (owner_ == std::this_thread::get_id()) call_.abandoned_as = State::kInterrupted;
-  }
+  void interrupt();
 
   // For a request that goes to another allocator, so that the step can say why it has no plan.
   void note_bypass(Request request) {
-    if (would_record(request)) call_.was_bypassed = true;
+    if (would_record(request, false)) call_.was_bypassed = true;
   }
 
   std::string origin(std::uint32_t number);
@@ -68,21 +68,23 @@ class Stepper final : private ForkAware {
     std::unordered_map<void*, Live> live;
   };
 
-  bool would_record(Request request) const {
-    return request.bytes >= kLeastRecordedBytes && request.alignment <= kMinAlignment &&
-           owner_ == std::this_thread::get_id();
+  bool would_record(Request request, bool is_delegate) const {
+    if (request.bytes < kLeastRecordedBytes || request.alignment > heap_.alignment()) return false;
+    return is_delegate ? owner_ != std::thread::id() : owner_ == std::this_thread::get_id();
   }
   void* allocate_recorded(Request request);
   std::optional<Follower::Advice> advise(std::size_t bytes);
   void record(void* block, std::size_t bytes, bool is_planned, std::uint32_t origin) noexcept;
   void note_free(void* block) noexcept;
 
-  void before_fork() noexcept override { mutex_.lock(); }
-  void after_fork_in_parent() noexcept override { mutex_.unlock(); }
+  void before_fork() noexcept override { turn_mutex_.lock(), mutex_.lock(); }
+  void after_fork_in_parent() noexcept override { mutex_.unlock(), turn_mutex_.unlock(); }
   void after_fork_in_child() noexcept override;
 
   Heap& heap_;
   std::atomic<std::thread::id> owner_;
+  std::mutex
+      turn_mutex_;    // one recorded allocation at a time, and none while a call begins or ends
   std::mutex mutex_;  // never held while calling the heap
   Call call_;
   Origins origins_;

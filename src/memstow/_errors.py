@@ -9,7 +9,7 @@ class Leak(NamedTuple):
 
     nbytes: int
     source: str
-    """Who asked for it: "torch", "numpy", "direct" or "workspace"."""
+    """Who asked for it: "torch", "numpy", "cupy", "direct" or "workspace"."""
     origin: str
     """The line that made it, as "model.py:12". Empty for a thread that Python does not know."""
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 # What each framework has, and a user's own module of the same name would not.
-_MARKS = {"torch": "_C", "numpy": "ndarray"}
+_MARKS = {"torch": "_C", "numpy": "ndarray", "cupy": "ndarray"}
 
 
 class _Watcher:
@@ -66,6 +66,7 @@ def start() -> None:
     if not after_import("torch", lambda: _hook("torch")):
         return
     after_import("numpy", lambda: _hook("numpy"))
+    after_import("cupy", lambda: _hook("cupy"))
     root_pid = os.getpid()
     if os.environ["MEMSTOW_RUN_PID"] == str(root_pid):
         import atexit

@@ -28,7 +28,7 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 3e-5, torch.bfloat16: 5e-2, t
 def quick_trials(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_trials, "_MOST_ROUNDS", 0)
-    monkeypatch.setattr(_trials, "release", lambda: None)
+    monkeypatch.setattr(_trials, "release", lambda _: None)
 
 
 def tuned(model, *settings, **options):

@@ -8,18 +8,19 @@ import sys
 from itertools import takewhile
 from typing import NoReturn
 
+from memstow import _core
 from memstow._errors import ArgumentError, HookError
 from memstow.cli._options import check_output
 from memstow.cli._session import open_session
 from memstow.runtime._settings import KINDS, default, parse_kind, resolve
 
-_OPTIONS_WITH_VALUE = ("--limit", "--report", "--allocator")
+_OPTIONS_WITH_VALUE = ("--limit", "--report", "--allocator", "--device")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "memstow run [--limit SIZE] [--report OUT] [--allocator KIND] "
-        "(script.py | -m module | -c code) [args ...]"
+        "memstow run [--limit SIZE] [--report OUT] [--allocator KIND] [--device cuda]\n"
+        "                   (script.py | -m module | -c code) [args ...]"
     )
     parser.add_argument(
         "--limit",
@@ -32,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--allocator", choices=KINDS, metavar="KIND", help=f"{', '.join(KINDS)} (the default)"
+    )
+    parser.add_argument(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="with cuda, PyTorch's and CuPy's GPU memory in place of main memory",
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help="whatever would follow `python`")
 
@@ -60,11 +67,17 @@ def execute(options: argparse.Namespace) -> NoReturn:
     # Now, so that a bad setting is not found only when the program imports a framework.
     kind = parse_kind(options.allocator or default("heap"))
     resolve(kind, {} if options.limit is None else {"limit": options.limit})
+    if options.device == "cuda":
+        _core.load_cuda_driver()
+        if options.report is not None:
+            raise ArgumentError(
+                "--report covers main memory; for a GPU, save a static step's trace"
+            )
     if options.report is not None:
         check_output(options.report, program)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
-    environment = open_session(options.limit, options.allocator, options.report)
+    environment = open_session(options.limit, options.allocator, options.device, options.report)
     os.execve(sys.executable, [sys.executable, *program], environment)
 
 

@@ -12,7 +12,10 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 
+from memstow import _core
+from memstow import cupy as cupy_hook
 from memstow import numpy as numpy_hook
 from memstow._errors import Error
 from memstow._text import printable
@@ -25,6 +28,7 @@ from memstow.torch import _install as torch_hook
 
 # The startup files read this one too.
 _PID_VARIABLE = "MEMSTOW_RUN_PID"
+_DEVICE_VARIABLE = "MEMSTOW_RUN_DEVICE"
 _LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
 _REPORT_VARIABLE = "MEMSTOW_RUN_REPORT"
 
@@ -32,9 +36,11 @@ _refused = False
 _is_watching = False
 
 
-def open_session(limit: str | None, kind: str | None, report: str | None) -> dict[str, str]:
+def open_session(
+    limit: str | None, kind: str | None, device: str, report: str | None
+) -> dict[str, str]:
     """The environment for the program that this process is about to become."""
-    environment = {**os.environ, _PID_VARIABLE: str(os.getpid())}
+    environment = {**os.environ, _PID_VARIABLE: str(os.getpid()), _DEVICE_VARIABLE: device}
     if limit is not None:
         environment[LIMIT_VARIABLE] = limit
     if kind is not None:
@@ -53,8 +59,10 @@ def open_session(limit: str | None, kind: str | None, report: str | None) -> dic
 
 def on_import(framework: str) -> None:
     global _refused, _is_watching
+    if (install := _hook_for(framework)) is None:
+        return
     try:
-        {"torch": torch_hook.install_if_absent, "numpy": numpy_hook._install_if_absent}[framework]()
+        install()
     except Error as error:
         # Going on would silently drop the limit and the savings that the user asked for.
         print(f"memstow: {error}", file=sys.stderr, flush=True)
@@ -75,6 +83,23 @@ def on_import(framework: str) -> None:
     util.register_after_fork(on_import, _report_when_worker_ends)
 
 
+def _hook_for(framework: str) -> Callable[[], None] | None:
+    hooks: dict[str, Callable[[], None]] = {
+        "cpu torch": torch_hook.install_if_absent,
+        "cpu numpy": numpy_hook._install_if_absent,
+        "cuda torch": lambda: torch_hook.install("cuda"),
+        "cuda cupy": cupy_hook.install,
+    }
+    return hooks.get(f"{os.environ.get(_DEVICE_VARIABLE, 'cpu')} {framework}")
+
+
+def _counters() -> Stats:
+    """On CUDA, those of the fullest GPU."""
+    is_cuda = os.environ.get(_DEVICE_VARIABLE) == "cuda"
+    gpus = [stats(f"cuda:{index}") for index in _core.open_cuda_indices() if is_cuda]
+    return max(gpus, key=lambda each: each.peak_reserved_bytes, default=None) or stats()
+
+
 def print_summary() -> None:
     if _refused:
         return
@@ -84,7 +109,7 @@ def print_summary() -> None:
             # A worker may report twice; its last line counts.
             for counters in dict(map(json.loads, lines)).values():
                 children.append(Stats(**counters))
-    summary = render_run_summary(stats() if _is_watching else None, children)
+    summary = render_run_summary(_counters() if _is_watching else None, children)
     if _REPORT_VARIABLE in os.environ:
         summary += f"memstow: {_write_report(os.environ[_REPORT_VARIABLE])}\n"
     # The program may have closed or replaced either stream.
@@ -125,7 +150,7 @@ def _report_to_first_process() -> None:
         return
     if (ledger := _open_ledger(os.O_WRONLY | os.O_APPEND)) is not None:
         with contextlib.suppress(OSError), open(ledger, "a") as lines:
-            lines.write(json.dumps([os.getpid(), dataclasses.asdict(stats())]) + "\n")
+            lines.write(json.dumps([os.getpid(), dataclasses.asdict(_counters())]) + "\n")
 
 
 def _open_ledger(flags: int) -> int | None:

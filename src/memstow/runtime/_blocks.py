@@ -9,11 +9,13 @@ from memstow._sizes import format_size, parse_size
 from memstow._text import quoted
 from memstow.runtime._devices import find_device
 from memstow.runtime._layouts import DTYPES, Layout, ShapeLike, Size, parse_layout
+from memstow.runtime._streams import DEFAULT_STREAM, parse_stream
 
 if TYPE_CHECKING:
     from memstow.planning._plan import BucketPlan, Plan
 
-_DLPACK_CPU = (1, 0)
+_DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
+_NO_SYNCHRONISATION = -1
 
 
 class _Bytes(_core.View):
@@ -60,10 +62,18 @@ class _Bytes(_core.View):
         tensor._block = self._block if isinstance(self, Tensor) else self  # type: ignore[assignment]
         return tensor
 
+    def record_stream(self, stream: object) -> None:
+        """Say that work on another stream uses the block, so that its memory waits for that too.
+
+        DLPack does so by itself. The stream must last until the block is freed.
+        """
+        self._claim.share(parse_stream(stream, find_device(self._device)), False)
+
     def __dlpack_device__(self) -> tuple[int, int]:
-        if self._device != "cpu":
+        kind, _, index = self._device.partition(":")
+        if kind not in _DLPACK_DEVICES:
             raise BlockError("a simulated device stores no data, so it has none to export")
-        return _DLPACK_CPU
+        return _DLPACK_DEVICES[kind], int(index or 0)
 
     def __dlpack__(
         self,
@@ -73,19 +83,41 @@ class _Bytes(_core.View):
         dl_device: Sequence[int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        own_device = self.__dlpack_device__()
-        if stream not in (None, -1):
-            raise ArgumentError(f"host memory has no streams; got stream={quoted(stream)}")
+        own_device, device = self.__dlpack_device__(), find_device(self._device)
         if dl_device is not None and tuple(dl_device) != own_device:
             raise BlockError(f"it is on {self._device}, and cannot go to {quoted(dl_device)}")
+        if copy and device.is_cuda:
+            raise BlockError("memstow does not copy on a GPU; import it, and copy that")
+        if stream != _NO_SYNCHRONISATION:
+            self._claim.share(parse_stream(stream, device), True)
         is_versioned = max_version is not None and max_version[0] >= 1
-        return (self._copy() if copy else self)._to_dlpack(is_versioned, bool(copy))
+        return (self._copy() if copy else self)._to_dlpack(own_device, is_versioned, bool(copy))
 
     def _copy(self) -> "_Bytes":
         source = self.view(0, self._nbytes, "uint8")
-        claim = find_device(self._device).depot.allocate(_core.Kind.heap, self._nbytes, 64)
+        claim = find_device(self._device).depot.allocate(
+            _core.Kind.heap, self._nbytes, 64, DEFAULT_STREAM, _core.Source.direct
+        )
         memoryview(Block(claim, self._nbytes, self._device))[:] = memoryview(source)
         return _Bytes(claim, 0, self._layout, self._device)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        shape, dtype, nbytes = self._layout
+        if not self._device.startswith("cuda") or not dtype.buffer_format:
+            raise AttributeError(f"{dtype.name} on {self._device} has no CUDA array interface")
+        address = self._address()
+        # A consumer keeps nothing but this object, so this must keep the memory.
+        self._pin()
+        order = "|" if dtype.itemsize == 1 else "<"
+        return {
+            "shape": shape,
+            "typestr": f"{order}{dtype.name[0]}{dtype.itemsize}",
+            "data": (address if nbytes else 0, False),
+            "version": 3,
+            "strides": None,
+            "stream": self._claim.stream,
+        }
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """NumPy hides a failure of the buffer protocol, and would wrap this as an object."""

@@ -1,5 +1,6 @@
 """Devices by name, and the counters of all their allocators together."""
 
+import re
 from typing import NamedTuple
 
 from memstow import _core
@@ -25,14 +26,23 @@ class Device(NamedTuple):
     def is_simulated(self) -> bool:
         return self.name.startswith("sim:")
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.startswith("cuda:")
+
 
 _by_name: dict[str, Device] = {}
 _by_capacity: dict[int, Device] = {}
 
 
 def find_device(device: object) -> Device:
-    """Takes a name, or any object that prints as one, such as torch.device("cpu")."""
+    """Takes a name, or any object that prints as one, such as torch.device("cpu").
+
+    "cuda" is the GPU that is current on this thread.
+    """
     name = str(device)
+    if name == "cuda":
+        name = f"cuda:{_core.current_cuda_index()}"
     if name not in _by_name:
         with lock():
             _by_name[name] = _open(name)
@@ -43,10 +53,11 @@ def _open(name: str) -> Device:
     if name in ("cpu", "cpu:0"):
         return _by_name.setdefault("cpu", Device("cpu", _core.host_depot()))
     kind, _, size = name.partition(":")
+    if kind == "cuda" and re.fullmatch(r"0|[1-9][0-9]{0,5}", size):
+        return Device(name, _core.cuda_depot(int(size)))
     if kind != "sim":
-        raise DeviceError(
-            f'memstow has no device {quoted(name)}; it has "cpu", and such as "sim:16GiB"'
-        )
+        known = '"cpu", "cuda", and such as "cuda:1" and "sim:16GiB"'
+        raise DeviceError(f"memstow has no device {quoted(name)}; it has {known}")
     try:
         capacity = parse_size(size, "its capacity")
     except ArgumentError as error:
@@ -81,4 +92,10 @@ def release(device: object = "cpu") -> int:
 
 def memory_info(device: object = "cpu") -> tuple[int, int]:
     """(free, total) bytes. The host's heed the cgroup's limit, and count page cache as free."""
-    return find_device(device).depot.memory_info()
+    found = find_device(device)
+    free, total = found.depot.memory_info()
+    if found.is_cuda and total == 0:
+        raise DeviceError(
+            f"{found.name} does not answer: a kernel has failed, or this is a forked child"
+        )
+    return free, total

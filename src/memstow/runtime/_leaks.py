@@ -12,7 +12,13 @@ from memstow._text import printable
 from memstow.runtime._devices import Device
 
 _LINES_SHOWN = 30
-_SOURCES = {"torch": "PyTorch", "numpy": "NumPy", "direct": "alloc", "workspace": "workspace"}
+_SOURCES = {
+    "torch": "PyTorch",
+    "numpy": "NumPy",
+    "cupy": "CuPy",
+    "direct": "alloc",
+    "workspace": "workspace",
+}
 
 
 @contextlib.contextmanager

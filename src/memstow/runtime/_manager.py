@@ -14,6 +14,7 @@ from memstow.runtime._devices import Device, find_device, lock
 from memstow.runtime._layouts import ShapeLike, Size, parse_layout
 from memstow.runtime._settings import Settings, default, parse_kind
 from memstow.runtime._stats import Stats, with_rss
+from memstow.runtime._streams import parse_stream
 
 if TYPE_CHECKING:
     from memstow.planning._plan import BucketPlan, Plan
@@ -42,10 +43,11 @@ class Allocator:
         """Read-only. To change some, pass them to `memstow.allocator`."""
         return MappingProxyType(self._settings or {})
 
-    def alloc(self, nbytes: Size, alignment: Size = 64) -> Block:
+    def alloc(self, nbytes: Size, alignment: Size = 64, *, stream: object = None) -> Block:
         """A block whose contents are undefined.
 
-        `alignment` is a power of two, at most 2 MiB; every block is aligned to 64 at least.
+        `alignment` is a power of two, at most 2 MiB; every block is aligned to 64 at least, and
+        on a GPU to 512. There it is for use on `stream`, by default the default stream.
         Raises `memstow.OutOfMemoryError` if releasing what is cached does not make room.
         """
         count, boundary = parse_size(nbytes, "nbytes"), parse_size(alignment, "alignment")
@@ -53,12 +55,16 @@ class Allocator:
             raise ArgumentError(
                 f"alignment must be a power of two, at most 2 MiB; got {quoted(alignment)}"
             )
-        return Block(self._device.depot.allocate(self._kind, count, boundary), count, self.device)
+        handle = parse_stream(stream, self._device)
+        claim = self._device.depot.allocate(
+            self._kind, count, boundary, handle, _core.Source.direct
+        )
+        return Block(claim, count, self.device)
 
-    def empty(self, shape: ShapeLike, dtype: object) -> Tensor:
+    def empty(self, shape: ShapeLike, dtype: object, *, stream: object = None) -> Tensor:
         """A tensor in a block of its own, which is freed when nothing refers to it."""
         layout = parse_layout(shape, dtype)
-        return self.alloc(layout.nbytes).view(0, layout.shape, layout.dtype.name)
+        return self.alloc(layout.nbytes, stream=stream).view(0, layout.shape, layout.dtype.name)
 
     @overload
     def bind(self, plan: "Plan") -> dict[str, Tensor]: ...
@@ -87,6 +93,10 @@ class Allocator:
         return allocator, (self.kind, self.device)
 
     def _resolve(self, given: Mapping[str, object]) -> Settings:
+        if self._device.is_cuda:
+            return _resolve_for_gpus(
+                self.kind, given, self._settings or _for_all_gpus.get(self.kind)
+            )
         if self._settings is None and self._device.is_simulated:
             # What a simulation counts must not depend on the clock.
             given = {"idle_seconds": None, **given}
@@ -102,6 +112,24 @@ class Allocator:
 
 
 _allocators: dict[tuple[str, str], Allocator] = {}
+_for_all_gpus: dict[str, Settings] = {}
+
+
+def _resolve_for_gpus(kind: str, given: Mapping[str, object], earlier: Settings | None) -> Settings:
+    # Releasing waits for the GPU, and lets other processes take the memory, so it is asked for.
+    idle_seconds = given.get("idle_seconds", None if earlier else default(None))
+    if isinstance(idle_seconds, _settings.Default):
+        given = {**given, "idle_seconds": default(None)}
+    return _settings.resolve(kind, given, earlier)
+
+
+def configure_gpus(kind: str, given: Mapping[str, object]) -> None:
+    """For every GPU. It opens none, since that would take memory on each."""
+    with lock():
+        _for_all_gpus[kind] = _resolve_for_gpus(kind, given, _for_all_gpus.get(kind))
+        _core.set_cuda_defaults(_core.Kind[kind], _settings.to_native(_for_all_gpus[kind]))
+        for index in _core.open_cuda_indices():
+            unconfigured(kind, find_device(f"cuda:{index}"))._configure(given)
 
 
 def allocator(kind: str = default("heap"), device: object = "cpu", **settings: Any) -> Allocator:
@@ -113,7 +141,7 @@ def allocator(kind: str = default("heap"), device: object = "cpu", **settings: A
     Args:
         kind: "naive" takes each block from the device. "pooled" rounds sizes to pages and keeps
             freed blocks; "rounded" does so with powers of two. "heap" reuses any free bytes.
-        device: "cpu", or a simulated one such as "sim:16GiB".
+        device: "cpu", "cuda", "cuda:1", or a simulated one such as "sim:16GiB".
         limit: The most bytes that it may reserve, "auto" or None.
         idle_seconds: What is cached for this long goes back to the device. None keeps it.
         huge_pages: Ask the kernel for transparent huge pages.

@@ -1,4 +1,4 @@
-"""Scratch memory for each thread and device."""
+"""Scratch memory for each thread, device and stream."""
 
 import threading
 
@@ -9,33 +9,41 @@ from memstow.runtime._blocks import Block
 from memstow.runtime._devices import Device, find_device
 from memstow.runtime._layouts import Size
 from memstow.runtime._manager import allocator
+from memstow.runtime._streams import parse_stream
+
+# Programs make streams and drop them, and nothing says when.
+_MOST_SCRATCHES = 64
 
 
 class _Scratches(threading.local):
     def __init__(self) -> None:
-        self.by_device: dict[str, _core.Scratch] = {}
+        self.kept: dict[tuple[str, int], tuple[object, _core.Scratch]] = {}
 
-    def on(self, device: Device) -> _core.Scratch:
-        if device.name not in self.by_device:
+    def on(self, device: Device, stream: object) -> _core.Scratch:
+        key = device.name, parse_stream(stream, device)
+        if key not in self.kept:
             allocator("heap", device.name)
-            self.by_device[device.name] = _core.Scratch(device.depot)
-        return self.by_device[device.name]
+            if len(self.kept) >= _MOST_SCRATCHES:
+                del self.kept[next(iter(self.kept))]
+            # The stream's object too, since freeing needs the stream. A tuple ends from its end.
+            self.kept[key] = stream, _core.Scratch(device.depot, key[1])
+        return self.kept[key][1]
 
 
 _scratches = _Scratches()
 
 
 class _Workspace:
-    __slots__ = ("_block", "_device", "_nbytes")
+    __slots__ = ("_block", "_device", "_nbytes", "_stream")
 
-    def __init__(self, nbytes: int, device: Device) -> None:
-        self._nbytes, self._device = nbytes, device
+    def __init__(self, nbytes: int, device: Device, stream: object) -> None:
+        self._nbytes, self._device, self._stream = nbytes, device, stream
         self._block: Block | None = None
 
     def __enter__(self) -> Block:
         if self._block is not None:
             raise BlockError("this workspace is in use; call memstow.workspace again for another")
-        claim = _scratches.on(self._device).lend(self._nbytes)
+        claim = _scratches.on(self._device, self._stream).lend(self._nbytes)
         self._block = Block(claim, self._nbytes, self._device.name)
         return self._block
 
@@ -45,10 +53,11 @@ class _Workspace:
             block.__exit__(*error)
 
 
-def workspace(nbytes: Size, device: object = "cpu") -> _Workspace:
+def workspace(nbytes: Size, device: object = "cpu", *, stream: object = None) -> _Workspace:
     """Borrow scratch for the length of a `with` statement, as a Block aligned to 64.
 
     The thread keeps the memory for its next request, so that a warm call allocates nothing. It
     goes back when the thread ends, on `release`, and when memory runs short. Workspaces nest.
+    On a GPU, each `stream` has its own.
     """
-    return _Workspace(parse_size(nbytes, "nbytes"), find_device(device))
+    return _Workspace(parse_size(nbytes, "nbytes"), find_device(device), stream)

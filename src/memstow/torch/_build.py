@@ -148,7 +148,7 @@ def _compile(torch: TorchInstallation, destination: Path) -> None:
         )
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         output = Path(scratch) / destination.name
-        command = [*compiler, str(_SOURCES / "torch_cpu_hook.cpp"), *compiler_flags(torch)]
+        command = [*compiler, *map(str, sorted(_SOURCES.glob("*.cpp"))), *compiler_flags(torch)]
         try:
             result = subprocess.run(
                 [*command, "-o", str(output)],

@@ -1,4 +1,4 @@
-"""Puts PyTorch's CPU tensors on memstow's allocators."""
+"""Puts PyTorch's tensors on memstow's allocators."""
 
 from typing import Any
 
@@ -8,7 +8,9 @@ from memstow._locks import ProcessLock
 from memstow.runtime._devices import find_device
 from memstow.runtime._manager import Allocator, unconfigured
 from memstow.runtime._settings import default, parse_kind
+from memstow.torch import _cuda
 from memstow.torch._kernel_cache import cap_kernel_caches, parse_capacities
+from memstow.torch._library import import_torch, load_library
 
 _lock = ProcessLock()
 _installed: Allocator | None = None
@@ -30,26 +32,32 @@ def install(
     below. One that is left out comes from its MEMSTOW_* variable, if that is set.
 
     Args:
-        device: "cpu".
+        device: "cpu" or "cuda". The latter takes over every GPU, and must come before CUDA is
+            first used. With "cuda:1", the settings are for that one alone.
         allocator: "heap", "pooled", "rounded" or "naive".
         limit: The most bytes to reserve, as a number or as text such as "4GiB". Going past it
             raises `torch.OutOfMemoryError`. "auto" raises that when the container or machine has
             no more to give. None means no limit, or that of `memstow run --limit`.
-        idle_seconds: Pages idle for this long go back to the system. None keeps them.
+        idle_seconds: Pages idle for this long go back to the system. None keeps them, as
+            is the default on a GPU.
         huge_pages: Ask the kernel for transparent huge pages.
         kernel_cache: How many convolution kernels oneDNN may keep; None leaves its default.
             It has no effect after the first convolution.
         pool_settings: As for `memstow.allocator`, such as `max_cached="1GiB"`.
     """
-    if (found := find_device(device)).is_simulated:
-        raise DeviceError("a simulated device stores no data, so PyTorch cannot use it")
-    chosen = unconfigured(parse_kind(allocator), found)
+    kind = parse_kind(allocator)
     settings = {
         "limit": default(None) if limit is None else limit,
         "idle_seconds": idle_seconds,
         "huge_pages": huge_pages,
         **pool_settings,
     }
+    if str(device).partition(":")[0] == "cuda":
+        _cuda.install(str(device), kind, settings)
+        return
+    if (found := find_device(device)).is_simulated:
+        raise DeviceError("a simulated device stores no data, so PyTorch cannot use it")
+    chosen = unconfigured(kind, found)
     chosen._resolve(settings)
     _install(chosen, settings, kernel_cache)
 
@@ -68,7 +76,7 @@ def _install(chosen: Allocator, settings: dict[str, Any], kernel_cache: str | in
     global _installed
     capacities = parse_capacities(kernel_cache)
     # Before the lock: under `memstow run`, importing torch calls this function.
-    _import_torch()
+    import_torch()
     with _lock():
         chosen._configure(settings)
         if _installed is None:
@@ -80,30 +88,11 @@ def _install(chosen: Allocator, settings: dict[str, Any], kernel_cache: str | in
         cap_kernel_caches(capacities)
 
 
-def _import_torch() -> None:
-    try:
-        import torch  # noqa: F401
-    except ImportError as error:
-        raise HookError(f"cannot import PyTorch ({error}); run `pip install torch`") from error
-
-
 def _install_hook() -> None:
-    # Imported late, to keep `import memstow` quick.
     import ctypes
 
-    from memstow.torch._build import build_hook, check_version, find_torch
-
-    torch = find_torch()
-    check_version(torch)
-    path = build_hook(torch)
-    try:
-        # PyDLL keeps the GIL, so no other Python thread allocates while the allocator changes.
-        entry = ctypes.PyDLL(str(path)).memstow_install
-    except OSError as error:
-        raise HookError(
-            f"cannot load the hook ({error}). Delete that file to rebuild it, or set "
-            "MEMSTOW_CACHE_DIR to a folder from which programs may run"
-        ) from error
+    # PyDLL keeps the GIL, so no other Python thread allocates while the allocator changes.
+    entry = load_library().memstow_install
     entry.argtypes = [ctypes.c_void_p]
     entry.restype = ctypes.c_char_p
     if refusal := entry(_core.hook_api_address()):

@@ -15,6 +15,7 @@ from typing import Any
 from memstow._errors import ArgumentError, TuningWarning
 from memstow._sizes import parse_size
 from memstow._text import listed, printable, quoted
+from memstow.runtime._devices import find_device
 from memstow.tune._algorithms import Candidates, parse_candidates
 from memstow.tune._choice import Choice, Choices, Verdict
 from memstow.tune._store import Address, Store
@@ -97,6 +98,7 @@ class Tuner:
         output_bytes: int | str = 0,
         family: Hashable = None,
         synchronize: Callable[[], object] | None = None,
+        device: object = "cpu",
     ) -> Choice:
         """The best of `candidates` for `key`, which are tried only if the key is new.
 
@@ -115,11 +117,14 @@ class Tuner:
             family: What keys that differ only in their shapes have in common. Once a family keeps
                 forcing new tuning, its new keys mostly borrow the choice of one of like size.
             synchronize: Waits for a device's work, before each look at the clock.
+            device: Where scratch is measured. memstow sees a GPU's only once it is installed there.
         """
         limit, mode = parse_policy(workspace_limit, mode)
         label = key if isinstance(key, str) else repr(key)
         output = parse_size(output_bytes, "output_bytes")
-        task = Task(label, parse_candidates(candidates), limit, output, synchronize)
+        task = Task(
+            label, parse_candidates(candidates), limit, output, synchronize, find_device(device)
+        )
         address = Address(repr(key), limit, _hardware(), *self._software())
         if choice := self._remembered(address, task, mode):
             return choice

@@ -11,7 +11,7 @@ from memstow import _core
 from memstow._errors import TuningError
 from memstow._sizes import format_size
 from memstow._text import printable
-from memstow.runtime._devices import release
+from memstow.runtime._devices import Device, release
 from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory
 
 # A first run may build its kernel, which takes up to this long.
@@ -30,6 +30,7 @@ class Task(NamedTuple):
     limit: int | None
     output_bytes: int
     synchronize: Callable[[], object] | None
+    device: Device
 
     def allows(self, algorithm: Algorithm) -> bool:
         return self.limit is None or algorithm._declared_bytes <= self.limit
@@ -39,7 +40,7 @@ class Task(NamedTuple):
         if not self.allows(algorithm):
             return Attempt(Trial(name, "too large", declared))
         cap = None if self.limit is None else min(self.limit + self.output_bytes, 2**64 - 1)
-        measurement = _core.Measurement(cap, is_private=False)
+        measurement = _core.Measurement(self.device.depot, cap, is_private=False)
         try:
             with measurement:
                 start = self._clock()
@@ -92,7 +93,7 @@ def _exact(nbytes: int) -> str:
 
 def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> list[Trial]:
     """Raises if no algorithm works."""
-    release()
+    release(task.device.name)
     _core.interrupt_step()
     attempts: dict[str, Attempt] = {}
 
@@ -113,7 +114,8 @@ def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> 
         return math.inf if attempt.trial.seconds is None else attempt.trial.seconds
 
     ordered = sorted(task.algorithms.values(), key=lambda algorithm: algorithm.fallback)
-    with _core.Measurement(None, is_private=True), _progress(task, shows_progress) as advance:
+    unseen = _core.Measurement(task.device.depot, None, is_private=True)
+    with unseen, _progress(task, shows_progress) as advance:
         for algorithm in ordered:
             best = best_seconds()
             if algorithm.fallback and best < math.inf:

@@ -138,7 +138,7 @@ def measure(
 
 
 def _metered(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, int, float]:
-    measurement = _core.Measurement(None, is_private=False)
+    measurement = _core.Measurement(_core.host_depot(), None, is_private=False)
     with measuring(), measurement:
         start = time.perf_counter()
         returned = function(*operands)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memstow._locks import ProcessLock
+from memstow.torch import _cuda
 from memstow.torch._convs import algorithms
 from memstow.torch._convs.geometry import Geometry, Problem, is_channels_last, memory_format
 from memstow.tune._choice import Choice
@@ -132,6 +133,7 @@ def _choose(
         output_bytes=math.prod(problem.result) * problem.dtype.itemsize,
         family=(name, problem.weight, layer),
         synchronize=None if device.type == "cpu" else partial(_synchronize, device),
+        device=device if device.type == "cuda" and _cuda.is_installed() else "cpu",
     )
 
 
@@ -170,6 +172,7 @@ def _describe_layer(problem: Problem, has_bias: bool, device: torch.device) -> s
         not _is_onednn_enabled() and "no oneDNN",
         not algorithms.matrix_products_are_exact() and "no matmul",
         device.type != "cpu" and _device_name(device),
+        device.type == "cuda" and not _cuda.is_installed() and "unmeasured",
     ]
     return "".join(f", {part}" for part in parts if part)
 

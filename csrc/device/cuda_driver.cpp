@@ -1,0 +1,68 @@
+#include "device/cuda_driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "device/streams.h"
+
+namespace memstow::cuda {
+namespace {
+
+// Above 0 during a fork, and for good in the child. Others' handlers may run before one of ours.
+std::atomic<int> forks = 0;
+pid_t starter = 0;
+
+Driver open_library() {
+  void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!library) throw DeviceFailure(std::string("found no NVIDIA driver (") + dlerror() + ")");
+  const auto find = [&](const char* symbol) {
+    void* const address = dlsym(library, symbol);
+    if (!address)
+      throw DeviceFailure(std::string("the NVIDIA driver is too old: it lacks ") + symbol);
+    return address;
+  };
+  Driver driver{};
+#define MEMSTOW_FIND(field, symbol, ...) \
+  driver.field = reinterpret_cast<decltype(driver.field)>(find(#symbol));
+  MEMSTOW_CUDA_FUNCTIONS(MEMSTOW_FIND)
+#undef MEMSTOW_FIND
+  return driver;
+}
+
+const Driver& loaded_driver() {
+  static const Driver driver = open_library();
+  return driver;
+}
+
+}  // namespace
+
+std::string Driver::describe(Result result) const {
+  const char* name = nullptr;
+  if (is_forked() || error_name(result, &name) != kSuccess || !name) name = "error";
+  return std::string(name) + " (" + std::to_string(result) + ")";
+}
+
+void load_driver() { loaded_driver(); }
+
+const Driver& started_driver() {
+  if (is_forked()) {
+    throw DeviceFailure("CUDA cannot be used in a forked child; use the \"spawn\" start method");
+  }
+  static const Driver& driver = []() -> const Driver& {
+    const Driver& loaded = loaded_driver();
+    if (const Result result = loaded.init(0); result != kSuccess) {
+      throw DeviceFailure("the NVIDIA driver found no usable GPU: " + loaded.describe(result));
+    }
+    starter = getpid();
+    pthread_atfork([] { ++forks; }, [] { --forks; }, nullptr);
+    return loaded;
+  }();
+  return driver;
+}
+
+bool is_forked() noexcept { return forks > 0 && getpid() != starter; }
+
+}  // namespace memstow::cuda

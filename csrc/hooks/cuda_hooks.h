@@ -1,0 +1,20 @@
+#pragma once
+
+#include "hooks/hook_api.h"
+#include "manager/depot.h"
+
+namespace memstow {
+
+// Opened on first use, and never destroyed. Throws DeviceFailure.
+Depot& cuda_depot(int index);
+// Null unless it is open.
+Depot* open_cuda_depot(int index);
+std::vector<int> open_cuda_indices();
+
+// For the GPUs that are yet to be opened, since opening one takes some of its memory.
+void set_cuda_defaults(Kind kind, const PoolSettings& settings);
+void route_torch_cuda(Kind kind);
+
+const MemstowCudaHookApi& torch_cuda_hook_api();
+
+}  // namespace memstow
