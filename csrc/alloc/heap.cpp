@@ -122,7 +122,7 @@ Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept 
 
 std::size_t Heap::open_arena() {
   const std::lock_guard lock(mutex_);
-  pool_.begin_steady_spell();
+  arena_opened_at_ = Clock::now();
   const std::size_t clear = round_up(arena_.top() - arena_start_, kPageBytes);
   return clear < eighths(pool_, 1) / 2 ? clear : 0;
 }
@@ -135,6 +135,8 @@ void Heap::close_arena() {
 void* Heap::allocate_in_arena(std::size_t offset, Request request) noexcept {
   std::unique_lock lock(mutex_);
   enter();
+  // Not before, since a call that has no plan to follow repeats no places.
+  pool_.begin_steady_spell(arena_opened_at_);
   const auto [shortage, place] = arena_.take_at(arena_start_ + offset, request.bytes);
   if (shortage != Shortage::kNone) return nullptr;
   tally_.count_allocation(request.bytes);

@@ -189,6 +189,7 @@ class Heap final : public Allocator, private ForkAware {
   alignas(64) std::mutex mutex_;
   LinkedList<ThreadCache> caches_;
   Tally tally_;
+  Clock::time_point arena_opened_at_;
 
   std::optional<Clock::duration> idle_time_;
   std::unique_ptr<Ticker> ticker_;

@@ -39,7 +39,7 @@ class PagePool {
   Run prepare_zeroing(Run block) noexcept;
 
   // Between these, blocks repeat their places, so a few more pages can end all moving.
-  void begin_steady_spell() { steady_since_ = Clock::now(); }
+  void begin_steady_spell(Clock::time_point since) { steady_since_ = since; }
   void end_steady_spell() { steady_since_.reset(); }
 
   // Unmaps the pages that have been idle since `cutoff` or longer.

@@ -1,4 +1,4 @@
-"""Runs recorded GPU traces through PyTorch's entry points, on the stand-in driver. Prints a table."""
+"""Runs recorded GPU traces through PyTorch's entry points, on the stand-in driver."""
 
 import sys
 from pathlib import Path

@@ -32,6 +32,10 @@ def stand_in_for_the_caching_allocator(torch: Any, current_kind: Callable[[], st
         device = f"cuda:{index}"
         allocator(current_kind(), device, limit=int(fraction * memory_info(device)[1]))
 
+    def get_fraction(index: int) -> float:
+        limit = allocator(current_kind(), f"cuda:{index}").settings["limit"]
+        return limit / memory_info(f"cuda:{index}")[1] if isinstance(limit, int) else 1.0
+
     replacements: dict[str, Callable[..., Any]] = {
         "_cuda_memoryStats": memory_stats,
         "_accelerator_getDeviceStats": memory_stats,
@@ -39,6 +43,8 @@ def stand_in_for_the_caching_allocator(torch: Any, current_kind: Callable[[], st
         "_accelerator_resetPeakStats": _reset_peak,
         "_cuda_resetAccumulatedMemoryStats": lambda _: None,
         "_accelerator_resetAccumulatedStats": lambda _: None,
+        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_cuda_getMemoryFraction": get_fraction,
         "_cuda_setMemoryFraction": set_fraction,
         **dict.fromkeys(_HISTORY, _refuse_history),
     }
