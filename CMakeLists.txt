@@ -73,6 +73,10 @@ add_library(memstow_core STATIC
   csrc/step/recording.cpp
   csrc/step/step.cpp
   csrc/step/stepper.cpp)
+# Most of a build would go on reading the standard headers again for each file.
+if(SKBUILD)
+  set_target_properties(memstow_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+endif()
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -9,14 +9,17 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test test-gpu lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-gpu bench-heap bench-numpy bench-plan bench-replay bench-static
+.PHONY: demo test test-gpu opinfo soak lint format check-install clean
+.PHONY: bench bench-backend bench-convs bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-static
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
 
 test: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+opinfo soak: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python tests/$@.py $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -31,7 +34,11 @@ format: $(VENV)/.dev
 check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
-bench: bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs
+bench: bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs \
+	bench-programs
+
+bench-programs: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.programs $(ARGS)
 
 bench-convs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.convs $(ARGS)

@@ -44,7 +44,7 @@ Contest = Mapping[str, Record]
 """By contender."""
 
 
-def _library_path(name: str) -> str:
+def library_path(name: str) -> str:
     soname = ctypes.util.find_library(name)
     for folder in ("/usr/lib", "/usr/lib64", "/usr/local/lib"):
         for pattern in (f"{soname}", f"*-linux-gnu/{soname}"):
@@ -60,7 +60,7 @@ def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[
     environment["TORCHINDUCTOR_CACHE_DIR"] = cache
     environment.pop("LD_PRELOAD", None)
     if contender.library:
-        environment["LD_PRELOAD"] = _library_path(contender.library)
+        environment["LD_PRELOAD"] = library_path(contender.library)
     options = json.dumps(
         [
             contender.install_options,

@@ -86,6 +86,7 @@ def measure(contender: Contender, device: str, steps: int) -> dict[str, Any]:
     if contender.kind:
         memstow.install(device, allocator=contender.kind)
     torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.ones(1).sqrt()
     results = {}
     for name in MODELS:

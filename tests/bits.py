@@ -11,13 +11,13 @@ def assert_same_bits(actual, expected, place="result"):
     elif isinstance(expected, torch.Tensor):
         assert actual is not None, place
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), place
-        assert torch.equal(_bytes(actual), _bytes(expected)), place
+        assert torch.equal(bytes_of(actual), bytes_of(expected)), place
     else:
         assert actual is expected or actual == expected, place
 
 
-def _bytes(tensor):
-    dense = tensor.detach().to_dense()
+def bytes_of(tensor):
+    dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
     if dense.is_floating_point():
         # Which of two NaNs an op passes on is up to the compiler that built it.
         dense = torch.where(dense.isnan(), torch.nan, dense)

@@ -26,6 +26,14 @@ def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
     )
 
 
+def test_a_part_of_pytorch_s_own_samples():
+    words = "--hook-every", 5, "--backend-every", 25
+    assert (
+        "samples under the hook"
+        in succeed(sys.executable, ROOT / "tests" / "opinfo.py", *words).stdout
+    )
+
+
 def test_with_no_import_and_no_compiler_only_a_budget_is_refused(tmp_path):
     program = """
 import torch

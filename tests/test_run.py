@@ -122,12 +122,16 @@ def test_it_reaches_children(tmp_path, method):
 def test_it_reaches_torchrun_ranks(tmp_path):
     (tmp_path / "rank.py").write_text(CHILDREN)
     result = succeed(
-        *(MEMSTOW, "run", "--limit", "64MiB", "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *(MEMSTOW, "run", "--limit", "64MiB", "--report", tmp_path / "run.html"),
+        *("-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         *(tmp_path / "rank.py", "work"),
     )
     assert result.stdout.count("limited") == 2
-    assert "largest of 2 child processes: peak 4.0 MiB live" in result.stderr.splitlines()[-1]
+    assert "largest of 2 child processes: peak 4.0 MiB live" in result.stderr.splitlines()[-2]
+    for rank in (0, 1):
+        assert f"memstow: rank {rank}: peak 4.0 MiB live" in result.stderr
+        assert "rank.py" in (tmp_path / f"run.rank{rank}.html").read_text()
 
 
 def test_a_child_without_torch_loads_one_small_module():

@@ -187,9 +187,9 @@ void bind_views(nb::module_& module) {
       .def_ro("is_freed", &Claim::is_freed)
       .def_ro("stream", &Claim::stream)
       .def("free", free_claim)
-      .def("share", [](const Claim& claim, Stream stream, bool must_wait) {
+      .def("share", [](const Claim& claim, Stream stream, bool is_consumer) {
         require_live(claim);
-        claim.depot->share(claim.memory.get(), stream, must_wait);
+        claim.depot->share(claim.memory.get(), stream, is_consumer);
       });
   nb::class_<Export>(module, "Export", nb::type_slots(buffer_slots));
   nb::class_<View>(module, "View", nb::type_slots(buffer_slots))

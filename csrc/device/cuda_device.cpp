@@ -39,6 +39,7 @@ CudaDevice::CudaDevice(int index) : driver_(cuda::started_driver()), index_(inde
     has_virtual_memory_ = granularity > 0 && kPageBytes % granularity == 0;
   }
   access_.push_back({.location = {.id = index}});
+  others_.reserve(kMostGpus);
   spare_events_.reserve(kMostSpareEvents);
   // For good: releasing the last hold would destroy the memory of everyone who shares it.
   check(driver_.retain_context(&context_, device));
@@ -89,14 +90,25 @@ void* CudaDevice::allocate(std::size_t bytes, std::size_t alignment, bool) noexc
 }
 
 void CudaDevice::deallocate(void* block, std::size_t) noexcept {
+  if (cuda::is_forked()) return;
   const Scope scope(*this);
-  if (!scope || !settle()) return;
-  auto address = reinterpret_cast<cuda::Address>(block);
-  {
-    const std::lock_guard lock(mutex_);
-    if (const auto entry = padded_.extract(block)) address = entry.mapped();
+  const bool is_idle = scope && settle();
+  const std::lock_guard lock(mutex_);
+  const auto entry = padded_.extract(block);
+  const cuda::Address address = entry ? entry.mapped() : reinterpret_cast<cuda::Address>(block);
+  if (is_idle && insist([&] { return driver_.free(address); })) return;
+  try {
+    put_off_.emplace_back(address, frees_);
+  } catch (const std::bad_alloc&) {
+    // Losing the block is the one safe way left.
   }
-  insist([&] { return driver_.free(address); });
+}
+
+void CudaDevice::free_what_was_put_off() noexcept {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(put_off_, [&](const auto& block) {
+    return block.second <= settled_frees_ && succeeded(driver_.free(block.first));
+  });
 }
 
 MemoryInfo CudaDevice::memory_info() const {
@@ -127,38 +139,73 @@ void CudaDevice::require_usable(Stream stream) {
       "that has other owners by then. Allocate before the capture, or leave CUDA graphs off");
 }
 
+void CudaDevice::meet(CudaDevice& other) noexcept {
+  const std::lock_guard lock(mutex_);
+  others_.push_back(&other);
+}
+
+// A default stream's handle does not say whose it is.
+CudaDevice* CudaDevice::owner_of(Stream stream) noexcept {
+  const Scope scope(*this);
+  if (!scope) return nullptr;
+  const std::lock_guard lock(mutex_);
+  cuda::Context context = context_;
+  const auto read = [&] { return driver_.stream_context(handle_of(stream), &context); };
+  if (stream > kPerThreadStream && !others_.empty() && !insist(read)) return nullptr;
+  const auto other = std::ranges::find(others_, context, &CudaDevice::context_);
+  return other == others_.end() ? this : *other;
+}
+
 Streams::Event CudaDevice::record(Stream stream) noexcept {
+  CudaDevice* const owner = owner_of(stream);
+  if (owner != this) return owner ? owner->record(stream) : nullptr;
   const Scope scope(*this);
   // An event recorded during a capture would become part of the graph.
   if (!scope || is_capturing(stream)) return nullptr;
-  Event event = nullptr;
+  OwnedEvent* event = nullptr;
   {
     const std::lock_guard lock(mutex_);
     if (!spare_events_.empty()) event = spare_events_.back(), spare_events_.pop_back();
   }
-  if (!event && !succeeded(driver_.create_event(&event, cuda::kEventWithoutTiming))) return nullptr;
-  if (succeeded(driver_.record_event(event, handle_of(stream)))) return event;
+  if (!event) {
+    event = new (std::nothrow) OwnedEvent{this, nullptr};
+    if (!event ||
+        !insist([&] { return driver_.create_event(&event->handle, cuda::kEventWithoutTiming); })) {
+      delete event;
+      return nullptr;
+    }
+  }
+  if (insist([&] { return driver_.record_event(event->handle, handle_of(stream)); })) return event;
   recycle(event);
   return nullptr;
 }
 
-void CudaDevice::recycle(Event event) noexcept {
+void CudaDevice::recycle(Event handle) noexcept {
+  auto* const event = static_cast<OwnedEvent*>(handle);
   if (cuda::is_forked()) return;
+  if (event->owner != this) return event->owner->recycle(event);
   {
     const std::lock_guard lock(mutex_);
     if (spare_events_.size() < kMostSpareEvents) return spare_events_.push_back(event);
   }
-  if (const Scope scope(*this); scope) insist([&] { return driver_.destroy_event(event); });
+  if (const Scope scope(*this); scope) insist([&] { return driver_.destroy_event(event->handle); });
+  delete event;
 }
 
-bool CudaDevice::has_passed(Event event) noexcept {
-  const Scope scope(*this);
-  return scope && driver_.query_event(event) == cuda::kSuccess;
+bool CudaDevice::is_own(Event event) const noexcept {
+  return static_cast<OwnedEvent*>(event)->owner == this;
+}
+
+bool CudaDevice::has_passed(Event handle) noexcept {
+  const auto* const event = static_cast<OwnedEvent*>(handle);
+  const Scope scope(*event->owner);
+  return scope && driver_.query_event(event->handle) == cuda::kSuccess;
 }
 
 bool CudaDevice::wait(Stream stream, Event event) noexcept {
   const Scope scope(*this);
-  return scope && succeeded(driver_.wait_for_event(handle_of(stream), event, 0));
+  void* const handle = static_cast<OwnedEvent*>(event)->handle;
+  return scope && insist([&] { return driver_.wait_for_event(handle_of(stream), handle, 0); });
 }
 
 bool CudaDevice::settle() noexcept {
@@ -168,6 +215,7 @@ bool CudaDevice::settle() noexcept {
   const Scope scope(*this);
   if (!scope || !insist([&] { return driver_.synchronize(); })) return false;
   while (settled < frees && !settled_frees_.compare_exchange_weak(settled, frees)) continue;
+  free_what_was_put_off();
   return true;
 }
 

@@ -14,6 +14,8 @@ namespace memstow {
 // Memory is unmapped, moved or freed only once the GPU has finished all that may touch it.
 class CudaDevice final : public Device, private Streams {
  public:
+  static constexpr int kMostGpus = 128;
+
   // Throws DeviceFailure.
   explicit CudaDevice(int index);
   // The GPU of the calling thread's context, or else the first.
@@ -22,6 +24,8 @@ class CudaDevice final : public Device, private Streams {
   // Lets another GPU reach the heap's pages, if it can. Enabling peer access, as PyTorch does
   // before a copy between GPUs, covers plain allocations alone. Throws DeviceFailure.
   void open_to(int peer);
+  // Lets this GPU's blocks wait for the streams of another, which must never be destroyed.
+  void meet(CudaDevice& other) noexcept;
 
   // As PyTorch's, since cuBLAS and cuDNN pick their kernels by it.
   std::size_t alignment() const override { return 512; }
@@ -36,9 +40,14 @@ class CudaDevice final : public Device, private Streams {
  private:
   class Range;
   class Scope;
+  struct OwnedEvent {
+    CudaDevice* owner;
+    void* handle;
+  };
 
   Event record(Stream stream) noexcept override;
   void recycle(Event event) noexcept override;
+  bool is_own(Event event) const noexcept override;
   bool has_passed(Event event) noexcept override;
   bool wait(Stream stream, Event event) noexcept override;
   void require_usable(Stream stream) override;
@@ -53,6 +62,8 @@ class CudaDevice final : public Device, private Streams {
   bool insist(Call call) const noexcept {
     return succeeded(call()) || succeeded(call());
   }
+  CudaDevice* owner_of(Stream stream) noexcept;
+  void free_what_was_put_off() noexcept;
   bool is_capturing(Stream stream) const noexcept;
 
   const cuda::Driver& driver_;
@@ -67,7 +78,10 @@ class CudaDevice final : public Device, private Streams {
   std::vector<cuda::Access> access_;
   std::vector<Range*> ranges_;
   std::mutex mutex_;
-  std::vector<Event> spare_events_;
+  std::vector<OwnedEvent*> spare_events_;
+  std::vector<CudaDevice*> others_;
+  // Freed while the GPU could not be waited for, each with the number of frees by then.
+  std::vector<std::pair<cuda::Address, std::uint64_t>> put_off_;
   std::unordered_map<void*, cuda::Address> padded_;  // blocks that start above their allocation
 };
 

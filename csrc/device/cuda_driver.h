@@ -63,6 +63,7 @@ struct Access {
   X(record_event, cuEventRecord, void*, void*)                                                  \
   X(query_event, cuEventQuery, void*)                                                           \
   X(wait_for_event, cuStreamWaitEvent, void*, void*, unsigned)                                  \
+  X(stream_context, cuStreamGetCtx, void*, Context*)                                            \
   X(capture_status, cuStreamIsCapturing, void*, int*)
 
 struct Driver {

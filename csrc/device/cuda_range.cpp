@@ -51,12 +51,22 @@ class CudaDevice::Range final : public AddressRange {
 
   void unmap(Run pages) noexcept override {
     const Scope scope(device_);
-    if (scope && device_.settle()) discard(pages);
+    if (scope && device_.settle()) return discard(pages);
+    abandon(pages);
+  }
+
+  void tidy() noexcept override {
+    if (!std::exchange(has_abandoned_, false)) return;
+    pages_.for_each_chunk([&](std::size_t first, std::size_t end) {
+      for_each_run(
+          {first, end}, [&](std::size_t i) { return pages_[i].is_abandoned; },
+          [&](Run run) { unmap(run); });
+    });
   }
 
   bool move(Run from, std::size_t to) noexcept override {
     const Scope scope(device_);
-    if (!scope || !device_.settle()) return false;
+    if (!scope || !device_.settle()) return abandon(from), false;
     const bool moved = fill({to, to + from.size()}, [&](std::size_t index, Page& page) {
       if (!detach(from.first + index - to)) return false;
       page = std::exchange(pages_[from.first + index - to], {});
@@ -80,6 +90,7 @@ class CudaDevice::Range final : public AddressRange {
   struct Page {
     cuda::Handle handle;
     bool is_created, is_mapped;
+    bool is_abandoned;  // the heap gave it up while the GPU could not be waited for
   };
 
   cuda::Address address(std::size_t page) const { return base_ + page * kPageBytes; }
@@ -98,6 +109,7 @@ class CudaDevice::Range final : public AddressRange {
     bool is_whole = true;
     for (std::size_t i = pages.first; is_whole && i < pages.end; ++i) {
       Page& page = pages_[i];
+      page.is_abandoned = false;
       if (page.is_mapped) continue;
       is_whole = page.is_mapped =
           (page.is_created || supply(i, page)) &&
@@ -106,6 +118,11 @@ class CudaDevice::Range final : public AddressRange {
     is_whole = is_whole && grant_access(pages);
     if (!is_whole) unmap(pages);
     return is_whole;
+  }
+
+  void abandon(Run pages) noexcept {
+    has_abandoned_ = true;
+    for (std::size_t i = pages.first; i < pages.end; ++i) pages_[i].is_abandoned = true;
   }
 
   bool grant_access(Run pages) noexcept {
@@ -127,6 +144,7 @@ class CudaDevice::Range final : public AddressRange {
     const std::lock_guard lock(device_.pages_mutex_);
     for (std::size_t i = pages.first; i < pages.end; ++i) {
       Page& page = pages_[i];
+      page.is_abandoned = false;
       if (detach(i) && page.is_created) {
         page.is_created = !device_.insist([&] { return driver_.release(page.handle); });
       }
@@ -138,6 +156,7 @@ class CudaDevice::Range final : public AddressRange {
   const std::size_t page_count_;
   SparseTable<Page, 1024> pages_;
   cuda::Address base_ = 0;
+  bool has_abandoned_ = false;
 };
 
 void CudaDevice::open_to(int peer) {

@@ -24,6 +24,8 @@ class Streams {
   // Marks all that is queued on the stream so far. Null on failure.
   virtual Event record(Stream stream) noexcept = 0;
   virtual void recycle(Event event) noexcept = 0;
+  // False for that of another device's stream, which settle() does not wait for.
+  virtual bool is_own(Event event) const noexcept = 0;
   virtual bool has_passed(Event event) noexcept = 0;
   // Makes the stream's later work wait. False on failure.
   virtual bool wait(Stream stream, Event event) noexcept = 0;

@@ -10,7 +10,7 @@
 namespace memstow {
 namespace {
 
-constexpr int kMostGpus = 128;
+constexpr int kMostGpus = CudaDevice::kMostGpus;
 
 std::array<std::atomic<Depot*>, kMostGpus> gpu_depots;
 std::atomic<int> gpus_end = 0;
@@ -69,6 +69,8 @@ void cuda_release() {
   }
 }
 
+CudaDevice& gpu_of(int index) { return static_cast<CudaDevice&>(open_cuda_depot(index)->device()); }
+
 const char* cuda_last_error() { return cuda_error_message; }
 
 }  // namespace
@@ -100,7 +102,11 @@ Depot& cuda_depot(int index) {
   }
   for (const int other : open_cuda_indices()) {
     device->open_to(other);
-    static_cast<CudaDevice&>(open_cuda_depot(other)->device()).open_to(index);
+    gpu_of(other).open_to(index);
+  }
+  for (const int other : open_cuda_indices()) {
+    device->meet(gpu_of(other));
+    gpu_of(other).meet(*device);
   }
   static_cast<void>(device.release());
   gpu_depots[static_cast<std::size_t>(index)] = depot.get();

@@ -56,7 +56,7 @@ template <typename Allocate>
 void* Depot::on_stream(Stream stream, std::size_t bytes, Allocate allocate) {
   if (!guard_ || bytes == 0) return with_room(allocate);
   guard_->prepare(stream);
-  collect();
+  collect(true);
   void* const block = with_room(allocate);
   try {
     guard_->adopt(block, bytes, stream);
@@ -81,9 +81,9 @@ bool Depot::drop_idle_holds() {
   return collect() || has_dropped;
 }
 
-bool Depot::collect() noexcept {
+bool Depot::collect(bool may_wait) noexcept {
   bool has_freed = false;
-  while (void* const block = guard_ ? guard_->take_finished() : nullptr)
+  while (void* const block = guard_ ? guard_->take_finished(may_wait) : nullptr)
     has_freed |= give_back(block);
   return has_freed;
 }
@@ -113,8 +113,8 @@ bool Depot::give_back(void* block) noexcept {
          std::ranges::any_of(pools_, [&](Pool& each) { return each.deallocate(block); });
 }
 
-void Depot::share(void* block, Stream stream, bool must_wait) {
-  if (guard_) guard_->share(block, stream, must_wait);
+void Depot::share(void* block, Stream stream, bool is_consumer) {
+  if (guard_) guard_->share(block, stream, is_consumer);
 }
 
 void Depot::reclaim(void* block, Stream stream) {

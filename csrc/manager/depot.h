@@ -62,11 +62,11 @@ class Depot {
   Memory allocate_unseen(std::size_t bytes, Stream stream);
 
   // As StreamGuard's. They do nothing on a device without streams.
-  void share(void* block, Stream stream, bool must_wait);
+  void share(void* block, Stream stream, bool is_consumer);
   void reclaim(void* block, Stream stream);
   // Frees the blocks that were held back for other streams, as far as those have finished.
   // Says whether there were any.
-  bool collect() noexcept;
+  bool collect(bool may_wait = false) noexcept;
 
   // These cover all kinds. Each peak is the sum of theirs.
   AllocatorStats stats();

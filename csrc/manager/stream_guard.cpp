@@ -36,7 +36,9 @@ std::shared_ptr<StreamGuard::Mark> StreamGuard::mark(Stream stream, std::uint64_
 }
 
 bool StreamGuard::has_passed(Mark& mark) noexcept {
-  return mark.is_passed = mark.is_passed || mark.free_number <= streams_.settled_frees() ||
+  const bool is_settled = mark.free_number <= streams_.settled_frees();
+  const bool can_settle = !mark.event || streams_.is_own(mark.event);
+  return mark.is_passed = mark.is_passed || (is_settled && can_settle) ||
                           (mark.event && streams_.has_passed(mark.event));
 }
 
@@ -93,15 +95,21 @@ void StreamGuard::prune_marks() noexcept {
   prune_at_ = 2 * marks_.size();
 }
 
-void StreamGuard::share(void* block, Stream stream, bool must_wait) {
+void StreamGuard::share(void* address, Stream stream, bool is_consumer) {
   stream = named(stream);
   const std::lock_guard lock(mutex_);
-  const auto found = by_address_.find(block);
-  if (found == by_address_.end()) return;
-  Block& shared = *found->second;
-  if (stream == shared.stream && stream != kPerThreadStream) return;
-  if (must_wait) order(stream, mark(shared.stream, UINT64_MAX).get());
-  if (std::ranges::count(shared.sharers, stream) == 0) shared.sharers.push_back(stream);
+  const auto above = by_address_.upper_bound(address);
+  if (above == by_address_.begin()) return;
+  Block& shared = *std::prev(above)->second;
+  const std::size_t offset =
+      reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(shared.data);
+  if (offset >= shared.bytes || (stream == shared.stream && stream != kPerThreadStream)) return;
+  if (is_consumer) order(stream, mark(shared.stream, UINT64_MAX).get());
+  if (is_consumer && covering(stream) != kDefaultStream) {
+    shared.has_consumer = true;
+  } else if (std::ranges::count(shared.sharers, stream) == 0) {
+    shared.sharers.push_back(stream);
+  }
 }
 
 void StreamGuard::reclaim(void* block) {
@@ -110,6 +118,8 @@ void StreamGuard::reclaim(void* block) {
   if (found == by_address_.end()) return;
   Block& lent = *found->second;
   for (const Stream sharer : lent.sharers) order(lent.stream, mark(sharer, UINT64_MAX).get());
+  if (lent.has_consumer) settle();
+  lent.has_consumer = false;
   lent.sharers.clear();
 }
 
@@ -120,7 +130,7 @@ bool StreamGuard::retire(void* block) noexcept {
   Block& freed = *entry.mapped();
   freed.free_number = streams_.count_free();
   try {
-    if (freed.sharers.empty()) {
+    if (freed.sharers.empty() && !freed.has_consumer) {
       if (has_several_streams_) {
         prune_marks();
         const auto first = reinterpret_cast<std::uintptr_t>(block);
@@ -138,13 +148,15 @@ bool StreamGuard::retire(void* block) noexcept {
   return false;
 }
 
-void* StreamGuard::take_finished() noexcept {
+void* StreamGuard::take_finished(bool may_wait) noexcept {
   const std::lock_guard lock(mutex_);
   const auto is_passed = [&](const std::shared_ptr<Mark>& each) { return has_passed(*each); };
   auto held = held_.begin();
   for (std::size_t polled = 0; held != held_.end() && polled < kHeldPolled; ++held, ++polled) {
+    const bool is_blind = held->has_consumer || held->awaited.empty();
+    if (is_blind && may_wait && held->free_number > streams_.settled_frees()) streams_.settle();
     const bool is_settled = held->free_number <= streams_.settled_frees();
-    if (is_settled || (!held->awaited.empty() && std::ranges::all_of(held->awaited, is_passed))) {
+    if ((is_settled || !is_blind) && std::ranges::all_of(held->awaited, is_passed)) {
       void* const data = held->data;
       held_.erase(held);
       return data;

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
 
 #include "alloc/fork_aware.h"
@@ -33,13 +32,15 @@ class StreamGuard final : private ForkAware {
   // For a block that is lent again without being freed: its stream waits for its other users.
   void reclaim(void* block);
 
-  // Work on this stream may touch the block too. With `must_wait`, that work waits for the block's
-  // own stream. An unknown block is ignored.
-  void share(void* block, Stream stream, bool must_wait);
+  // Work on this stream may touch the block too. Any address in it will do, and an unknown one is
+  // ignored. The stream of a DLPack consumer is made to wait for the block's own, and since it may
+  // be destroyed at any time, is never used again: only an idle device shows that it has finished.
+  void share(void* address, Stream stream, bool is_consumer);
   // Says whether the block may go back to its allocator now.
   bool retire(void* block) noexcept;
   // A block that was held back and may go now, or null.
-  void* take_finished() noexcept;
+  // With `may_wait`, it waits for the device where nothing else can free a block.
+  void* take_finished(bool may_wait) noexcept;
 
  private:
   struct Mark;
@@ -52,6 +53,7 @@ class StreamGuard final : private ForkAware {
     std::size_t bytes;
     Stream stream;
     std::vector<Stream> sharers = {};
+    bool has_consumer = false;
     // Once it is held back. With no events, only an idle device frees it.
     std::vector<std::shared_ptr<Mark>> awaited = {};
     std::uint64_t free_number = 0;
@@ -73,7 +75,7 @@ class StreamGuard final : private ForkAware {
   Streams& streams_;
   std::mutex mutex_;  // never held while calling an allocator
   Blocks live_, held_;
-  std::unordered_map<void*, Blocks::iterator> by_address_;
+  std::map<void*, Blocks::iterator> by_address_;
   std::map<std::uintptr_t, Marked> marks_;
   std::size_t prune_at_ = 0;
   Stream sole_stream_ = 0;

@@ -20,7 +20,7 @@ enum class State {
   kFailed,
   kJoined,  // it ran inside another step
   kInterrupted,
-  kOffHeap,  // its blocks came from another allocator
+  kOffHeap,  // some of its blocks came from another allocator
   kTaken,    // another thread had the arena
 };
 

@@ -29,7 +29,7 @@ void Stepper::leave(bool has_succeeded) {
   owner_ = std::thread::id();
   if (!has_succeeded) return call.step->conclude(State::kFailed);
   if (call.abandoned_as) return call.step->conclude(*call.abandoned_as);
-  if (call.was_bypassed && call.outcome.recording.empty()) {
+  if (call.was_bypassed) {
     return call.step->conclude(State::kOffHeap);
   }
   call.outcome.seconds = std::chrono::duration<double>(Clock::now() - call.start).count();

@@ -468,6 +468,14 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent handle, unsigned flags) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  ENTER(kContext);
+  Queue* const queue = reinterpret_cast<Queue*>(stream);
+  REQUIRE(state.queues.contains(queue) && !queue->is_destroyed);
+  *context = reinterpret_cast<CUcontext>(&state.gpus[queue->gpu]);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   ENTER(kContext);
   const Queue* const queue = queue_of(stream, current_gpu());

@@ -133,9 +133,10 @@ def test_what_training_code_asks_of_pytorch_s_allocator():
     assert memstow.memory_info(DEVICE)[1] == torch.cuda.mem_get_info()[1]
     with pytest.warns(memstow.HookWarning, match="tune_convs"):
         torch.backends.cudnn.benchmark = True
-    with pytest.raises(RuntimeError, match="CUDA graphs"), torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.CUDAGraph().capture_begin()
-    assert nn.Conv2d(1, 1, 1).cuda()(torch.ones(1, 1, 4, 4, device=DEVICE)).isfinite().all()
+    with pytest.raises(RuntimeError, match="CUDA graphs"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        pass
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert nn.Conv2d(1, 1, 1).cuda()(torch.randn(1, 1, 4, 4, device=DEVICE)).isfinite().all()
 
 
 @needs_gpu
@@ -172,6 +173,7 @@ def test_run_reports_the_device_s_memory():
 def test_the_hook_fits_pytorch_s_own_declarations():
     packages = Path(torch.__file__).parents[1]
     headers = [*packages.glob("nvidia/*/include"), Path("/usr/local/cuda/include")]
+    headers.append(packages / "triton/backends/nvidia/include")
     command = ["c++", "-fsyntax-only", "-DWITH_CUDA_HEADERS", f"-I{ROOT}/csrc"]
     command += [f"-isystem{folder}" for folder in headers]
     subprocess.run(

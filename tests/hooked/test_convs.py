@@ -7,6 +7,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -215,7 +216,28 @@ def written_through_a_view(hidden):
     return hidden.sum(1)
 
 
+def written_through_older_and_newer_views(hidden):
+    part = hidden[:, :4]
+    flat, pixels = hidden.flatten(1), hidden.permute(0, 2, 3, 1).reshape(-1, 8)
+    part.mul_(3), flat[:, :9].zero_(), pixels.relu_()
+    return hidden.sum(1) + flat.mean() + pixels.mean()
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(_, hidden):
+        return hidden / 2
+
+    @staticmethod
+    def backward(_, slope):
+        return (slope.view(-1) / 2).view(slope.shape)
+
+
 ENDINGS = {
+    "aliases": written_through_older_and_newer_views,
+    "noise": lambda hidden: (hidden * torch.empty_like(hidden).exponential_()).mean((2, 3)),
+    "group norm": lambda hidden: functional.group_norm(hidden, 2).square().mean((2, 3)),
+    "custom": lambda hidden: functional.conv2d(Halved.apply(hidden), torch.ones(1, 8, 1, 1)).sum(),
     "pool": lambda hidden: functional.adaptive_avg_pool2d(hidden, 1).flatten(1),
     "nothing": lambda hidden: hidden,
     "view": lambda hidden: hidden.view(len(hidden), -1).sum(1),
@@ -243,7 +265,41 @@ def test_channels_last_goes_as_far_as_nothing_can_tell(ending, is_compiled):
         assert actual[0].stride() == expected[0].stride()
     first, *_, last = layouts_of(model)
     assert (first, last) == (True, ending == "pool")
-    assert model.body(source).view(2, -1).shape == (2, 512)
+    assert model.body(source).is_contiguous()
+    assert model.body[:3](source).is_contiguous()
+
+
+def test_an_output_in_any_object_has_pytorch_s_layout(monkeypatch):
+    monkeypatch.setitem(
+        ENDINGS, "object", lambda hidden: torch.distributions.Normal(hidden, 1, False)
+    )
+    monkeypatch.setitem(ENDINGS, "fields", lambda hidden: SimpleNamespace(loc=hidden))
+    for ending in ("object", "fields"):
+        assert tuned(Net(ending))(torch.randn(2, 3, 12, 12)).loc.is_contiguous()
+
+
+def test_a_checkpoint_inside_the_model_recomputes_in_the_same_layout(monkeypatch):
+    stock, source = Net("pool"), torch.randn(2, 3, 12, 12)
+    stock.head = nn.Linear(8, 2)
+
+    def forward(model, source):
+        def region(hidden):
+            return model.head(model.last(hidden).flatten(2).transpose(1, 2))
+
+        return torch.utils.checkpoint.checkpoint(region, model.body(source), use_reentrant=False)
+
+    monkeypatch.setattr(Net, "forward", forward)
+    model = tuned(stock)
+    for _ in range(2):
+        assert_near(results_of(model, source), results_of(stock, source), 1e-3)
+
+
+def test_odd_layers_that_pytorch_accepts():
+    one_tap, short = nn.Conv2d(4, 4, 1, 2, 1, (1, 2)), nn.Conv2d(4, 4, 1, padding=(1,))
+    short.stride = 2
+    for layer in (one_tap, short):
+        source = torch.randn(2, 4, 8, 1)
+        assert_near(results_of(tuned(layer), source), results_of(layer, source))
 
 
 def test_the_layout_can_be_decided():
@@ -283,6 +339,7 @@ def test_a_parametrized_layer():
     assert_near(
         results_of(memstow.tune_convs(layer, registry=memstow.Registry()), source), expected
     )
+    memstow.untune_convs(tuned(layer))
     nn.utils.parametrize.remove_parametrizations(layer, "weight")
     assert_near([layer(source)], expected[:1])
     assert len(memstow.conv_choices(layer)) == 3
@@ -302,6 +359,9 @@ def under_autocast(model, source):
     "call",
     [
         with_gradient_penalty,
+        lambda model, x: (
+            model(x) + torch.autograd.functional.jacobian(model, x, vectorize=True).mean()
+        ),
         under_autocast,
         lambda model, source: torch.vmap(model)(source),
         lambda model, source: torch.func.jvp(model, (source,), (source,))[1],

@@ -179,6 +179,26 @@ def test_a_shared_block_is_held_back_and_no_stream_waits_for_it(plug_in):
     program.end("next")
 
 
+def test_record_stream_takes_an_inner_address_and_another_gpu_s_stream(plug_in):
+    memstow.stats("cuda:1")
+    address, other = plug_in.alloc(4 * MiB), driver.stream(1)
+    driver.write(other, address + 512, 8, 1, gpu=1)
+    plug_in.record_stream(address + 512, other)
+    plug_in.free(address, 4 * MiB, 0, None)
+    assert memstow.release("cuda:0") == 0
+    driver.finish(1, other)
+
+
+def test_what_is_released_during_a_capture_goes_back_after_it(pool):
+    block = pool.alloc(8 * MiB)
+    with driver.capturing(STREAMS[1]):
+        block.free()
+        pool.release()
+    assert driver.used(0) >= 8 * MiB
+    pool.release()
+    assert driver.used(0) == 0
+
+
 def random_step(program, seed, scale=1):
     """The second half runs on autograd's thread, as a backward pass does."""
     chance = random.Random(seed)
@@ -303,6 +323,7 @@ def test_dlpack_orders_the_consumer_and_its_work_delays_reuse(pool):
     capsule = tensor.__dlpack__(stream=consumer)
     assert dlpack_header(capsule) == (address, *tensor.__dlpack_device__()) == (address, 2, 0)
     driver.read(consumer, address, MiB, 1)
+    driver.set_stream(0, consumer, False, True)
     del tensor, capsule
     with pool.alloc(MiB, stream=own) as block:
         driver.write(own, block.ptr, MiB, 2)
@@ -384,6 +405,8 @@ def test_pytorch_s_statistics_and_cudnn_s_benchmark(plug_in, monkeypatch):
     with pytest.warns(memstow.HookWarning, match="tune_convs"):
         torch.backends.cudnn.benchmark = True
     assert not torch.backends.cudnn.benchmark
+    with pytest.raises(memstow.HookError, match="CUDA graphs"):
+        torch.cuda.CUDAGraph.capture_begin(None)
     with pytest.raises(memstow.HookError, match="memstow replay"):
         torch.cuda.memory_snapshot()
     with pytest.raises(memstow.DeviceError, match="built without CUDA"):

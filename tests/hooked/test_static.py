@@ -301,15 +301,15 @@ def test_a_child_forked_midway_and_its_parent_go_their_own_ways():
 
 
 def test_buckets_end_in_the_same_arena_whatever_their_order():
-    lstm, head = nn.LSTM(64, 64), nn.Linear(64, 1000)
+    lstm, head = nn.LSTM(16, 16), nn.Linear(16, 300)
 
     def train(length):
-        head(lstm(torch.randn(length, 16, 64))[0]).logsumexp(2).sum().backward()
+        head(lstm(torch.randn(length, 16, 16))[0]).logsumexp(2).sum().backward()
         lstm.zero_grad()
         head.zero_grad()
 
-    lengths, arenas = list(range(6, 97, 6)), []
-    for order in ([96], lengths, lengths[::-1], random.Random(0).sample(lengths, len(lengths))):
+    lengths, arenas = list(range(6, 361, 6)), []
+    for order in ([360], lengths, lengths[::-1], random.Random(0).sample(lengths, len(lengths))):
         step = memstow.static(train)
         for length in order * 2:
             step(length)

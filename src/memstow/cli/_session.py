@@ -19,7 +19,7 @@ from memstow import cupy as cupy_hook
 from memstow import numpy as numpy_hook
 from memstow._errors import Error
 from memstow._text import printable
-from memstow.report._run_summary import render_run_summary
+from memstow.report._run_summary import describe_run
 from memstow.runtime._devices import stats
 from memstow.runtime._history import finish_history, start_history
 from memstow.runtime._settings import KIND_VARIABLE, LIMIT_VARIABLE
@@ -30,6 +30,7 @@ from memstow.torch import _install as torch_hook
 _PID_VARIABLE = "MEMSTOW_RUN_PID"
 _DEVICE_VARIABLE = "MEMSTOW_RUN_DEVICE"
 _LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
+_RANK_PID_VARIABLE = "MEMSTOW_RUN_RANK_PID"
 _REPORT_VARIABLE = "MEMSTOW_RUN_REPORT"
 
 _refused = False
@@ -46,6 +47,7 @@ def open_session(
     if kind is not None:
         environment[KIND_VARIABLE] = kind
     environment.pop(_REPORT_VARIABLE, None)
+    environment.pop(_RANK_PID_VARIABLE, None)
     if report is not None:
         # The program may change its folder.
         environment[_REPORT_VARIABLE] = os.path.abspath(report)
@@ -73,8 +75,12 @@ def on_import(framework: str) -> None:
     if _is_watching:
         return
     _is_watching = True
-    if _REPORT_VARIABLE in os.environ and _is_first_process():
+    if os.environ.get("RANK", "").isdecimal():
+        # A rank's own children, such as its data loader's workers, inherit RANK too.
+        os.environ.setdefault(_RANK_PID_VARIABLE, f"{os.getpid()} {int(os.environ['RANK'])}")
+    if _REPORT_VARIABLE in os.environ and (_is_first_process() or _own_rank()):
         start_history()
+    atexit.register(_print_rank_s_summary)
     atexit.register(_report_to_first_process)
     # Workers that multiprocessing forks leave through os._exit, which skips atexit.
     from multiprocessing import util
@@ -109,9 +115,27 @@ def print_summary() -> None:
             # A worker may report twice; its last line counts.
             for counters in dict(map(json.loads, lines)).values():
                 children.append(Stats(**counters))
-    summary = render_run_summary(_counters() if _is_watching else None, children)
+    _print_summary(children)
+
+
+def _print_rank_s_summary() -> None:
+    if _own_rank() and not _is_first_process():
+        _print_summary([])
+
+
+def _own_rank() -> str:
+    """Empty unless this process is a rank of a distributed job."""
+    pid, _, rank = os.environ.get(_RANK_PID_VARIABLE, "").partition(" ")
+    return rank if pid == str(os.getpid()) else ""
+
+
+def _print_summary(children: list[Stats]) -> None:
+    rank = _own_rank()
+    lines = describe_run(_counters() if _is_watching else None, children)
     if _REPORT_VARIABLE in os.environ:
-        summary += f"memstow: {_write_report(os.environ[_REPORT_VARIABLE])}\n"
+        stem, extension = os.path.splitext(os.environ[_REPORT_VARIABLE])
+        lines.append(_write_report(f"{stem}{rank and f'.rank{rank}'}{extension}"))
+    summary = "".join(f"memstow: {rank and f'rank {rank}: '}{line}\n" for line in lines)
     # The program may have closed or replaced either stream.
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
@@ -124,7 +148,7 @@ def print_summary() -> None:
 def _write_report(path: str) -> str:
     """Returns what to tell the user."""
     if not _is_watching:
-        return "no report: it covers the first process alone, and that imported no framework"
+        return "no report: this process imported no framework"
     run = finish_history(os.path.basename(sys.argv[0]) if sys.argv else "")
     from memstow.report._page import save_run_report
 

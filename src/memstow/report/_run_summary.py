@@ -6,7 +6,7 @@ from memstow._sizes import format_size
 from memstow.runtime._stats import Stats
 
 
-def render_run_summary(own: Stats | None, children: Sequence[Stats]) -> str:
+def describe_run(own: Stats | None, children: Sequence[Stats]) -> list[str]:
     lines = []
     if own is not None:
         lines.append(_describe(own))
@@ -17,7 +17,7 @@ def render_run_summary(own: Stats | None, children: Sequence[Stats]) -> str:
         lines.append(f"largest of {len(children)} child processes: {_describe(largest)}")
     if not lines:
         lines.append("no tensors to report: the program did not import torch or NumPy")
-    return "".join(f"memstow: {line}\n" for line in lines)
+    return lines
 
 
 def _describe(stats: Stats) -> str:

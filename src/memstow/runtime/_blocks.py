@@ -65,7 +65,7 @@ class _Bytes(_core.View):
     def record_stream(self, stream: object) -> None:
         """Say that work on another stream uses the block, so that its memory waits for that too.
 
-        DLPack does so by itself. The stream must last until the block is freed.
+        DLPack does so by itself.
         """
         self._claim.share(parse_stream(stream, find_device(self._device)), False)
 

@@ -6,6 +6,9 @@ from memstow.runtime._devices import Device
 
 DEFAULT_STREAM = 1
 
+# For good. CuPy destroys a stream with its object, and the driver is asked about it at each free.
+_objects: dict[int, object] = {}
+
 
 def parse_stream(stream: object, device: Device) -> int:
     """Takes a handle, or PyTorch's, CuPy's or any object that follows CUDA's stream protocol."""
@@ -19,4 +22,6 @@ def parse_stream(stream: object, device: Device) -> int:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if type(handle) is not int or not 0 <= handle < 2**64:
         raise ArgumentError(f"stream must be a CUDA stream or its handle; got {quoted(stream)}")
+    if stream is not handle:
+        _objects[handle] = stream
     return handle or DEFAULT_STREAM

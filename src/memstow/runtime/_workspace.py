@@ -17,7 +17,7 @@ _MOST_SCRATCHES = 64
 
 class _Scratches(threading.local):
     def __init__(self) -> None:
-        self.kept: dict[tuple[str, int], tuple[object, _core.Scratch]] = {}
+        self.kept: dict[tuple[str, int], _core.Scratch] = {}
 
     def on(self, device: Device, stream: object) -> _core.Scratch:
         key = device.name, parse_stream(stream, device)
@@ -25,9 +25,8 @@ class _Scratches(threading.local):
             allocator("heap", device.name)
             if len(self.kept) >= _MOST_SCRATCHES:
                 del self.kept[next(iter(self.kept))]
-            # The stream's object too, since freeing needs the stream. A tuple ends from its end.
-            self.kept[key] = stream, _core.Scratch(device.depot, key[1])
-        return self.kept[key][1]
+            self.kept[key] = _core.Scratch(device.depot, key[1])
+        return self.kept[key]
 
 
 _scratches = _Scratches()

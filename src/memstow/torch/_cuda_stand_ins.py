@@ -44,6 +44,7 @@ def stand_in_for_the_caching_allocator(torch: Any, current_kind: Callable[[], st
         "_cuda_resetAccumulatedMemoryStats": lambda _: None,
         "_accelerator_resetAccumulatedStats": lambda _: None,
         "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_accelerator_emptyCache": torch.cuda.empty_cache,
         "_cuda_getMemoryFraction": get_fraction,
         "_cuda_setMemoryFraction": set_fraction,
         **dict.fromkeys(_HISTORY, _refuse_history),
@@ -51,6 +52,8 @@ def stand_in_for_the_caching_allocator(torch: Any, current_kind: Callable[[], st
     for name, function in replacements.items():
         setattr(torch._C, name, function)
     _keep_benchmark_off(torch)
+    # Before they start: the hook's own refusal would leave the stream and the generator capturing.
+    torch.cuda.graph.__enter__ = torch.cuda.CUDAGraph.capture_begin = _refuse_graphs
 
 
 def memory_stats(index: int) -> dict[str, Any]:
@@ -80,6 +83,13 @@ def memory_stats(index: int) -> dict[str, Any]:
 def _reset_peak(index: int) -> None:
     if index in _core.open_cuda_indices():
         reset_peak(f"cuda:{index}")
+
+
+def _refuse_graphs(*_: object, **__: object) -> NoReturn:
+    raise HookError(
+        "memstow's CUDA allocator cannot serve CUDA graphs. Leave out torch.cuda.graph and "
+        'mode="reduce-overhead", or memstow.install("cuda")'
+    )
 
 
 def _refuse_history(*_: object, **__: object) -> NoReturn:

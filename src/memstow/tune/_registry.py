@@ -153,7 +153,7 @@ class Tuner:
     def _remembered(self, address: Address, task: Task, mode: str) -> Choice | None:
         timed = None if mode == "off" else self._timed.get(address)
         known = timed or self._untimed.get((address, mode))
-        return Choice(task, known._verdict) if known and known.name in task.algorithms else None
+        return Choice(task, known._verdict) if known and task.offers(known.name) else None
 
     def _decide(
         self, address: Address, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
@@ -164,7 +164,7 @@ class Tuner:
         # Such a key means nothing to another process.
         store = None if " at 0x" in address.key else self._store
         verdict = Verdict.of((store and store.find(address)) or ())
-        if not verdict.names or verdict.names[0] not in task.algorithms:
+        if not verdict.names or not task.offers(verdict.names[0]):
             patience = _PATIENCE_WITHOUT_FAMILY if family_key is None else _PATIENCE
             is_rationed = family.tunings >= patience
             if is_rationed and not self._has_time(task.label, patience):

@@ -35,6 +35,9 @@ class Task(NamedTuple):
     def allows(self, algorithm: Algorithm) -> bool:
         return self.limit is None or algorithm._declared_bytes <= self.limit
 
+    def offers(self, name: str) -> bool:
+        return name in self.algorithms and self.allows(self.algorithms[name])
+
     def attempt(self, algorithm: Algorithm, run: Callable[[], Any]) -> "Attempt":
         name, declared = algorithm.name, algorithm._declared_bytes
         if not self.allows(algorithm):

@@ -55,7 +55,11 @@ class Native:
         return (
             [axis.stride for axis in axes],
             [span.kernel_padding for span in spans],
-            [axis.dilation for axis in axes],
+            # It means nothing for one tap, and there it can crash oneDNN.
+            [
+                axis.dilation if taps > 1 else 1
+                for axis, taps in zip(axes, problem.weight[2:], strict=True)
+            ],
             is_transposed,
             unreached if is_transposed else [0, 0],
             problem.geometry.groups,

@@ -37,7 +37,11 @@ class _TunedTranspose(_Tuned):
         if output_size is not None:
             settings = self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation
             extra = self._output_padding(input, output_size, *settings)
-        is_fixed = self.padding_mode == "zeros" and all(type(size) is int for size in extra)
+        is_fixed = (
+            self.padding_mode == "zeros"
+            and isinstance(extra, tuple | list)
+            and len(extra) == len(self.kernel_size)
+        )
         result = _convolve(self, input, self.weight, self.bias, extra) if is_fixed else None
         return super().forward(input, output_size) if result is None else result  # type: ignore[misc]
 
@@ -68,10 +72,12 @@ def _convolve(
     layer: Any, source: Tensor, weight: Tensor, bias: Tensor | None, extra: Sequence[int] = (0, 0)
 ) -> Tensor | None:
     """None for what is left to PyTorch, which includes all that it would refuse."""
-    tuning, rank = layer._memstow_tuning, len(layer.stride)
+    tuning, rank = layer._memstow_tuning, len(layer.kernel_size)
     operands = [source, weight] if bias is None else [source, weight, bias]
     is_compiling = torch.compiler.is_compiling()
     if tuning is None or not _are_ordinary(operands, is_compiling) or weight.dim() != rank + 2:
+        return None
+    if (numbers := _numbers_of(layer, extra)) is None:
         return None
     if source.dim() != rank + 2:
         is_one = source.dim() == rank + 1
@@ -83,7 +89,6 @@ def _convolve(
         source, weight, bias = operands[0], operands[1], None if bias is None else operands[2]
     if rank == 1:
         source, weight = source.unsqueeze(2), weight.unsqueeze(2)
-    numbers = _numbers_of(layer, extra)
     kinds = [(each.dtype, each.device) for each in operands]
     shapes = source.shape, weight.shape, None if bias is None else bias.shape
     if not (_accepts if is_compiling else _accepted)(numbers, *shapes, *kinds):
@@ -121,7 +126,9 @@ def _eager(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) 
         # Or the observer would take a look at the strides for the model's own.
         with torch._C.DisableTorchFunction():
             by_weight, by_source = is_channels_last(weight), is_channels_last(source)
-            channels_last = bool(habit and habit.chooses_channels_last(by_source, by_weight))
+            channels_last = bool(
+                habit and habit.chooses_channels_last(by_source, by_weight, len(source))
+            )
             result = ops.convolve(*operands, channels_last, number)
     except KeyboardInterrupt:
         layouts.leave_model()
@@ -153,9 +160,13 @@ def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:
     )
 
 
-def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...]:
+def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...] | None:
     """As `Geometry.of` reads them. They are looked up at each call, since users change them."""
-    rank = len(layer.stride)
+    rank = len(layer.kernel_size)
+    padding = layer.stride if isinstance(layer.padding, str) else layer.padding
+    for setting in (layer.stride, layer.dilation, padding):
+        if not isinstance(setting, tuple | list) or len(setting) != rank:
+            return None
     numbers = [1, 1, 0, 0, 0] if rank == 1 else []
     for axis in range(rank):
         if isinstance(layer.padding, str) or layer.padding_mode != "zeros":
@@ -163,13 +174,15 @@ def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...]:
         else:
             sides = [layer.padding[axis]] * 2
         numbers += [layer.stride[axis], layer.dilation[axis], *sides, extra[axis]]
-    return *numbers, layer.groups, int(layer.transposed), PADDING_MODES.index(layer.padding_mode)
+    numbers += [layer.groups, int(layer.transposed), PADDING_MODES.index(layer.padding_mode)]
+    return tuple(numbers) if all(type(number) is int for number in numbers) else None
 
 
 def _change_class(layer: Any, change: Any) -> None:
     if is_parametrized(layer):
-        # Its class was made for it, and removing the parametrization goes back to the base.
-        type(layer).__bases__ = (change(type(layer).__bases__[0]),)
+        # Removing the parametrization goes back to the base. Copies share the class, so it is new.
+        kind = type(layer)
+        layer.__class__ = type(kind.__name__, (change(kind.__bases__[0]),), dict(vars(kind)))
     else:
         layer.__class__ = change(type(layer))
 
@@ -203,12 +216,14 @@ def untune(model: nn.Module) -> None:
 
 
 def choices_of(model: nn.Module) -> Choices:
-    layers = [layer for layer in model.modules() if getattr(layer, "_memstow_tuning", None)]
-    weights = {(*layer.weight.shape[:2], *(1, *layer.kernel_size)[-2:]) for layer in layers}  # type: ignore[index,misc]
+    layers: list[Any] = [each for each in model.modules() if vars(each).get("_memstow_tuning")]
+    # Not from the weights, since reading a parametrized one has effects.
+    sizes = {(1, *layer.kernel_size)[-2:] for layer in layers}
+    widths = {layer.in_channels if layer.transposed else layer.out_channels for layer in layers}
     found = {
         choice.key: choice
         for tuning in {vars(layer)["_memstow_tuning"] for layer in layers}
         for problem, choice in list(tuning.choices.values())
-        if problem.weight in weights
+        if problem.weight[0] in widths and problem.weight[2:] in sizes
     }
     return Choices(found.values())

@@ -1,57 +1,55 @@
 """Decides which convolutions may hand on their result channels-last.
 
-That saves converting between neighbours, but some code can tell: `view` fails on it, and dropout
-draws another mask. A result is followed until its layout is lost, as in the next convolution. If
-it meets such code first, or leaves the model, its layer keeps to PyTorch's layout.
+That saves converting between neighbours, but some code can tell. A result is followed until its
+layout is lost, as in the next convolution. If it meets such code first, or leaves the model, its
+layer keeps to PyTorch's layout.
 """
 
+import gc
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memstow._text import words
+from memstow.torch._convs.layout_rules import RESHAPES, Effect, effect_of, has_layout, name_of
 from memstow.torch._convs.ops import CONVOLUTION
 
-# Their result's layout does not depend on their input's.
-_FORGETFUL = words("addmm baddbmm bmm contiguous embedding layer_norm linear matmul mm")
-_SENSITIVE = words("""
-    __array__ __dlpack__ as_strided as_strided_ bernoulli bernoulli_ data_ptr is_contiguous
-    multinomial normal normal_ numpy poisson rand_like randint_like randn_like resize_ resize_as_
-    storage stride uniform_ untyped_storage view view_as view_as_complex
-""")
-_RANDOM_IN_TRAINING = words("alpha_dropout dropout dropout_ native_dropout rrelu rrelu_")
-_GLOBAL_POOLS = words("adaptive_avg_pool2d adaptive_max_pool2d mean sum amax")
 _NEUTRAL_LAYERS = (
-    *(nn.AvgPool2d, nn.BatchNorm2d, nn.Dropout2d, nn.ELU, nn.GELU, nn.GroupNorm, nn.Hardswish),
-    *(nn.Identity, nn.InstanceNorm2d, nn.LeakyReLU, nn.MaxPool2d, nn.Mish, nn.PReLU, nn.ReLU),
+    *(nn.AvgPool2d, nn.BatchNorm2d, nn.Dropout2d, nn.ELU, nn.GELU, nn.Hardswish),
+    *(nn.Identity, nn.LeakyReLU, nn.MaxPool2d, nn.Mish, nn.PReLU, nn.ReLU),
     *(nn.ReLU6, nn.ReflectionPad2d, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Upsample, nn.ZeroPad2d),
 )
 _MOST_SIGNATURES = 256
+_OUTPUT_DEPTH = 6
 
 
 class Habit:
     """What is known of one layer's surroundings."""
 
+    is_noticed = was_in_model = feeds_a_neighbour = follows_a_neighbour = False
+
     def __init__(self, wish: bool | None) -> None:
         self.wish = wish
-        self.feeds_a_neighbour = self.follows_a_neighbour = False
-        self.is_noticed = False
 
-    def chooses_channels_last(self, by_source: bool, by_weight: bool) -> bool:
+    def chooses_channels_last(self, by_source: bool, by_weight: bool, batch: int) -> bool:
         """PyTorch does so if either operand is, but the source may be so by our doing."""
         if self.wish is not None or by_weight:
             return self.wish or by_source or by_weight
-        if self.is_noticed:
-            return False
-        return bool(
-            _calls.model or self.feeds_a_neighbour or (by_source and not self.follows_a_neighbour)
+        # A checkpoint runs it again during backward, and must get what it got before.
+        if torch._C._current_graph_task_id() < 0:
+            self.was_in_model = _calls.model is not None
+        if self.is_noticed or self.was_in_model:
+            return not self.is_noticed
+        # No one watches here. But with one image, the usual views work in either layout.
+        is_alone = batch == 1
+        return (is_alone and self.feeds_a_neighbour) or (
+            by_source and not (is_alone and self.follows_a_neighbour)
         )
 
 
@@ -78,89 +76,93 @@ def _in_order(sequence: Any) -> Iterator[nn.Module]:
         yield from _in_order(layer) if _is_sequence(layer) else [layer]
 
 
-def _name_of(function: object) -> str:
-    name = function if isinstance(function, str) else getattr(function, "__name__", "")
-    return name.partition(".")[0]
-
-
-def _is_sensitive(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    name = _name_of(function)
-    if name in _RANDOM_IN_TRAINING:
-        rate = args[1] if len(args) > 1 else kwargs.get("p")
-        is_training = args[2] if len(args) == 3 else kwargs.get("training", kwargs.get("train"))
-        return rate != 0 and is_training is not False
-    # Someone's own op may take its input to be contiguous.
-    module = getattr(function, "__module__", None) or ""
-    namespace = getattr(function, "namespace", module.partition("torch._ops.")[2])
-    return name in _SENSITIVE or namespace not in ("", "aten", "memstow")
-
-
-def _keeps_layout(function: object, result: object) -> bool:
-    if not isinstance(result, Tensor) or result.dim() < 2 or _name_of(function) in _FORGETFUL:
-        return False
-    is_flat = result.dim() == 2 or all(type(n) is int and n == 1 for n in result.shape[2:])
-    return not (is_flat and _name_of(function) in _GLOBAL_POOLS)
-
-
 class Observer(TorchFunctionMode):
-    """Watches one call of a model, and on the spot puts right what would go wrong in it."""
+    """Watches one call of a model, and on the spot puts right what would go wrong in it.
+
+    That is done in place, which would leave views behind. So in this call a tensor gets PyTorch's
+    layout before any view of it is made, and is followed as if it had not.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._sources: Any = WeakIdKeyDictionary()
+        self._changed: Any = WeakIdKeyDictionary()
 
     def follow(self, result: Tensor, habit: Habit) -> None:
         self._sources[result] = frozenset([habit])
+        self._changed[result] = True
 
     def follows(self, tensor: Tensor) -> bool:
         return tensor in self._sources
 
-    def restore(self, tree: Any) -> Any:
-        """Gives it the layout that its layers will keep to from now on."""
-        if not self._sources_of(tree):
-            return tree
-        return tree_map_only(Tensor, self._restored, tree)
+    def notice(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._restore(tensor)
+            for habit in self._sources.pop(tensor, ()):
+                habit.is_noticed = True
 
-    def _restored(self, tensor: Tensor) -> Tensor:
-        if not self.follows(tensor):
-            return tensor
-        for habit in self._sources.pop(tensor):
-            habit.is_noticed = True
-        if tensor._is_view():
-            return tensor.contiguous()
-        # In place, so that a write through a view of it still reaches it.
-        tensor.data = tensor.detach().contiguous()
-        return tensor
-
-    def _sources_of(self, tree: object) -> frozenset[Habit]:
-        tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
-        return frozenset().union(*(self._sources.get(tensor, ()) for tensor in tensors))
+    def _restore(self, tensor: Tensor) -> None:
+        if self._changed.pop(tensor, False) and not tensor.is_contiguous():
+            tensor.data = tensor.detach().contiguous()
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not (sources := self._sources_of((args, kwargs))):
+        leaves = tree_leaves((args, kwargs))
+        followed = [leaf for leaf in leaves if isinstance(leaf, Tensor) and self.follows(leaf)]
+        if not followed:
             return function(*args, **kwargs)
-        if _is_sensitive(function, args, kwargs) and not _is_safe_view(function, args, kwargs):
-            args, kwargs = self.restore((args, kwargs))
-            return function(*args, **kwargs)
+        effect = self._effect(function, args, kwargs, followed)
+        if effect is Effect.NOTICES:
+            self.notice(followed)
+        elif effect is Effect.VIEWS:
+            for tensor in followed:
+                self._restore(tensor)
         results = function(*args, **kwargs)
-        for result in tree_leaves(results):
-            if _keeps_layout(function, result):
-                self._sources[result] = sources
+        if effect in (Effect.PASSES_ON, Effect.VIEWS):
+            sources = frozenset().union(*(self._sources[tensor] for tensor in followed))
+            is_changed = any(tensor in self._changed for tensor in followed)
+            for result in tree_leaves(results):
+                if has_layout(function, result):
+                    self._sources[result] = sources
+                    if is_changed and not result._is_view():
+                        self._changed[result] = True
         return results
 
+    def _effect(self, function: Any, args: Any, kwargs: Any, followed: list[Tensor]) -> Effect:
+        effect = effect_of(function, args, kwargs)
+        # As in a custom autograd.Function, whose backward no one watches.
+        if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in followed):
+            return Effect.NOTICES
+        if name_of(function) in RESHAPES and args and args[0] in self._changed:
+            effect = Effect.VIEWS if _stays_a_view(function, args, kwargs) else effect
+        # A checkpoint would recompute this unwatched, and so in the other layout.
+        return Effect.NOTICES if effect is Effect.VIEWS and _saves_through_hooks() else effect
 
-def _is_safe_view(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """It works on a tensor whose channels are not contiguous, and so will at any other size."""
-    if _name_of(function) != "view" or args[0].is_contiguous():
+
+def _stays_a_view(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """As it is of PyTorch's layout. If so at this size, then at any other."""
+    if args[0].dim() != 4 or args[0].is_contiguous():
         return False
     try:
-        function(*args, **kwargs)
+        return bool(function(*args, **kwargs).data_ptr() == args[0].data_ptr())
     except RuntimeError:
         return False
-    return True
+
+
+def _saves_through_hooks() -> bool:
+    read = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return read is None or read(True) is not None
+
+
+def _tensors_in(value: object, depth: int = _OUTPUT_DEPTH) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth > 0 and not callable(value):
+        # All that it refers to, which covers containers, fields and slots alike.
+        for part in gc.get_referents(value):
+            yield from _tensors_in(part, depth - 1)
 
 
 class _Calls(threading.local):
@@ -201,17 +203,17 @@ class ModelWatch:
             if _signature(model, args, kwargs) not in self._seen:
                 _calls.observer = Observer().__enter__()  # type: ignore[no-untyped-call]
 
-    def leave(self, model: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
+    def leave(self, model: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         if _is_being_traced() or _calls.model is not self:
-            return None
+            return
         observer = _calls.observer
         leave_model()
         if observer is None or output is None:
-            return None
+            return
         if len(self._seen) >= _MOST_SIGNATURES:
             self._seen.clear()
         self._seen.add(_signature(model, args, kwargs))
-        return observer.restore(output)
+        observer.notice(_tensors_in(output))
 
 
 def _is_being_traced() -> bool:
@@ -235,17 +237,16 @@ def spread_channels_last(module: GraphModule) -> None:
     free = set()
     for node in module.graph.nodes:
         reaching = frozenset().union(*(sources.get(each, ()) for each in node.all_input_nodes))
+        is_call = node.op in ("call_function", "call_method")
+        effect = effect_of(node.target, node.args, node.kwargs) if is_call else Effect.NOTICES
+        results = tree_leaves(node.meta.get("example_value"))
         if node.target is CONVOLUTION:
             if node.args[-1] < 0:
                 sources[node] = frozenset([node])
                 free.add(node)
-        elif node.op not in ("call_function", "call_method") or _is_sensitive(
-            node.target, node.args, node.kwargs
-        ):
+        elif effect is Effect.NOTICES:
             free -= reaching
-        elif any(
-            _keeps_layout(node.target, r) for r in tree_leaves(node.meta.get("example_value"))
-        ):
+        elif effect is not Effect.FORGETS and any(has_layout(node.target, r) for r in results):
             sources[node] = reaching
     for node in free:
         node.update_arg(4, True)

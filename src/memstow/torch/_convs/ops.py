@@ -33,6 +33,12 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # The dispatcher knows how to take a batch of gradients apart.
+        functorch = torch._C._functorch
+        if functorch.is_legacy_batchedtensor(gradients[0]) or functorch.is_batchedtensor(
+            gradients[0]
+        ):
+            return _backward(INPUT_GRADIENT, WEIGHT_GRADIENT, ctx, *gradients)
         return _backward(_for_input, _for_weight, ctx, *gradients)
 
 
