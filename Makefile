@@ -25,9 +25,11 @@ lint: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 
-format: $(VENV)/.dev
+format: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python tests/public_api.py
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 

@@ -14,10 +14,10 @@ def train(wrapper, way, rank):
     torch.manual_seed(0)
     layers = (
         nn.Conv1d(8, 8, 3, padding=1),
-        nn.Linear(256, 512),
+        nn.Linear(256, 1024),
         nn.GELU(),
         nn.Dropout(0.1),
-        nn.Linear(512, 256),
+        nn.Linear(1024, 256),
     )
     model = forward = nn.Sequential(*layers)
     if way != "plain":
@@ -25,7 +25,7 @@ def train(wrapper, way, rank):
     if way == "tuned":
         memstow.tune_convs(model)
     if wrapper == "DDP":
-        forward = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.25)
+        forward = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     else:
         mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
         for part in (layers[1], layers[4], model):

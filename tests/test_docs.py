@@ -1,11 +1,16 @@
-"""The examples in the manual run."""
+"""The manual is true: its examples run, its links lead somewhere, and no public name has gone."""
 
+import ast
 import re
+import shlex
 import sys
 
 import pytest
 
 import memstow
+import public_api
+from memstow.cli import _parser
+from memstow.cli._run import mark_program
 from processes import ROOT, succeed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,3 +34,39 @@ def test_python(program, tmp_path):
 def test_files(content, tmp_path):
     (tmp_path / "example").write_text(content)
     assert memstow.plan(memstow.load(tmp_path / "example")).optimal
+
+
+@pytest.mark.parametrize("program", examples("py"))
+def test_a_fragment_at_least_parses_and_names_what_exists(program):
+    ast.parse(program)
+    assert all(hasattr(memstow, name) for name in re.findall(r"\bmemstow\.(\w+)", program))
+
+
+@pytest.mark.parametrize("script", examples("sh"))
+def test_commands_have_those_flags_and_targets(script):
+    for words in (shlex.split(line, comments=True) for line in script.splitlines()):
+        if words[:1] == ["memstow"]:
+            assert _parser().parse_args(mark_program(words[1:])).execute
+        if words[:1] == ["make"]:
+            succeed("make", "--dry-run", words[1], cwd=ROOT)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert target.exists(), path
+        assert not anchor or anchor in [
+            re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+        ]
+
+
+def test_all_that_was_ever_public_still_is():
+    recorded, facts = set(public_api.RECORD.read_text().splitlines()), public_api.facts()
+    assert not recorded - facts, "programs that rely on these would break"
+    assert not facts - recorded, "run `make format`, or make these private"
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert public_api.REFERENCE.read_text() == public_api.reference(), "run `make format`"

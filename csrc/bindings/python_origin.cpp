@@ -10,7 +10,9 @@
 #include <string_view>
 #include <thread>
 
-#if PY_VERSION_HEX < 0x030D0000
+#define MEMSTOW_READS_FRAMES (PY_VERSION_HEX < 0x030E0000)
+
+#if MEMSTOW_READS_FRAMES
 #define Py_BUILD_CORE
 #include <internal/pycore_frame.h>
 #undef Py_BUILD_CORE
@@ -27,7 +29,15 @@ struct Reading {
   ~Reading() { --readers; }
 };
 
+#if MEMSTOW_READS_FRAMES
 #if PY_VERSION_HEX < 0x030D0000
+_PyInterpreterFrame* top_frame(const PyThreadState& thread) { return thread.cframe->current_frame; }
+PyCodeObject* code_of(_PyInterpreterFrame* frame) { return frame->f_code; }
+#else
+_PyInterpreterFrame* top_frame(const PyThreadState& thread) { return thread.current_frame; }
+PyCodeObject* code_of(_PyInterpreterFrame* frame) { return _PyFrame_GetCode(frame); }
+#endif
+
 // With "?" for whatever is not ASCII: converting it would need the GIL.
 std::string_view path_of(const PyCodeObject* code, std::string& spare) {
   PyObject* const name = code->co_filename;
@@ -50,12 +60,12 @@ bool is_framework(std::string_view path) {
 
 std::string innermost_line(const PyThreadState& thread) {
   std::string spare;
-  for (_PyInterpreterFrame* frame = thread.cframe->current_frame; frame; frame = frame->previous) {
+  for (_PyInterpreterFrame* frame = top_frame(thread); frame; frame = frame->previous) {
     if (_PyFrame_IsIncomplete(frame)) continue;
-    const std::string_view path = path_of(frame->f_code, spare);
+    const std::string_view path = path_of(code_of(frame), spare);
     if (is_framework(path)) continue;
     const int offset = _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT));
-    const int line = PyCode_Addr2Line(frame->f_code, offset);
+    const int line = PyCode_Addr2Line(code_of(frame), offset);
     return std::string(path.substr(path.rfind('/') + 1)) + ':' + std::to_string(line);
   }
   return {};

@@ -30,7 +30,6 @@ from memstow._errors import (
 )
 from memstow._frameworks import no_leaks, static
 from memstow._version import __version__
-from memstow.report._explanation import Explanation, GraphReport
 from memstow.runtime._blocks import Block, Tensor
 from memstow.runtime._devices import memory_info, release, reset_peak, stats
 from memstow.runtime._manager import Allocator, allocator
@@ -38,6 +37,7 @@ from memstow.runtime._stats import Stats
 from memstow.runtime._step_stats import StepStats
 from memstow.runtime._workspace import workspace
 from memstow.torch._explain import explain
+from memstow.torch._explanation import Explanation, GraphReport
 from memstow.torch._install import install
 
 if TYPE_CHECKING:

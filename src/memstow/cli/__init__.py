@@ -20,8 +20,7 @@ class _Parser(argparse.ArgumentParser):
         raise ArgumentError(f"{message} (see `{self.prog} --help`)")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command and returns its exit status: 2 for bad input, 1 for a failed check."""
+def _parser() -> argparse.ArgumentParser:
     from memstow.cli import _build, _check, _info, _plan, _replay, _report, _run
 
     parser = _Parser(
@@ -38,13 +37,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status: 2 for bad input, 1 for a failed check."""
+    from memstow.cli import _run
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' names may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        options = parser.parse_args(_run.mark_program(words) if words else ["--help"])
+        options = _parser().parse_args(_run.mark_program(words) if words else ["--help"])
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             status: int = options.execute(options)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 
-from memstow.report._explanation import Explanation, GraphReport
+from memstow.torch._explanation import Explanation, GraphReport
 
 _latest: "weakref.WeakKeyDictionary[object, tuple[int, GraphReport]]" = weakref.WeakKeyDictionary()
 _clock = itertools.count()

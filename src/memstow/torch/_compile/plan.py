@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from memstow.planning._schedule import Schedule
-from memstow.report._explanation import GraphReport
 from memstow.torch._compile import passes
 from memstow.torch._compile.probe import Costs, measure
 from memstow.torch._compile.program import Kernel, Program, Value
 from memstow.torch._compile.routine import Routine
 from memstow.torch._compile.shapes import Shape
+from memstow.torch._explanation import GraphReport
 
 _MOST_BACKWARD_VARIANTS = 32
 

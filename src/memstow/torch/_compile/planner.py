@@ -10,12 +10,12 @@ from memstow._sizes import format_enough, format_size
 from memstow.planning._graph import Graph
 from memstow.planning._schedule import Rules, Schedule, Scheduler
 from memstow.planning._schedule_check import check_schedule
-from memstow.report._explanation import GraphReport
 from memstow.torch._compile.dataflow import Dataflow
 from memstow.torch._compile.plan import Plan
 from memstow.torch._compile.probe import Costs, Prober, kernel_settings, measuring
 from memstow.torch._compile.program import Program
 from memstow.torch._compile.shapes import Shape
+from memstow.torch._explanation import GraphReport
 from memstow.torch._install import install_if_absent, is_installed
 
 LEAST = "min"
