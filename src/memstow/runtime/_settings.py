@@ -122,7 +122,6 @@ _SETTINGS = {
     "reserve_percent": _Setting("MEMSTOW_POOL_RESERVE_PERCENT", 5, _parse_percent, _POOLS),
     "max_cached": _Setting("MEMSTOW_POOL_MAX_CACHED", "auto", _parse_cap, _POOLS),
 }
-NAMES = tuple(_SETTINGS)
 
 
 def resolve(kind: str, given: Mapping[str, object], earlier: Settings | None = None) -> Settings:

@@ -177,7 +177,8 @@ def _compile(torch: TorchInstallation, destination: Path) -> None:
 
 def compiler_flags(torch: TorchInstallation) -> list[str]:
     """For a library that is loaded after torch, and so needs no path to it."""
-    new_abi = b"__cxx11" in torch.c10_library.read_bytes()
+    # A function of its own with the old std::string. Parts of libstdc++ in it show the new one.
+    new_abi = b"torchCheckFailEPKcS2_jRKSs" not in torch.c10_library.read_bytes()
     return [
         "-std=c++20" if torch.release >= (2, 12) else "-std=c++17",
         *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt"),
