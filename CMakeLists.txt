@@ -14,7 +14,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 if(MEMSTOW_SANITIZE)
-  add_compile_options(-fsanitize=${MEMSTOW_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_compile_options(-fsanitize=${MEMSTOW_SANITIZE} -fno-sanitize-recover=all -g1 -Og)
   add_link_options(-fsanitize=${MEMSTOW_SANITIZE})
 endif()
 
@@ -73,10 +73,6 @@ add_library(memstow_core STATIC
   csrc/step/recording.cpp
   csrc/step/step.cpp
   csrc/step/stepper.cpp)
-# Most of a build would go on reading the standard headers again for each file.
-if(SKBUILD)
-  set_target_properties(memstow_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
-endif()
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -100,6 +96,11 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
   csrc/bindings/views.cpp)
 target_link_libraries(_core PRIVATE memstow_core)
 memstow_warnings(_core)
+
+# Most of a build would go on reading the standard headers again for each file.
+set_target_properties(memstow_core _core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+# It configures Python's headers in its own way.
+set_source_files_properties(csrc/bindings/python_origin.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 install(TARGETS _core LIBRARY DESTINATION memstow)
 install(FILES csrc/hooks/hook_api.h csrc/hooks/torch_cpu_hook.cpp csrc/hooks/torch_cuda_hook.cpp

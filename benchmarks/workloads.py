@@ -45,8 +45,8 @@ def _resident(model: nn.Module) -> Any:
 def _pretrained(class_name: str, name: str) -> Any:
     import transformers
 
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     return _resident(getattr(transformers, class_name).from_pretrained(name))
 
 

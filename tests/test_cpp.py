@@ -10,6 +10,7 @@ import pytest
 from processes import ROOT, run, succeed
 
 TOOLS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+LONG_AND_ON_ONE_THREAD = "heap_matches_the_model*|every_kind_zeroes*"
 
 
 @pytest.mark.parametrize("sanitizers", ["", "address,undefined", "thread"])
@@ -27,5 +28,6 @@ def test_core(sanitizers):
     # Older sanitizers cannot start under a recent kernel's address randomisation.
     fixed_layout = ["setarch", platform.machine(), "-R"]
     prefix = fixed_layout if sanitizers and run(*fixed_layout, "true").returncode == 0 else []
-    result = succeed(*prefix, folder / "tests" / "cpp" / "core_tests", timeout=900)
-    assert "heap_matches_the_model" in result.stdout
+    chosen = f"!({LONG_AND_ON_ONE_THREAD})" if sanitizers == "thread" else "*"
+    result = succeed(*prefix, folder / "tests" / "cpp" / "core_tests", chosen, timeout=900)
+    assert "threads_share_blocks" in result.stdout

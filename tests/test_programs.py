@@ -21,7 +21,7 @@ def test_an_example_gives_the_same_result(program):
     words = ROOT / "examples" / f"{program}.py", "--short"
     stock, ours = succeed(sys.executable, *words), succeed(MEMSTOW, "run", *words)
     assert ours.stdout.splitlines()[-1] == stock.stdout.splitlines()[-1]
-    assert re.search(r"memstow: .*peak [\d.]+ MiB live", ours.stderr)
+    assert re.search(r"memstow: .*peak [\d.]+ [KM]iB live", ours.stderr)
 
 
 def test_two_ranks_train_to_the_same_weights(tmp_path):

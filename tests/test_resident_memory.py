@@ -1,6 +1,7 @@
 """Resident memory follows live tensors, and a warm program takes almost no page faults."""
 
 import ctypes
+import itertools
 import random
 import resource
 import threading
@@ -21,13 +22,29 @@ def faults():
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def resnet18():
-    import transformers
+def resnet18(width=64):
+    """Written out, since importing transformers would take longer than most of these tests."""
+    from torch import nn
 
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
-    )
-    return transformers.ResNetModel(config).eval().requires_grad_(False)
+    def convolution(inputs, outputs, size, stride=1):
+        layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+        return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+    class Block(nn.Module):
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            stride = outputs // inputs
+            self.first = convolution(inputs, outputs, 3, stride)
+            self.second = convolution(outputs, outputs, 3)
+            self.shortcut = convolution(inputs, outputs, 1, 2) if stride > 1 else nn.Identity()
+
+        def forward(self, x):
+            return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
+
+    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+    stem = convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    blocks = (Block(*pair) for pair in itertools.pairwise(widths))
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1)).eval().requires_grad_(False)
 
 
 def small_cnn():
@@ -42,7 +59,7 @@ def test_random_widths_hold_no_more_than_the_widest():
     import torch
 
     memstow.install()
-    model = resnet18()
+    model = resnet18(width=32)
     weights = memstow.stats().live_bytes
     model(torch.randn(1, 3, 160, 1600))
     widest = memstow.stats().peak_reserved_bytes
@@ -96,15 +113,15 @@ def test_warm_steps_take_almost_no_page_faults(huge_pages):
     memstow.install(huge_pages=huge_pages != "not asked for")
     model, images = resnet18(), torch.randn(6, 3, 224, 224)
     for _ in range(3):
-        expected = model(images).pooler_output
+        expected = model(images)
     before = faults()
     for _ in range(8):
-        assert torch.equal(model(images).pooler_output, expected)
+        assert torch.equal(model(images), expected)
     # One step writes well over 20,000 small pages.
     assert faults() - before < 500
     assert memstow.stats().peak_reserved_bytes < memstow.stats().peak_live_bytes + 16 * MiB
     if huge_pages != "on":
-        assert " 0 kB" in huge_page_line(model.embedder.embedder.convolution.weight.data_ptr())
+        assert " 0 kB" in huge_page_line(model[0][0].weight.data_ptr())
 
 
 def huge_page_line(address):

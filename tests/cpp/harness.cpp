@@ -1,5 +1,7 @@
 #include "harness.h"
 
+#include <fnmatch.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -41,13 +43,10 @@ void operator delete(void* memory, std::size_t) noexcept { operator delete(memor
 void operator delete[](void* memory) noexcept { operator delete(memory); }
 void operator delete[](void* memory, std::size_t) noexcept { operator delete(memory); }
 
-// Runs the named test, or all of them.
+// Runs the tests whose names match a shell pattern, or all of them.
 int main(int argc, char** argv) {
-  if (argc > 1) {
-    harness::tests().at(argv[1])();
-    return 0;
-  }
   for (const auto& [name, body] : harness::tests()) {
+    if (argc > 1 && fnmatch(argv[1], name.c_str(), FNM_EXTMATCH) != 0) continue;
     std::printf("%s\n", name.c_str());
     std::fflush(stdout);
     body();
