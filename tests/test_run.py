@@ -180,3 +180,10 @@ def test_bad_input_gets_one_line(words, named):
     assert result.returncode == 2
     [line] = result.stderr.splitlines()
     assert named in line
+
+
+def test_an_installed_command_runs_unless_a_file_has_its_name(tmp_path):
+    assert "pytest " in succeed(MEMSTOW, "run", "pytest", "--version", cwd=tmp_path).stdout
+    (tmp_path / "pytest").write_text("print('my own')")
+    assert succeed(MEMSTOW, "run", "pytest", cwd=tmp_path).stdout == "my own\n"
+    assert "can't open file" in run(MEMSTOW, "run", "ruff", cwd=tmp_path).stderr

@@ -27,7 +27,7 @@ class DeviceError(Error, RuntimeError, ValueError):
 
 
 class HookError(Error, RuntimeError):
-    """A framework's hook could not be built or installed."""
+    """A framework's hook could not be built or installed, or the framework is too old."""
 
 
 class HookWarning(UserWarning):

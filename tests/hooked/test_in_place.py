@@ -82,6 +82,8 @@ def every_op():
     names = in_place.POINTWISE | in_place.UPDATES
     packets = [getattr(aten, name) for name in sorted(names)]
     overloads = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    # Older torch has named axes, which no traced graph does.
+    overloads = [op for op in overloads if "dimname" not in str(op).lower()]
     tables = in_place.POINTWISE_OUT, in_place.SOFTMAXES, in_place.SCATTERS, in_place.SPECIAL
     return [op for op in dict.fromkeys(itertools.chain(overloads, *tables)) if in_place.forms(op)]
 

@@ -6,6 +6,7 @@ from harness import compiled, last_report
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import checkpoint
 
+import memstow
 from memstow.torch._compile import internals, kernels, native, ops, tracing
 
 aten = torch.ops.aten
@@ -112,3 +113,9 @@ def test_a_compiled_node_is_found_from_a_view_of_its_output():
     node, numbers = internals.saved_numbers(output[0])
     assert node is output.grad_fn
     assert isinstance(numbers[-1], tracing.Ticket)
+
+
+def test_a_torch_that_lacks_them_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0+cpu"))
+    with pytest.raises(memstow.HookError, match=r"needs torch 2\.9 or later, and this is 2\.8\.0"):
+        torch.compile(lambda x: x + 1, backend="memstow")(torch.ones(2))

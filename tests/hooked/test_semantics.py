@@ -328,6 +328,7 @@ def test_a_custom_backward_is_given_zeros_for_an_unused_output():
     assert_as_eager(scenario, [None])
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_control_flow_sizes_from_data_and_sparse_gradients():
     def function(x, table):
         x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,))
@@ -337,6 +338,7 @@ def test_control_flow_sizes_from_data_and_sparse_gradients():
     assert_as_eager(with_gradients(function, (20,), (5, 4)), fullgraph=True)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_a_size_with_no_bound_runs_but_cannot_have_a_budget():
     scenario = with_gradients(lambda x: x[x > 0].sin().sum(), (20,))
     assert_as_eager(scenario, [None], fullgraph=True, dynamic=True)

@@ -5,7 +5,9 @@ import os
 import re
 import site
 import sys
+import sysconfig
 from itertools import takewhile
+from pathlib import Path
 from typing import NoReturn
 
 from memstow import _core
@@ -20,7 +22,7 @@ _OPTIONS_WITH_VALUE = ("--limit", "--report", "--allocator", "--device")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "memstow run [--limit SIZE] [--report OUT] [--allocator KIND] [--device cuda]\n"
-        "                   (script.py | -m module | -c code) [args ...]"
+        "                   (script.py | command | -m module | -c code) [args ...]"
     )
     parser.add_argument(
         "--limit",
@@ -40,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help="with cuda, PyTorch's and CuPy's GPU memory in place of main memory",
     )
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="whatever would follow `python`")
+    parser.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        help="whatever would follow `python`, or a Python command such as torchrun",
+    )
 
 
 def mark_program(words: list[str]) -> list[str]:
@@ -78,7 +84,20 @@ def execute(options: argparse.Namespace) -> NoReturn:
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
     environment = open_session(options.limit, options.allocator, options.device, options.report)
-    os.execve(sys.executable, [sys.executable, *program], environment)
+    os.execve(sys.executable, [sys.executable, _find_script(program[0]), *program[1:]], environment)
+
+
+def _find_script(word: str) -> str:
+    """A command such as torchrun is a script beside this Python, unless a file has that name."""
+    if "/" in word or os.path.exists(word):
+        return word
+    path = Path(sysconfig.get_path("scripts"), word)
+    try:
+        with path.open("rb") as file:
+            start = file.read(1024)
+    except OSError:
+        return word
+    return str(path) if start.startswith(b"#!") and b"python" in start else word
 
 
 def _require_startup_file() -> None:

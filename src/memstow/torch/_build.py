@@ -18,7 +18,7 @@ from memstow._errors import HookError, HookWarning
 
 # c10::Allocator is declared alike in all of these.
 OLDEST_TORCH = (2, 5)
-NEWEST_TORCH = (2, 14)
+NEWEST_TORCH = (2, 16)
 
 _SOURCES = Path(_core.__file__).parent / "_hooks"
 _COMPILE_SECONDS = 600

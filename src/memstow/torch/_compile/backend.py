@@ -5,15 +5,18 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+import torch
 from torch.fx import GraphModule
 
-from memstow._errors import ArgumentError, BudgetWarning
+from memstow._errors import ArgumentError, BudgetWarning, HookError
 from memstow._sizes import parse_size
 from memstow._text import listed, quoted
 from memstow.torch._compile import internals
 from memstow.torch._compile.planner import LEAST
 from memstow.torch._compile.tracing import compile_graph
 from memstow.torch._convs.layouts import spread_channels_last
+
+_OLDEST_TORCH = "2.9"
 
 # All graphs of one torch.compile call are given the same options object.
 _warned: deque[object] = deque(maxlen=64)
@@ -28,13 +31,22 @@ def backend(
 ) -> Callable[..., Any]:
     # Errors and warnings come from the returned callable, where Dynamo does not wrap them.
     try:
+        _check_version()
         budget = _parse_budget(options or {}, mode)
-    except ArgumentError as error:
-        return _refusal(str(error))
+    except (ArgumentError, HookError) as error:
+        return _refusal(type(error), str(error))
     is_part = budget is not None and internals.is_part_of_a_call(module)
     spread_channels_last(module)
     compiled = compile_graph(module, inputs, budget)
     return _warning_once(compiled, options) if is_part else compiled
+
+
+def _check_version() -> None:
+    if torch.__version__ < _OLDEST_TORCH:
+        raise HookError(
+            f"memstow's backend needs torch {_OLDEST_TORCH} or later, and this is "
+            f"{torch.__version__}. Upgrade torch, or leave out torch.compile: the rest works"
+        )
 
 
 def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | None:
@@ -50,9 +62,9 @@ def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | N
     return parse_size(budget, f'a budget other than "{LEAST}"')
 
 
-def _refusal(message: str) -> Callable[..., Any]:
+def _refusal(kind: type[Exception], message: str) -> Callable[..., Any]:
     def refuse(*_: object) -> NoReturn:
-        raise ArgumentError(message)
+        raise kind(message)
 
     return internals.untraced(refuse)
 

@@ -52,7 +52,9 @@ class Traced:
     def insert(self, before: Node, function: Any, *arguments: Any, fake: Any) -> Node:
         """A new call, in the same pass as `before`."""
         with self.module.graph.inserting_before(before):
-            node = self.module.graph.call_function(function, arguments)
+            node = self.module.graph.call_function(function)
+        # Afterwards, since FX warns of a symbolic size among a new node's arguments.
+        node.args = arguments
         node.meta["val"] = fake
         if before in self.backward:
             self.backward.add(node)

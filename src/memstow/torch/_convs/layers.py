@@ -16,6 +16,8 @@ from memstow.tune._choice import Choices
 _STOCK = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _PLAIN_TYPES = Tensor, nn.Parameter
+# Older Dynamo cannot trace a union of types.
+_SEQUENCES = tuple, list
 
 
 class _Tuned:
@@ -39,7 +41,7 @@ class _TunedTranspose(_Tuned):
             extra = self._output_padding(input, output_size, *settings)
         is_fixed = (
             self.padding_mode == "zeros"
-            and isinstance(extra, tuple | list)
+            and isinstance(extra, _SEQUENCES)
             and len(extra) == len(self.kernel_size)
         )
         result = _convolve(self, input, self.weight, self.bias, extra) if is_fixed else None
@@ -147,10 +149,7 @@ def _eager(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) 
 
 def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:
     """Under a transform or an export, the graph should hold PyTorch's own op."""
-    if is_compiling:
-        is_special = getattr(torch.compiler, "is_exporting", bool)()
-    else:
-        is_special = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    is_special = _is_exporting() if is_compiling else torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     return not (is_special or torch._C._are_functorch_transforms_active()) and all(
         type(tensor) in _PLAIN_TYPES
         and tensor.layout == torch.strided
@@ -160,12 +159,19 @@ def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:
     )
 
 
+def _is_exporting() -> bool:
+    """Older Dynamo takes `is_exporting()` for true whatever it compiles."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return bool(torch.compiler._is_exporting_flag)
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+
+
 def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...] | None:
     """As `Geometry.of` reads them. They are looked up at each call, since users change them."""
     rank = len(layer.kernel_size)
     padding = layer.stride if isinstance(layer.padding, str) else layer.padding
     for setting in (layer.stride, layer.dilation, padding):
-        if not isinstance(setting, tuple | list) or len(setting) != rank:
+        if not isinstance(setting, _SEQUENCES) or len(setting) != rank:
             return None
     numbers = [1, 1, 0, 0, 0] if rank == 1 else []
     for axis in range(rank):
