@@ -29,7 +29,6 @@ class Depot {
   explicit Depot(Device& device);
 
   Device& device() const { return device_; }
-  Heap& heap() { return heap_; }
   Pool& pool(Kind kind) { return pools_[static_cast<std::size_t>(kind) - 1]; }
   Allocator& allocator(Kind kind);
   void configure(Kind kind, const PoolSettings& settings);

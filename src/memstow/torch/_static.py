@@ -49,11 +49,12 @@ class _StaticModule:
         return plain(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        step = _step_of(self)
         # A lazy module changes its class when called, which only the original can do.
         if type(self).__bases__[0] is _StaticModule:
-            return self._static_step(*args, **kwargs)
+            return step(*args, **kwargs)
         # This one's class has been changed, as by a parametrization, and the original's has not.
-        with self._static_step._native:
+        with step._native:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
     def __copy__(self) -> Any:
@@ -72,6 +73,15 @@ class _StaticModule:
     def trace(self) -> "Trace":
         trace: Trace = self._static_step.trace()
         return trace
+
+
+def _step_of(module: _StaticModule) -> Any:
+    import torch
+
+    if torch.compiler.is_compiling():
+        # Older Dynamo fails on a module's slot. The step itself breaks the graph anyway.
+        return torch.compiler.disable(lambda: module._static_step)()
+    return module._static_step
 
 
 @functools.lru_cache(maxsize=256)
