@@ -1,3 +1,4 @@
+import itertools
 import json
 import multiprocessing
 import shutil
@@ -219,3 +220,19 @@ def test_the_progress_bar(capsys):
 def test_bad_arguments_are_named(arguments, named):
     with pytest.raises(memstow.ArgumentError, match=named):
         Registry().find_or_register("op", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("usual", "winner"),
+    [([1.03], "usual"), ([1.1], "other"), ([2.0, 2.0, 0.9], "usual")],
+    ids=["a tie", "a loss", "a noisy start"],
+)
+def test_the_first_listed_keeps_its_place_unless_it_is_really_beaten(monkeypatch, usual, winner):
+    now, durations = [0.0], itertools.chain(usual, itertools.repeat(usual[-1]))
+    monkeypatch.setattr("memstow.tune._trials.Task._clock", lambda _: now[0])
+
+    def take(milliseconds):
+        now[0] += milliseconds / 1000
+
+    candidates = {"usual": lambda: take(next(durations)), "other": lambda: take(1)}
+    assert Registry().find_or_register("key", candidates).name == winner

@@ -8,7 +8,7 @@ from memstow._errors import ArgumentError
 from memstow._sizes import format_size, parse_size
 from memstow._text import quoted
 
-# Timing is noisy, so less scratch wins among algorithms this close.
+# Timing is noisy, so algorithms this close count as equally fast.
 _TIE = 1.04
 
 
@@ -74,11 +74,12 @@ def parse_candidates(candidates: Any) -> dict[str, Algorithm]:
     return algorithms
 
 
-def ranking(trials: Iterable[Trial]) -> list[Trial]:
-    """Those that ran, best first."""
-    ran = sorted((t for t in trials if t.outcome == "ran"), key=lambda trial: trial.seconds or 0)
-    near = [trial for trial in ran if (trial.seconds or 0) <= _TIE * (ran[0].seconds or 0)]
-    return sorted(near, key=lambda trial: trial.scratch_bytes >> 20) + ran[len(near) :]
+def ranking(trials: Iterable[Trial], tie: float = _TIE) -> list[Trial]:
+    """Those that ran, best first. A tie goes to the least scratch, and then to the first listed."""
+    ran = [trial for trial in trials if trial.outcome == "ran"]
+    by_time = sorted(ran, key=lambda trial: trial.seconds or 0)
+    near = [trial for trial in ran if (trial.seconds or 0) <= tie * (by_time[0].seconds or 0)]
+    return sorted(near, key=lambda trial: trial.scratch_bytes >> 20) + by_time[len(near) :]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from memstow._errors import ArgumentError, TuningWarning
 from memstow._sizes import parse_size
 from memstow._text import listed, printable, quoted
 from memstow.runtime._devices import find_device
-from memstow.tune._algorithms import Candidates, parse_candidates
+from memstow.tune._algorithms import Candidates, parse_candidates, ranking
 from memstow.tune._choice import Choice, Choices, Verdict
 from memstow.tune._store import Address, Store
 from memstow.tune._trials import Task, run_trials
@@ -28,6 +28,8 @@ _PATIENCE, _PATIENCE_WITHOUT_FAMILY = 16, 100
 # From then on, tuning may take a second, and this share of the time that passes.
 _TUNING_SHARE = 0.02
 _MOST_UNTIMED = 4096
+# A narrow lead on one shape says little about another.
+_TIE_WHEN_LENT = 1.2
 
 
 def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
@@ -181,7 +183,8 @@ class Tuner:
                 if store and all(trial.outcome != "out of memory" for trial in trials):
                     store.add(address, trials)
             verdict = Verdict.of(trials)
-        family.rankings[task.output_bytes.bit_length()] = verdict.names
+        to_lend = ranking(verdict.trials, _TIE_WHEN_LENT)
+        family.rankings[task.output_bytes.bit_length()] = [trial.name for trial in to_lend]
         self._timed[address] = _for_the_record(task, verdict)
         return Choice(task, verdict)
 

@@ -17,6 +17,7 @@ from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory
 # A first run may build its kernel, which takes up to this long.
 _WARM_UP_SECONDS = 0.03
 _FINALIST = 1.35
+_APPEAL = 2
 _MOST_ROUNDS = 12
 _FINAL_SECONDS = 0.15
 _LEAST_ROUNDS = 2
@@ -131,6 +132,10 @@ def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> 
         for number in range(_MOST_ROUNDS):
             bar = _FINALIST * best_seconds()
             close = [name for name, each in attempts.items() if (each.trial.seconds or bar) < bar]
+            # The one that is preferred may have met such a moment in both of its first runs.
+            first = attempts[ordered[0].name].trial
+            if number < _LEAST_ROUNDS and bar <= (first.seconds or 0) < _APPEAL * bar:
+                close.append(first.name)
             if len(close) < 2 or (number >= _LEAST_ROUNDS and time.perf_counter() > deadline):
                 break
             for name in close:
