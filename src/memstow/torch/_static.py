@@ -80,7 +80,7 @@ def _step_of(module: _StaticModule) -> Any:
 
     if torch.compiler.is_compiling():
         # Older Dynamo fails on a module's slot. The step itself breaks the graph anyway.
-        return torch.compiler.disable(lambda: module._static_step)()
+        return torch.compiler.disable(lambda: module._static_step)()  # type: ignore[no-untyped-call]
     return module._static_step
 
 
