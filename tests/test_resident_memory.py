@@ -68,7 +68,8 @@ def test_random_widths_hold_no_more_than_the_widest():
         model(torch.randn(1, 3, 160, sizes.randint(100, 1600)))
         samples.append(rss())
     assert memstow.stats().peak_reserved_bytes - weights <= 1.25 * (widest - weights)
-    assert max(samples[150:]) - max(samples[:50]) < 8 * MiB
+    # The kernel caches are full by then. Uncapped, they would take 10 MiB more.
+    assert max(samples[125:]) - max(samples[:125]) < 5 * MiB
 
 
 def print_peak_for_batches(least):
