@@ -31,3 +31,4 @@ def test_core(sanitizers):
     chosen = f"!({LONG_AND_ON_ONE_THREAD})" if sanitizers == "thread" else "*"
     result = succeed(*prefix, folder / "tests" / "cpp" / "core_tests", chosen, timeout=900)
     assert "threads_share_blocks" in result.stdout
+    assert ("heap_matches_the_model" in result.stdout) == (sanitizers != "thread")
