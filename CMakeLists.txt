@@ -47,7 +47,7 @@ add_library(memstow_core STATIC
   csrc/formats/pickle_screen.cpp
   csrc/hooks/cuda_hooks.cpp
   csrc/hooks/host_hooks.cpp
-  csrc/manager/depot.cpp
+  csrc/manager/device_allocator.cpp
   csrc/manager/leak_watch.cpp
   csrc/manager/meter.cpp
   csrc/manager/replay.cpp

@@ -19,7 +19,7 @@ test: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 opinfo soak: $(VENV)/.package $(VENV)/.dev
-	$(VENV)/bin/python tests/$@.py $(ARGS)
+	PYTHONPATH=tests/support $(VENV)/bin/python tests/programs/$@.py $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -29,7 +29,7 @@ lint: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/.package $(VENV)/.dev
-	$(VENV)/bin/python tests/public_api.py
+	$(VENV)/bin/python tests/support/public_api.py
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
@@ -63,7 +63,7 @@ bench-plan: $(VENV)/.package $(VENV)/.peers
 
 bench-replay: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.replay $(DATA)
-	PYTHONPATH=tests $(VENV)/bin/python -m cuda.replay_traces $(DATA)
+	PYTHONPATH=tests/support $(VENV)/bin/python -m fake_cuda.replay_traces $(DATA)
 
 # These two download nothing. They borrow the packages of PYTHON, and with DEVICE=cpu need no GPU.
 DEVICE ?= cuda

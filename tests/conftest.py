@@ -1,8 +1,13 @@
 import gc
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+import memstow
+from processes import succeed
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -21,5 +26,33 @@ def private_cache(tmp_path_factory):
         os.environ["MEMSTOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-# These install the hook, so test_hooked.py starts them in processes of their own.
-collect_ignore = ["hooked", "gpu"]
+# These need a GPU, and have a make target of their own.
+collect_ignore = ["gpu"]
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """A hook cannot be removed, so a file that is marked `hooked` gets a process to itself."""
+    # The text is searched, since importing such a file may already change the process.
+    is_hooked = "pytestmark = pytest.mark.hooked" in module_path.read_text()
+    asked_for = {Path(argument.partition("::")[0]).resolve() for argument in parent.config.args}
+    if is_hooked and asked_for != {module_path}:
+        return HookedFile.from_parent(parent, path=module_path)
+    return None
+
+
+class HookedFile(pytest.File):
+    def collect(self):
+        def run_file():
+            command = sys.executable, "-m", "pytest", "-q", self.path
+            succeed(*command, env={"PYTEST_PARENT": "1"}, timeout=1200)
+
+        yield pytest.Function.from_parent(self, name="in_its_own_process", callobj=run_file)
+
+
+@pytest.fixture(autouse=True)
+def hook_and_fresh_compiler(request, private_cache):
+    if request.node.get_closest_marker("hooked"):
+        import torch
+
+        memstow.install()
+        torch.compiler.reset()

@@ -15,7 +15,7 @@ CASES = [(level, n) for level in ("allocator", "at::empty", "torch.empty") for n
 
 
 def build() -> None:
-    from memstow.torch._build import compiler_flags, find_compiler, find_torch
+    from memstow.torch._hooks.build import compiler_flags, find_compiler, find_torch
 
     _LIBRARY.parent.mkdir(exist_ok=True)
     compiler, flags = find_compiler() or ["c++"], compiler_flags(find_torch())

@@ -22,6 +22,11 @@ struct AllocatorStats {
   std::uint64_t page_moves = 0;
 };
 
+struct LiveUsage {
+  std::size_t live_bytes = 0;
+  std::size_t peak_bytes = 0;
+};
+
 enum class Use : std::uint8_t {
   kOnce,     // a large one may be a workspace that is never written in full
   kDense,    // an array, whose owner expects huge pages from the first write
@@ -89,6 +94,8 @@ class Allocator {
   virtual std::size_t release() = 0;
   virtual AllocatorStats stats() = 0;
   virtual void reset_peak() = 0;
+  // The peak is that since the last call. It and the peak of stats() do not affect each other.
+  virtual LiveUsage take_usage() = 0;
 };
 
 }  // namespace memstow

@@ -285,7 +285,7 @@ AllocatorStats Heap::gather_stats() {
   thaw_caches();
   AllocatorStats stats;
   stats.live_bytes = static_cast<std::size_t>(tally_.live_bytes);
-  stats.peak_live_bytes = static_cast<std::size_t>(tally_.peak_live_bytes);
+  stats.peak_live_bytes = live_peak_.read(static_cast<std::size_t>(tally_.peak_live_bytes));
   stats.allocations = tally_.allocations;
   pool_.add_stats(stats);
   return stats;
@@ -294,8 +294,18 @@ AllocatorStats Heap::gather_stats() {
 void Heap::reset_peak() {
   const std::lock_guard lock(mutex_);
   gather_stats();
-  tally_.peak_live_bytes = tally_.live_bytes;
+  live_peak_.reset(restart_peak());
   pool_.reset_peak();
+}
+
+LiveUsage Heap::take_usage() {
+  const std::lock_guard lock(mutex_);
+  const std::size_t live_bytes = gather_stats().live_bytes;
+  return {live_bytes, live_peak_.take(restart_peak())};
+}
+
+std::size_t Heap::restart_peak() {
+  return static_cast<std::size_t>(std::exchange(tally_.peak_live_bytes, tally_.live_bytes));
 }
 
 void Heap::start_ticker() noexcept {

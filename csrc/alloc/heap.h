@@ -9,6 +9,7 @@
 #include "alloc/detour.h"
 #include "alloc/fork_aware.h"
 #include "alloc/lopsided_fence.h"
+#include "alloc/shared_peak.h"
 #include "alloc/slabs.h"
 #include "alloc/thread_cache.h"
 #include "alloc/ticker.h"
@@ -74,6 +75,7 @@ class Heap final : public Allocator, private ForkAware {
   // Exact, but for peak_live_bytes when several threads allocate: it may be off by 4 MiB a thread.
   AllocatorStats stats() override;
   void reset_peak() override;
+  LiveUsage take_usage() override;
 
  private:
   // A thread marks its cache busy and then looks at frozen_; a freezer sets frozen_ and then looks
@@ -163,6 +165,8 @@ class Heap final : public Allocator, private ForkAware {
   void drain(ThreadCache& cache) noexcept;
   void retire(ThreadCache* cache) noexcept;
   AllocatorStats gather_stats();
+  // Starts the running peak again from the live bytes, and returns what it was.
+  std::size_t restart_peak();
   void release_all() noexcept;
   void start_ticker() noexcept;
   Clock::duration release_what_is_due();
@@ -189,6 +193,7 @@ class Heap final : public Allocator, private ForkAware {
   alignas(64) std::mutex mutex_;
   LinkedList<ThreadCache> caches_;
   Tally tally_;
+  SharedPeak live_peak_;
   Clock::time_point arena_opened_at_;
 
   std::optional<Clock::duration> idle_time_;

@@ -247,12 +247,20 @@ std::size_t Pool::release() {
 
 AllocatorStats Pool::stats() {
   const std::lock_guard lock(mutex_);
-  return stats_;
+  AllocatorStats stats = stats_;
+  stats.peak_live_bytes = live_peak_.read(stats.peak_live_bytes);
+  return stats;
+}
+
+LiveUsage Pool::take_usage() {
+  const std::lock_guard lock(mutex_);
+  const std::size_t running = std::exchange(stats_.peak_live_bytes, stats_.live_bytes);
+  return {stats_.live_bytes, live_peak_.take(running)};
 }
 
 void Pool::reset_peak() {
   const std::lock_guard lock(mutex_);
-  stats_.peak_live_bytes = stats_.live_bytes;
+  live_peak_.reset(std::exchange(stats_.peak_live_bytes, stats_.live_bytes));
   stats_.peak_reserved_bytes = stats_.reserved_bytes;
 }
 

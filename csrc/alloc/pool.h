@@ -7,6 +7,7 @@
 
 #include "alloc/allocator.h"
 #include "alloc/fork_aware.h"
+#include "alloc/shared_peak.h"
 #include "alloc/ticker.h"
 #include "util/linked_list.h"
 
@@ -44,6 +45,7 @@ class Pool final : public Allocator, private ForkAware {
   std::size_t release() override;
   AllocatorStats stats() override;
   void reset_peak() override;
+  LiveUsage take_usage() override;
 
  private:
   struct Entry;
@@ -104,6 +106,7 @@ class Pool final : public Allocator, private ForkAware {
   Buckets buckets_;
   LinkedList<Link> by_age_;  // the cached blocks, oldest first
   AllocatorStats stats_;
+  SharedPeak live_peak_;
   std::size_t cached_bytes_ = 0;
   std::size_t most_in_use_bytes_ = 0;  // rounded, since the last release()
   std::size_t device_bytes_ = 0;

@@ -14,8 +14,9 @@ namespace {
 bool is_python_thread() { return PyGILState_GetThisThreadState() != nullptr; }
 
 struct Measurement {
-  Measurement(Depot& depot, std::optional<std::size_t> cap_bytes, bool is_private)
-      : meter(depot.meter()),
+  Measurement(DeviceAllocator& device_allocator, std::optional<std::size_t> cap_bytes,
+              bool is_private)
+      : meter(device_allocator.meter()),
         options{cap_bytes.value_or(kUnlimited), is_private, is_python_thread} {}
 
   Meter& meter;
@@ -59,8 +60,8 @@ void bind_hooks(nb::module_& module) {
   module.def("take_last_error", take_last_error);
   // Native, so that no KeyboardInterrupt can leave a cap in place.
   nb::class_<Measurement>(module, "Measurement")
-      .def(nb::init<Depot&, std::optional<std::size_t>, bool>(), nb::arg("depot"),
-           nb::arg("cap_bytes").none(), nb::arg("is_private"))
+      .def(nb::init<DeviceAllocator&, std::optional<std::size_t>, bool>(),
+           nb::arg("device_allocator"), nb::arg("cap_bytes").none(), nb::arg("is_private"))
       .def("__enter__", [](Measurement& self) { self.id = self.meter.start(self.options); })
       .def("__exit__", [](Measurement& self, nb::args) { self.reading = self.meter.stop(self.id); })
       .def_prop_ro("peak_bytes", [](const Measurement& self) { return self.reading.peak_bytes; })

@@ -45,43 +45,43 @@ std::map<std::string, std::uint64_t> by_name(const AllocatorStats& now) {
 }
 
 // These three cover all kinds if none is given.
-auto stats(Depot& depot, std::optional<Kind> kind) {
-  depot.collect();
-  return by_name(kind ? depot.allocator(*kind).stats() : depot.stats());
+auto stats(DeviceAllocator& device_allocator, std::optional<Kind> kind) {
+  device_allocator.collect();
+  return by_name(kind ? device_allocator.allocator(*kind).stats() : device_allocator.stats());
 }
 
-void reset_peak(Depot& depot, std::optional<Kind> kind) {
-  kind ? depot.allocator(*kind).reset_peak() : depot.reset_peak();
+void reset_peak(DeviceAllocator& device_allocator, std::optional<Kind> kind) {
+  kind ? device_allocator.allocator(*kind).reset_peak() : device_allocator.reset_peak();
 }
 
-std::size_t release(Depot& depot, std::optional<Kind> kind) {
-  const std::size_t released = kind ? depot.release(*kind) : depot.release();
+std::size_t release(DeviceAllocator& device_allocator, std::optional<Kind> kind) {
+  const std::size_t released = kind ? device_allocator.release(*kind) : device_allocator.release();
 #ifdef __GLIBC__
-  if (depot.device().is_host()) malloc_trim(0);
+  if (device_allocator.device().is_host()) malloc_trim(0);
 #endif
   return released;
 }
 
-Claim allocate_claim(Depot& depot, Kind kind, std::size_t bytes, std::size_t alignment,
-                     Stream stream, Source source) {
-  return {depot.allocate_shared(kind, {bytes, alignment, Use::kDense}, {source, stream}), bytes,
-          &depot, stream};
+Claim allocate_claim(DeviceAllocator& device_allocator, Kind kind, std::size_t bytes,
+                     std::size_t alignment, Stream stream, Source source) {
+  return {device_allocator.allocate_shared(kind, {bytes, alignment, Use::kDense}, {source, stream}),
+          bytes, &device_allocator, stream};
 }
 
 // One thread's scratch on one stream. Python keeps it in a thread-local.
 struct Scratch {
-  Scratch(Depot& of, Stream on) : depot(of), stream(on) {}
+  Scratch(DeviceAllocator& of, Stream on) : device_allocator(of), stream(on) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { depot.workspaces().retire(this); }
+  ~Scratch() { device_allocator.workspaces().retire(this); }
 
-  Depot& depot;
+  DeviceAllocator& device_allocator;
   Stream stream;
 };
 
 // Closes itself, so that no KeyboardInterrupt can leave the watch running for good.
 struct LeakCheck {
-  explicit LeakCheck(Depot& depot)
-      : watch(&depot.leak_watch()), moment(watch->open(origin_reader())) {}
+  explicit LeakCheck(DeviceAllocator& device_allocator)
+      : watch(&device_allocator.leak_watch()), moment(watch->open(origin_reader())) {}
   LeakCheck(const LeakCheck&) = delete;
   ~LeakCheck() { close(); }
 
@@ -109,8 +109,8 @@ auto run_replay(const Replay& replay, Kind kind, const PoolSettings& settings,
 
 }  // namespace
 
-// A depot's calls keep the GIL. It never waits for the GIL itself, and holding it means that no
-// Python thread forks while one is being made.
+// A device allocator's calls keep the GIL. It never waits for the GIL itself, and holding it means
+// that no Python thread forks while one is being made.
 void bind_manager(nb::module_& module) {
   using namespace nb::literals;
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
@@ -137,35 +137,45 @@ void bind_manager(nb::module_& module) {
       .def("__init__", make_settings, "limit_bytes"_a.none(), "heed_headroom"_a, "huge_pages"_a,
            "idle_seconds"_a.none(), "page_bytes"_a, "large_bytes"_a, "cutoff_bytes"_a,
            "reserve_share"_a, "most_cached_bytes"_a.none());
-  nb::class_<Depot>(module, "Depot")
-      .def("configure", &Depot::configure)
+  nb::class_<DeviceAllocator>(module, "DeviceAllocator")
+      .def("configure", &DeviceAllocator::configure)
       .def("stats", stats, "kind"_a.none())
       .def("reset_peak", reset_peak, "kind"_a.none())
+      .def("take_usage",
+           [](DeviceAllocator& self) {
+             const LiveUsage usage = self.take_usage();
+             return std::pair(usage.live_bytes, usage.peak_bytes);
+           })
+      .def("size_of",
+           [](DeviceAllocator& self, std::uintptr_t block) {
+             return self.size_of(reinterpret_cast<void*>(block));
+           })
       .def("release", release, "kind"_a.none())
       .def("memory_info",
-           [](Depot& depot) {
-             const MemoryInfo info = depot.device().memory_info();
+           [](DeviceAllocator& device_allocator) {
+             const MemoryInfo info = device_allocator.device().memory_info();
              return std::pair(info.free_bytes, info.total_bytes);
            })
       .def("allocate", allocate_claim);
-  module.def("host_depot", host_depot, nb::rv_policy::reference);
-  module.def("cuda_depot", cuda_depot, nb::rv_policy::reference);
+  module.def("host_allocator", host_allocator, nb::rv_policy::reference);
+  module.def("cuda_allocator", cuda_allocator, nb::rv_policy::reference);
   module.def("open_cuda_indices", open_cuda_indices);
   module.def("current_cuda_index", CudaDevice::current_index);
   module.def("load_cuda_driver", cuda::load_driver);
   module.def("set_cuda_defaults", set_cuda_defaults);
   // Never destroyed, as the host's is not.
   module.def(
-      "simulated_depot", [](std::size_t bytes) { return new Depot(*new SimulatedDevice(bytes)); },
+      "simulated_allocator",
+      [](std::size_t bytes) { return new DeviceAllocator(*new SimulatedDevice(bytes)); },
       nb::rv_policy::reference);
   nb::class_<Scratch>(module, "Scratch")
-      .def(nb::init<Depot&, Stream>())
+      .def(nb::init<DeviceAllocator&, Stream>())
       .def("lend", [](Scratch& self, std::size_t bytes) {
-        return Claim{self.depot.workspaces().lend(&self, bytes, self.stream), bytes, &self.depot,
-                     self.stream};
+        return Claim{self.device_allocator.workspaces().lend(&self, bytes, self.stream), bytes,
+                     &self.device_allocator, self.stream};
       });
   nb::class_<LeakCheck>(module, "LeakCheck")
-      .def(nb::init<Depot&>())
+      .def(nb::init<DeviceAllocator&>())
       .def("survivors", &LeakCheck::survivors)
       .def("close", &LeakCheck::close);
   nb::class_<Replay>(module, "Replay")

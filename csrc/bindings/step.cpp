@@ -20,26 +20,27 @@ using step::Step;
 class StepHandle {
  public:
   struct Part {
-    Depot* depot;
+    DeviceAllocator* device_allocator;
     std::shared_ptr<Step> step = std::make_shared<Step>();
   };
 
   void enter() {
     for (const int index : open_cuda_indices()) {
-      Depot* const depot = open_cuda_depot(index);
-      if (std::ranges::count(parts_, depot, &Part::depot) == 0) parts_.push_back({depot});
+      DeviceAllocator* const device_allocator = open_cuda_device_allocator(index);
+      if (std::ranges::count(parts_, device_allocator, &Part::device_allocator) == 0)
+        parts_.push_back({device_allocator});
     }
     const step::OriginReader read_origin = origin_reader();
     entered_.push_back(parts_.size());
     ++calls_;
-    for (const Part& part : parts_) part.depot->stepper().enter(part.step, read_origin);
+    for (const Part& part : parts_) part.device_allocator->stepper().enter(part.step, read_origin);
   }
 
   void leave(bool has_succeeded) {
     const std::size_t count = entered_.empty() ? 0 : entered_.back();
     if (count > 0) entered_.pop_back();
     for (std::size_t i = 0; i < std::min(count, parts_.size()); ++i)
-      parts_[i].depot->stepper().leave(has_succeeded);
+      parts_[i].device_allocator->stepper().leave(has_succeeded);
   }
 
   std::uint64_t calls() const { return calls_; }
@@ -52,15 +53,16 @@ class StepHandle {
   }
 
  private:
-  std::vector<Part> parts_{{&host_depot()}};
+  std::vector<Part> parts_{{&host_allocator()}};
   // For each call under way on this thread, how many parts it entered.
   static inline thread_local std::vector<std::size_t> entered_;
   std::uint64_t calls_ = 0;
 };
 
 void interrupt_steps() {
-  host_depot().stepper().interrupt();
-  for (const int index : open_cuda_indices()) open_cuda_depot(index)->stepper().interrupt();
+  host_allocator().stepper().interrupt();
+  for (const int index : open_cuda_indices())
+    open_cuda_device_allocator(index)->stepper().interrupt();
 }
 
 using BlockRow = std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::string>;
@@ -76,18 +78,18 @@ auto counters(const StepHandle& handle) {
 
 std::vector<BlockRow> temporaries(const StepHandle& handle) {
   std::vector<BlockRow> rows;
-  const auto& [depot, of_device] = handle.main_part();
+  const auto& [device_allocator, of_device] = handle.main_part();
   const step::Plan* plan = of_device->largest_plan();
   for (std::size_t i = 0; plan && i < plan->slots.size(); ++i) {
     const step::Block& slot = plan->slots[i];
     if (!slot.is_temporary()) continue;
-    rows.emplace_back(slot.size, i, slot.death, depot->stepper().origin(slot.origin));
+    rows.emplace_back(slot.size, i, slot.death, device_allocator->stepper().origin(slot.origin));
   }
   return rows;
 }
 
 auto finish_history() {
-  const step::History::Summary summary = host_depot().history().finish();
+  const step::History::Summary summary = host_allocator().history().finish();
   std::vector<BlockRow> blocks;
   for (const auto& [size, lower, upper, origin] : summary.blocks) {
     blocks.emplace_back(size, lower, upper, summary.origins[origin]);
@@ -126,7 +128,7 @@ void bind_step(nb::module_& module) {
       .def("counters", counters)
       .def("temporaries", temporaries);
   module.def("interrupt_step", interrupt_steps);
-  module.def("start_history", [] { host_depot().history().start(origin_reader()); });
+  module.def("start_history", [] { host_allocator().history().start(origin_reader()); });
   module.def("finish_history", finish_history);
 }
 

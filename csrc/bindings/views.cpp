@@ -8,7 +8,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/dlpack.h"
-#include "manager/depot.h"
+#include "manager/device_allocator.h"
 
 namespace nb = nanobind;
 
@@ -29,7 +29,7 @@ void require_live(const Claim& claim) {
 
 void free_claim(Claim& claim, bool directly) {
   if (claim.is_freed) refuse("the block has been freed already");
-  if (directly) Depot::bypass_cache(claim.memory);
+  if (directly) DeviceAllocator::bypass_cache(claim.memory);
   claim.is_freed = true;
   claim.memory.reset();
 }
@@ -152,7 +152,7 @@ nb::object owner_for(nb::handle self, int flags) {
   if (nb::isinstance<Export>(self)) return nb::borrow(self);
   View& view = *nb::inst_ptr<View>(self);
   Export held = view.make_export(view.type_bits / 8);
-  if (!view.claim.depot->device().is_host()) {
+  if (!view.claim.device_allocator->device().is_host()) {
     refuse("it has no data in main memory; a GPU's is exported through DLPack");
   }
   // np.ndarray(buffer=...) asks for just this, gives the buffer back too, and keeps the view.
@@ -189,7 +189,7 @@ void bind_views(nb::module_& module) {
       .def("free", free_claim)
       .def("share", [](const Claim& claim, Stream stream, bool is_consumer) {
         require_live(claim);
-        claim.depot->share(claim.memory.get(), stream, is_consumer);
+        claim.device_allocator->share(claim.memory.get(), stream, is_consumer);
       });
   nb::class_<Export>(module, "Export", nb::type_slots(buffer_slots));
   nb::class_<View>(module, "View", nb::type_slots(buffer_slots))

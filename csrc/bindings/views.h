@@ -9,7 +9,7 @@ namespace memstow {
 struct Claim {
   Memory memory;
   std::size_t bytes;
-  Depot* depot;
+  DeviceAllocator* device_allocator;
   Stream stream;
   bool is_freed = false;
 };

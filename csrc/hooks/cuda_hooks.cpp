@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMostGpus = CudaDevice::kMostGpus;
 
-std::array<std::atomic<Depot*>, kMostGpus> gpu_depots;
+std::array<std::atomic<DeviceAllocator*>, kMostGpus> gpu_device_allocators;
 std::atomic<int> gpus_end = 0;
 std::mutex opening_mutex;
 std::array<std::optional<PoolSettings>, 4> default_settings;
@@ -37,7 +37,7 @@ MemstowOutcome failed(MemstowOutcome outcome, const char* prefix, const std::exc
 MemstowOutcome cuda_allocate(std::size_t bytes, int device, void* stream, void** block) {
   try {
     const Caller caller{Source::kTorch, reinterpret_cast<Stream>(stream), is_autograd_thread()};
-    *block = cuda_depot(device).allocate(torch_cuda_kind, bytes, caller);
+    *block = cuda_allocator(device).allocate(torch_cuda_kind, bytes, caller);
     return kMemstowDone;
   } catch (const std::bad_alloc& error) {
     return failed(kMemstowOutOfMemory, "", error);
@@ -47,15 +47,16 @@ MemstowOutcome cuda_allocate(std::size_t bytes, int device, void* stream, void**
 }
 
 void cuda_deallocate(void* block, int device) {
-  if (Depot* const depot = open_cuda_depot(device)) depot->deallocate(block);
+  if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(device))
+    device_allocator->deallocate(block);
 }
 
 // PyTorch does not say which GPU has the block.
 MemstowOutcome cuda_record_stream(void* block, void* stream) {
   try {
     for (int index = 0; index < gpus_end; ++index) {
-      Depot* const depot = open_cuda_depot(index);
-      if (depot) depot->share(block, reinterpret_cast<Stream>(stream), false);
+      DeviceAllocator* const device_allocator = open_cuda_device_allocator(index);
+      if (device_allocator) device_allocator->share(block, reinterpret_cast<Stream>(stream), false);
     }
     return kMemstowDone;
   } catch (const std::exception& error) {
@@ -65,40 +66,47 @@ MemstowOutcome cuda_record_stream(void* block, void* stream) {
 
 void cuda_release() {
   for (int index = 0; index < gpus_end; ++index) {
-    if (Depot* const depot = open_cuda_depot(index)) depot->release();
+    if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(index))
+      device_allocator->release();
   }
 }
 
-CudaDevice& gpu_of(int index) { return static_cast<CudaDevice&>(open_cuda_depot(index)->device()); }
+CudaDevice& gpu_of(int index) {
+  return static_cast<CudaDevice&>(open_cuda_device_allocator(index)->device());
+}
 
 const char* cuda_last_error() { return cuda_error_message; }
 
 }  // namespace
 
-Depot* open_cuda_depot(int index) {
-  return index >= 0 && index < kMostGpus ? gpu_depots[static_cast<std::size_t>(index)].load()
-                                         : nullptr;
+DeviceAllocator* open_cuda_device_allocator(int index) {
+  return index >= 0 && index < kMostGpus
+             ? gpu_device_allocators[static_cast<std::size_t>(index)].load()
+             : nullptr;
 }
 
 std::vector<int> open_cuda_indices() {
   std::vector<int> indices;
   for (int index = 0; index < gpus_end; ++index) {
-    if (open_cuda_depot(index)) indices.push_back(index);
+    if (open_cuda_device_allocator(index)) indices.push_back(index);
   }
   return indices;
 }
 
-Depot& cuda_depot(int index) {
-  if (Depot* const depot = open_cuda_depot(index)) return *depot;
+DeviceAllocator& cuda_allocator(int index) {
+  if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(index))
+    return *device_allocator;
   // First, so that a forked child never waits for a lock that its parent held.
   cuda::started_driver();
   const std::lock_guard lock(opening_mutex);
-  if (Depot* const depot = open_cuda_depot(index)) return *depot;
+  if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(index))
+    return *device_allocator;
   auto device = std::make_unique<CudaDevice>(index);
   if (index >= kMostGpus) throw DeviceFailure("memstow serves 128 GPUs at most");
-  auto depot = std::make_unique<Depot>(*device);
+  auto device_allocator = std::make_unique<DeviceAllocator>(*device);
   for (std::size_t kind = 0; kind < default_settings.size(); ++kind) {
-    if (default_settings[kind]) depot->configure(static_cast<Kind>(kind), *default_settings[kind]);
+    if (default_settings[kind])
+      device_allocator->configure(static_cast<Kind>(kind), *default_settings[kind]);
   }
   for (const int other : open_cuda_indices()) {
     device->open_to(other);
@@ -109,9 +117,9 @@ Depot& cuda_depot(int index) {
     gpu_of(other).meet(*device);
   }
   static_cast<void>(device.release());
-  gpu_depots[static_cast<std::size_t>(index)] = depot.get();
+  gpu_device_allocators[static_cast<std::size_t>(index)] = device_allocator.get();
   gpus_end = std::max(gpus_end.load(), index + 1);
-  return *depot.release();
+  return *device_allocator.release();
 }
 
 void set_cuda_defaults(Kind kind, const PoolSettings& settings) {

@@ -1,14 +1,14 @@
 #pragma once
 
 #include "hooks/hook_api.h"
-#include "manager/depot.h"
+#include "manager/device_allocator.h"
 
 namespace memstow {
 
 // Opened on first use, and never destroyed. Throws DeviceFailure.
-Depot& cuda_depot(int index);
+DeviceAllocator& cuda_allocator(int index);
 // Null unless it is open.
-Depot* open_cuda_depot(int index);
+DeviceAllocator* open_cuda_device_allocator(int index);
 std::vector<int> open_cuda_indices();
 
 // For the GPUs that are yet to be opened, since opening one takes some of its memory.

@@ -9,7 +9,7 @@
 namespace memstow {
 namespace {
 
-Depot* hooked_depot = nullptr;
+DeviceAllocator* hooked_device_allocator = nullptr;
 std::atomic<Kind> torch_kind = Kind::kHeap, numpy_kind = Kind::kHeap;
 thread_local char error_message[512];
 
@@ -26,17 +26,18 @@ void* or_null(Allocate allocate) noexcept {
 
 // Out of line, so that the usual case needs no stack frame.
 [[gnu::noinline]] void* allocate_slowly(Kind kind, Request request, Source source) noexcept {
-  return or_null([&] { return hooked_depot->allocate(kind, request, source); });
+  return or_null([&] { return hooked_device_allocator->allocate(kind, request, source); });
 }
 
 void* torch_allocate(std::size_t bytes) {
   const Kind kind = torch_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_depot->try_allocate(kind, bytes);
+  void* const block = hooked_device_allocator->try_allocate(kind, bytes);
   return block ? block : allocate_slowly(kind, bytes, Source::kTorch);
 }
 
 bool torch_deallocate(void* block) {
-  return hooked_depot->try_deallocate(block) || hooked_depot->deallocate(block);
+  return hooked_device_allocator->try_deallocate(block) ||
+         hooked_device_allocator->deallocate(block);
 }
 
 const char* last_error() { return error_message; }
@@ -48,7 +49,7 @@ Request array_request(std::size_t bytes, bool zeroed) {
 
 void* numpy_malloc(void*, std::size_t bytes) {
   const Kind kind = numpy_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_depot->try_allocate(kind, bytes);
+  void* const block = hooked_device_allocator->try_allocate(kind, bytes);
   return block ? block : allocate_slowly(kind, array_request(bytes, false), Source::kNumpy);
 }
 
@@ -56,7 +57,7 @@ void* numpy_calloc(void*, std::size_t count, std::size_t item_bytes) {
   std::size_t bytes = 0;
   if (__builtin_mul_overflow(count, item_bytes, &bytes)) return nullptr;
   const Kind kind = numpy_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_depot->try_allocate(kind, bytes);
+  void* const block = hooked_device_allocator->try_allocate(kind, bytes);
   if (block) return std::memset(block, 0, bytes);
   return allocate_slowly(kind, array_request(bytes, true), Source::kNumpy);
 }
@@ -66,24 +67,25 @@ void* numpy_realloc(void* context, void* block, std::size_t bytes) {
   if (!block) return numpy_malloc(context, bytes);
   return or_null([&] {
     const Request request = array_request(bytes, false);
-    void* const ours = hooked_depot->reallocate(numpy_kind, block, request);
+    void* const ours = hooked_device_allocator->reallocate(numpy_kind, block, request);
     return ours ? ours : std::realloc(block, request.bytes);
   });
 }
 
 [[gnu::noinline]] void free_slowly(void* block) {
-  if (!hooked_depot->deallocate(block)) std::free(block);
+  if (!hooked_device_allocator->deallocate(block)) std::free(block);
 }
 
 void numpy_free(void*, void* block, std::size_t) {
-  if (!hooked_depot->try_deallocate(block)) free_slowly(block);
+  if (!hooked_device_allocator->try_deallocate(block)) free_slowly(block);
 }
 
 }  // namespace
 
-Depot& host_depot() {
-  static Depot& depot = *(hooked_depot = new Depot(*new HostDevice));
-  return depot;
+DeviceAllocator& host_allocator() {
+  static DeviceAllocator& device_allocator =
+      *(hooked_device_allocator = new DeviceAllocator(*new HostDevice));
+  return device_allocator;
 }
 
 void route(Source framework, Kind kind) {
@@ -91,13 +93,13 @@ void route(Source framework, Kind kind) {
 }
 
 const MemstowHookApi& torch_hook_api() {
-  host_depot();
+  host_allocator();
   static const MemstowHookApi api{torch_allocate, torch_deallocate, last_error};
   return api;
 }
 
 NumpyHandler& numpy_handler() {
-  host_depot();
+  host_allocator();
   static NumpyHandler handler{"memstow",     1,         nullptr, numpy_malloc, numpy_calloc,
                               numpy_realloc, numpy_free};
   return handler;

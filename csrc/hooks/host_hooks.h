@@ -1,12 +1,12 @@
 #pragma once
 
 #include "hooks/hook_api.h"
-#include "manager/depot.h"
+#include "manager/device_allocator.h"
 
 namespace memstow {
 
 // Made on first use and never destroyed: tensors are freed during and after interpreter exit.
-Depot& host_depot();
+DeviceAllocator& host_allocator();
 
 // Sends a framework's next allocations to this kind. Its earlier blocks stay where they are.
 void route(Source framework, Kind kind);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "manager/depot.h"
+#include "manager/device_allocator.h"
 
 namespace memstow {
 namespace {
@@ -14,13 +14,13 @@ constexpr std::size_t kMostSpaces = 16;
 
 Memory Workspaces::lend(Owner owner, std::size_t bytes, Stream stream) {
   if (bytes == 0) return nullptr;
-  Meter& meter = depot_.meter();
+  Meter& meter = device_allocator_.meter();
   if (meter.is_running()) meter.admit(bytes);
   Memory space = take_idle(owner, bytes);
-  if (space) depot_.reclaim(space.get(), stream);
+  if (space) device_allocator_.reclaim(space.get(), stream);
   if (!space) space = add(owner, bytes, stream);
   // Watchers see each loan as a block of the size asked for, whether or not the space had to grow.
-  LeakWatch& leaks = depot_.leak_watch();
+  LeakWatch& leaks = device_allocator_.leak_watch();
   if (!meter.is_running() && !leaks.is_running()) return space;
   void* const data = space.get();
   meter.count_allocation(data, bytes);
@@ -56,7 +56,7 @@ Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
 }
 
 Memory Workspaces::add(Owner owner, std::size_t bytes, Stream stream) {
-  const Memory fresh = depot_.allocate_unseen(bytes, stream);
+  const Memory fresh = device_allocator_.allocate_unseen(bytes, stream);
   Memory disowned;
   const std::lock_guard lock(mutex_);
   Spaces& spaces = spaces_[owner];

@@ -10,7 +10,7 @@
 
 namespace memstow {
 
-class Depot;
+class DeviceAllocator;
 
 // A block with shared owners.
 using Memory = std::shared_ptr<void>;
@@ -21,7 +21,9 @@ class Workspaces final : private ForkAware {
  public:
   using Owner = const void*;
 
-  explicit Workspaces(Depot& depot) : depot_(depot) { watch_forks(*this); }
+  explicit Workspaces(DeviceAllocator& device_allocator) : device_allocator_(device_allocator) {
+    watch_forks(*this);
+  }
   ~Workspaces() { stop_watching_forks(*this); }
 
   // Null for zero bytes. Throws OutOfMemory. An owner keeps to one stream.
@@ -47,8 +49,8 @@ class Workspaces final : private ForkAware {
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
   void after_fork_in_child() noexcept override { mutex_.unlock(); }
 
-  Depot& depot_;
-  std::mutex mutex_;  // never held while calling the depot
+  DeviceAllocator& device_allocator_;
+  std::mutex mutex_;  // never held while calling the device allocator
   std::unordered_map<Owner, Spaces> spaces_;
 };
 

@@ -38,7 +38,7 @@ from memstow.runtime._step_stats import StepStats
 from memstow.runtime._workspace import workspace
 from memstow.torch._explain import explain
 from memstow.torch._explanation import Explanation, GraphReport
-from memstow.torch._install import install
+from memstow.torch._hooks.install import install
 
 if TYPE_CHECKING:
     from memstow._lazy_api import (

@@ -11,7 +11,7 @@ from memstow.runtime._devices import find_device
 from memstow.runtime._leaks import watching_for_leaks
 from memstow.runtime._step import Parameters, Result, Step
 from memstow.torch import _static
-from memstow.torch._install import install_if_absent as install_torch
+from memstow.torch._hooks.install import install_if_absent as install_torch
 
 
 def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:

@@ -43,6 +43,13 @@ def parse_size(size: SupportsIndex | float | str, name: str = "size") -> int:
     return count
 
 
+def parse_alignment(alignment: int | str) -> int:
+    count = parse_size(alignment, "alignment")
+    if count < 1:
+        raise ArgumentError("alignment must be at least 1")
+    return count
+
+
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 

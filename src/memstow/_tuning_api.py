@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from memstow._errors import ArgumentError
 from memstow._frameworks import hook_frameworks
 from memstow._text import quoted
-from memstow.torch._build import cache_folder
+from memstow.torch._hooks.build import cache_folder
 from memstow.torch._static import is_module
 from memstow.tune._algorithms import Algorithm, Trial
 from memstow.tune._choice import Choice, Choices

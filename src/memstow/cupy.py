@@ -38,11 +38,11 @@ def install(*, allocator: str = _settings.default("heap"), **settings: _Any) -> 
 
 
 def _allocate(cupy: _Any, kind: _core.Kind, nbytes: int, index: int) -> int:
-    stream, depot = cupy.cuda.get_current_stream(), _core.cuda_depot(index)
+    stream, device_allocator = cupy.cuda.get_current_stream(), _core.cuda_allocator(index)
     try:
-        claim = depot.allocate(kind, nbytes, 64, stream.ptr, _core.Source.cupy)
+        claim = device_allocator.allocate(kind, nbytes, 64, stream.ptr, _core.Source.cupy)
     except _errors.OutOfMemoryError as error:
-        reserved = depot.stats(None)["reserved_bytes"]
+        reserved = device_allocator.stats(None)["reserved_bytes"]
         refusal = cupy.cuda.memory.OutOfMemoryError(nbytes, reserved, 0)
         refusal.args = (str(error),)
         raise refusal from None

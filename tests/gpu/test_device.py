@@ -14,7 +14,7 @@ from torch import nn
 
 import memstow
 from benchmarks.gpu import CONTENDERS, SHAPES, measure_apart
-from memstow.torch._build import compiler_flags, find_torch
+from memstow.torch._hooks.build import compiler_flags, find_torch
 from processes import ROOT, MiB, succeed
 
 DEVICE = os.environ.get("TEST_DEVICE", "cuda")
@@ -177,5 +177,6 @@ def test_the_hook_fits_pytorch_s_own_declarations():
     command = ["c++", "-fsyntax-only", "-DWITH_CUDA_HEADERS", f"-I{ROOT}/csrc"]
     command += [f"-isystem{folder}" for folder in headers]
     subprocess.run(
-        [*command, ROOT / "tests/cuda/caller.cpp", *compiler_flags(find_torch())], check=True
+        [*command, ROOT / "tests/support/fake_cuda/caller.cpp", *compiler_flags(find_torch())],
+        check=True,
     )

@@ -8,7 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from memstow.torch._build import build_hook, check_version, find_torch
+    from memstow.torch._hooks.build import build_hook, check_version, find_torch
 
     torch = find_torch()
     check_version(torch)

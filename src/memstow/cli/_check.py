@@ -6,7 +6,7 @@ import math
 import sys
 
 from memstow._errors import ArgumentError, PlanError
-from memstow._sizes import format_size, parse_size
+from memstow._sizes import format_size, parse_alignment, parse_size
 from memstow.cli._options import add_source_options, parse_dims
 
 
@@ -24,7 +24,6 @@ def execute(options: argparse.Namespace) -> int:
     from memstow.formats._load import load
     from memstow.formats._plan_reader import read_solved_table, select_plans
     from memstow.planning._graph import Graph
-    from memstow.planning._pack import parse_alignment
     from memstow.planning._trace import Trace
     from memstow.planning._validator import Layout, validate
 

@@ -24,7 +24,7 @@ from memstow.runtime._devices import stats
 from memstow.runtime._history import finish_history, start_history
 from memstow.runtime._settings import KIND_VARIABLE, LIMIT_VARIABLE
 from memstow.runtime._stats import Stats
-from memstow.torch import _install as torch_hook
+from memstow.torch._hooks import install as torch_hook
 
 # The startup files read this one too.
 _PID_VARIABLE = "MEMSTOW_RUN_PID"

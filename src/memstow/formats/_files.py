@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them whole or not at all."""
+"""Reads files as people save them: compressed, piped, or in any of the usual encodings."""
 
 import codecs
 import contextlib
@@ -7,15 +7,11 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
-from memstow._errors import FileError, FormatError, GraphError, MissingFileError
+from memstow._errors import FormatError
+from memstow._paths import FilePath
 from memstow._sizes import format_size, parse_size
-from memstow._text import printable
-
-FilePath = str | os.PathLike[str]
 
 _LIMIT_VARIABLE = "MEMSTOW_MAX_FILE_SIZE"
 _DEFAULT_LIMIT = "2GiB"
@@ -28,19 +24,6 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-
-
-@contextlib.contextmanager
-def blaming(path: FilePath) -> Iterator[None]:
-    """Makes any error inside one line that starts with the file's name."""
-    name = os.fspath(path)
-    try:
-        yield
-    except (FormatError, GraphError) as error:
-        raise FormatError(printable(f"{name}: {error}")) from None
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(printable(f"{name}: {error.strerror or error}")) from None
 
 
 def open_seekable(path: FilePath) -> IO[bytes]:
@@ -138,25 +121,3 @@ def require_version(document: dict[str, Any], newest: int) -> None:
     if type(version) is int and newest < version < 10**9:
         raise FormatError(f"it has format version {version}, which needs a newer memstow")
     raise FormatError(f'it needs "version": {newest}')
-
-
-@contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[IO[str]]:
-    """Text written here takes the file's place only once it is complete."""
-    with blaming(path):
-        if os.path.exists(path) and not os.path.isfile(path):
-            with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as device:
-                yield device
-            return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".memstow-{os.urandom(6).hex()}.tmp")
-        try:
-            with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import IO, Any
 
 from memstow._errors import ArgumentError, FormatError, InputWarning
+from memstow._paths import FilePath, blaming
 from memstow._text import listed, quoted
 from memstow.formats import _buffer_csv, _chrome_trace, _files, _graph_json, _snapshot, _trace_json
 from memstow.formats._plan_writer import BUCKET_FORMAT, PLAN_FORMAT
 from memstow.planning._graph import Graph
-from memstow.planning._trace import Trace
+from memstow.planning._trace import TRACE_FORMAT, Trace
 
 _KINDS = "buffer CSV, graph JSON, ONNX, a torch.export archive, a memory snapshot or a Chrome trace"
 _EXTENSIONS = (".gz", ".csv", ".tsv", ".txt", ".json", ".onnx", ".pt2", ".pickle", ".pkl")
 
 
 def load(
-    path: _files.FilePath, dims: Mapping[str, int] | None = None, *, device: str | None = None
+    path: FilePath, dims: Mapping[str, int] | None = None, *, device: str | None = None
 ) -> Graph | Trace:
     """Read a Graph or a Trace. The content decides the kind, and any kind may be gzipped.
 
@@ -37,7 +38,7 @@ def load(
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path must be text or a Path; got {quoted(path)}")
     values = _parse_dims({} if dims is None else dims)
-    with _files.blaming(path), _files.open_seekable(path) as file, _without_collections():
+    with blaming(path), _files.open_seekable(path) as file, _without_collections():
         try:
             source = _read(file, name_of(path), values, None if device is None else str(device))
         except ArgumentError as error:
@@ -60,7 +61,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def name_of(path: _files.FilePath) -> str:
+def name_of(path: FilePath) -> str:
     name = Path(path)
     while name.suffix.lower() in _EXTENSIONS:
         name = name.with_suffix("")
@@ -112,7 +113,7 @@ def _read_document(document: Any, name: str, device: str | None) -> Graph | Trac
     kind = document.get("format")
     if kind == _graph_json.FORMAT:
         return _graph_json.read_graph(document, name)
-    if kind == _trace_json.FORMAT:
+    if kind == TRACE_FORMAT:
         return _trace_json.read_trace(document, name)
     if "traceEvents" in document:
         return _chrome_trace.read_events(document["traceEvents"], name, device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memstow._errors import ArgumentError, FormatError
+from memstow._paths import FilePath, blaming
 from memstow._text import listed, quoted
 from memstow.formats import _files
 from memstow.formats._buffer_csv import Table, read_table
@@ -25,7 +26,7 @@ class StoredPlan:
     dims: Mapping[str, int] = field(default_factory=dict)
 
 
-def check(source: Graph | Trace, plan: Plan | _files.FilePath, *, bucket: object = None) -> None:
+def check(source: Graph | Trace, plan: Plan | FilePath, *, bucket: object = None) -> None:
     """Raise PlanError, naming the tensors or ops at fault, unless the plan is safe to run.
 
     Args:
@@ -44,10 +45,10 @@ def check(source: Graph | Trace, plan: Plan | _files.FilePath, *, bucket: object
 
 
 def select_plans(
-    path: _files.FilePath, bucket: object, source: str, dims: Mapping[str, int]
+    path: FilePath, bucket: object, source: str, dims: Mapping[str, int]
 ) -> list[StoredPlan]:
     """The file's only plan, or the named bucket, or else the buckets made from this source."""
-    with _files.blaming(path):
+    with blaming(path):
         text = _read_text(path)
         if _files.is_json(text):
             plans = _read_json(_files.parse_json(text))
@@ -81,9 +82,9 @@ def _made_from(
     return fitting if len(distinct) == len(fitting) else []
 
 
-def read_solved_table(path: _files.FilePath) -> tuple[Trace, Layout]:
+def read_solved_table(path: FilePath) -> tuple[Trace, Layout]:
     """A CSV file with offsets, which can be checked by itself."""
-    with _files.blaming(path):
+    with blaming(path):
         text = _read_text(path)
         if _files.is_json(text):
             raise FormatError("only CSV can be checked alone; try `memstow check GRAPH PLAN`")
@@ -92,7 +93,7 @@ def read_solved_table(path: _files.FilePath) -> tuple[Trace, Layout]:
         return table.trace, Layout(dict(zip(names, _offsets(table), strict=True)))
 
 
-def _read_text(path: _files.FilePath) -> str:
+def _read_text(path: FilePath) -> str:
     with _files.open_seekable(path) as file:
         return _files.decode(_files.read_limited(file))
 

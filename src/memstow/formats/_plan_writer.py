@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from memstow._errors import ArgumentError
+from memstow._paths import FilePath, replacing
 from memstow._text import quoted
 from memstow.formats._csv_cells import protect
-from memstow.formats._files import FilePath, replacing
 from memstow.planning._graph import Graph
 from memstow.planning._plan import BucketPlan, Plan
 

@@ -1,38 +1,25 @@
-"""memstow's own trace file."""
+"""Reads memstow's own trace file, which `Trace.save` writes."""
 
-import json
 from typing import Any
 
 from memstow._errors import FormatError
+from memstow._sizes import parse_alignment
 from memstow._text import quoted
-from memstow.formats._files import FilePath, replacing, require_version
+from memstow.formats._files import require_version
 from memstow.formats._recording import whole_number
-from memstow.planning._pack import parse_alignment
-from memstow.planning._trace import Buffer, Columns, Trace, all_of_type, buffers_of, column_of
-
-FORMAT = "memstow-trace"
-
-
-def save_trace(trace: Trace, path: FilePath) -> None:
-    header = {
-        "format": FORMAT,
-        "version": 1,
-        "name": trace.name,
-        "alignment": parse_alignment(trace.alignment),
-        "peak_reserved_bytes": trace.peak_reserved_bytes,
-        "reserved": trace.reserved,
-        "initial_live_bytes": trace.initial_live_bytes,
-        "notes": trace.notes,
-    }
-    origins = [[origin] for origin in trace.origins] or [[]] * len(trace.buffers)
-    rows = (json.dumps([*row, *origin]) for row, origin in zip(trace.buffers, origins, strict=True))
-    with replacing(path) as file:
-        # A line for each buffer, so that the file can be read and compared.
-        file.write(json.dumps(header)[:-1] + ', "buffers": [\n' + ",\n".join(rows) + "\n]}\n")
+from memstow.planning._trace import (
+    TRACE_VERSION,
+    Buffer,
+    Columns,
+    Trace,
+    all_of_type,
+    buffers_of,
+    column_of,
+)
 
 
 def read_trace(document: dict[str, Any], file_name: str) -> Trace:
-    require_version(document, 1)
+    require_version(document, TRACE_VERSION)
     given = {key: value for key, value in document.items() if value is not None}
     fields = {"alignment": 1, "initial_live_bytes": 0, "reserved": [], "notes": [], **given}
     buffers, origins = _read_rows(_list(fields, "buffers"))

@@ -8,7 +8,7 @@ from numbers import Real
 
 from memstow import _core
 from memstow._errors import ArgumentError, PlanError
-from memstow._sizes import parse_size
+from memstow._sizes import parse_alignment
 from memstow.planning._trace import Buffer, Columns, to_columns
 
 # What follows the search takes about this long, and comes off its time.
@@ -63,13 +63,6 @@ def pack_columns(
         return Packing(*_core.pack(*columns, alignment, seconds, sufficient_height, tolerance))
     except ValueError as error:
         raise ArgumentError(str(error)) from None
-
-
-def parse_alignment(alignment: int | str) -> int:
-    count = parse_size(alignment, "alignment")
-    if count < 1:
-        raise ArgumentError("alignment must be at least 1")
-    return count
 
 
 def deadline_after(timeout: object) -> float:

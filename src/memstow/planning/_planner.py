@@ -9,11 +9,11 @@ from itertools import accumulate, zip_longest
 from typing import Any, Self
 
 from memstow._errors import ArgumentError
-from memstow._sizes import round_up
+from memstow._sizes import parse_alignment, round_up
 from memstow._text import quoted
 from memstow.planning._graph import Graph
 from memstow.planning._liveness import Lifetimes, Storages
-from memstow.planning._pack import deadline_after, pack_columns, parse_alignment
+from memstow.planning._pack import deadline_after, pack_columns
 from memstow.planning._plan import BucketPlan, Plan
 from memstow.planning._slots import lifetimes_as_mxnet, share_slots
 from memstow.planning._trace import Columns, Trace, peak_of, to_columns

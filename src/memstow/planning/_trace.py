@@ -1,5 +1,6 @@
 """Buffers whose lifetimes are already known."""
 
+import json
 import operator
 import os
 from collections.abc import Iterable, Sequence
@@ -9,8 +10,11 @@ from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 from memstow._errors import ArgumentError
-from memstow._sizes import MAX_BYTES, parse_size
+from memstow._paths import replacing
+from memstow._sizes import MAX_BYTES, parse_alignment, parse_size
 from memstow._text import quoted
+
+TRACE_FORMAT, TRACE_VERSION = "memstow-trace", 1
 
 
 class Buffer(NamedTuple):
@@ -155,10 +159,22 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `memstow.load` and the commands read."""
-        # Imported here because the formats are built on this module.
-        from memstow.formats._trace_json import save_trace
-
-        save_trace(self, path)
+        header = {
+            "format": TRACE_FORMAT,
+            "version": TRACE_VERSION,
+            "name": self.name,
+            "alignment": parse_alignment(self.alignment),
+            "peak_reserved_bytes": self.peak_reserved_bytes,
+            "reserved": self.reserved,
+            "initial_live_bytes": self.initial_live_bytes,
+            "notes": self.notes,
+        }
+        origins = [[origin] for origin in self.origins] or [[]] * len(self.buffers)
+        pairs = zip(self.buffers, origins, strict=True)
+        rows = (json.dumps([*row, *origin]) for row, origin in pairs)
+        with replacing(path) as file:
+            # A line for each buffer, so that the file can be read and compared.
+            file.write(json.dumps(header)[:-1] + ', "buffers": [\n' + ",\n".join(rows) + "\n]}\n")
 
     def __repr__(self) -> str:
         return f"<Trace {self.name!r}: {len(self.buffers):,} buffers>"

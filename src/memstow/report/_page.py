@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from memstow._errors import ArgumentError
+from memstow._paths import FilePath, replacing
 from memstow._sizes import format_size
 from memstow._text import printable, quoted
-from memstow.formats._files import FilePath, replacing
 from memstow.planning._graph import Graph
 from memstow.planning._plan import Plan, _verdict, describe_source
 from memstow.planning._planner import plan as make_plan

@@ -11,7 +11,7 @@ from memstow._errors import HookError
 from memstow._sizes import format_size
 from memstow._version import __version__
 from memstow.runtime._devices import memory_info
-from memstow.torch import _build
+from memstow.torch._hooks import build
 
 
 class System(TypedDict):
@@ -31,12 +31,12 @@ class System(TypedDict):
 def inspect_system() -> System:
     free_bytes, total_bytes = memory_info()
     address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    compiler = _build.find_compiler()
+    compiler = build.find_compiler()
     version: str | None
     hook: Path | None
     try:
-        torch = _build.find_torch()
-        version, hook = torch.version, _build.cached_hook_path(torch)
+        torch = build.find_torch()
+        version, hook = torch.version, build.cached_hook_path(torch)
     except HookError:
         version = hook = None
     return System(
@@ -49,8 +49,8 @@ def inspect_system() -> System:
         huge_pages=_huge_page_mode(),
         torch=version,
         compiler=shlex.join(compiler) if compiler else None,
-        cache=str(_build.cache_folder()),
-        hook=str(hook) if hook and _build.is_whole(hook) else None,
+        cache=str(build.cache_folder()),
+        hook=str(hook) if hook and build.is_whole(hook) else None,
     )
 
 

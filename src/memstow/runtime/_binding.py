@@ -1,16 +1,23 @@
-"""Lays a plan over a block."""
+"""Makes a view of a block for each tensor of a plan, at the tensor's planned offset."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from memstow._errors import ArgumentError
 from memstow._text import quoted
 from memstow.planning._graph import Graph
 from memstow.planning._plan import BucketPlan, Plan
 from memstow.planning._validator import validate
-from memstow.runtime._layouts import DTYPES, parse_layout
+from memstow.runtime._layouts import DTYPES, ShapeLike, Size, parse_layout
 
-if TYPE_CHECKING:
-    from memstow.runtime._blocks import Block, Tensor
+
+class Viewable(Protocol):
+    """What binding needs of a block."""
+
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def view(self, offset: Size, shape: ShapeLike, dtype: object) -> Any: ...
 
 
 def needs_of(plan: object) -> tuple[int, int]:
@@ -22,7 +29,7 @@ def needs_of(plan: object) -> tuple[int, int]:
     return plan.arena_bytes, max(each.alignment & -each.alignment for each in plans)
 
 
-def bind(block: "Block", plan: Plan | BucketPlan) -> dict[Any, Any]:
+def bind(block: Viewable, plan: Plan | BucketPlan) -> dict[Any, Any]:
     nbytes, alignment = needs_of(plan)
     if block.ptr % alignment:
         raise ArgumentError(f"the plan needs a block that was made with alignment={alignment}")
@@ -33,7 +40,7 @@ def bind(block: "Block", plan: Plan | BucketPlan) -> dict[Any, Any]:
     return _views(block, plan)
 
 
-def _views(block: "Block", plan: Plan) -> dict[str, "Tensor"]:
+def _views(block: Viewable, plan: Plan) -> dict[str, Any]:
     source = plan.source
     # Its offsets are a dict, which the caller may have changed.
     validate(source, plan._layout)
@@ -43,7 +50,7 @@ def _views(block: "Block", plan: Plan) -> dict[str, "Tensor"]:
     return {name: block.view(at, sizes[name], "uint8") for name, at in plan.offsets.items()}
 
 
-def _typed(block: "Block", offset: int, graph: Graph, name: str) -> "Tensor":
+def _typed(block: Viewable, offset: int, graph: Graph, name: str) -> Any:
     shape, dtype, nbytes = graph.shapes.get(name), graph.dtypes.get(name), graph.tensors[name]
     is_typed = shape is not None and dtype in DTYPES and parse_layout(shape, dtype).nbytes == nbytes
     try:

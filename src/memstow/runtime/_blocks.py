@@ -95,7 +95,7 @@ class _Bytes(_core.View):
 
     def _copy(self) -> "_Bytes":
         source = self.view(0, self._nbytes, "uint8")
-        claim = find_device(self._device).depot.allocate(
+        claim = find_device(self._device).device_allocator.allocate(
             _core.Kind.heap, self._nbytes, 64, DEFAULT_STREAM, _core.Source.direct
         )
         memoryview(Block(claim, self._nbytes, self._device))[:] = memoryview(source)

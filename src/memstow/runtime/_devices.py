@@ -20,7 +20,7 @@ lock = ProcessLock()
 
 class Device(NamedTuple):
     name: str
-    depot: _core.Depot
+    device_allocator: _core.DeviceAllocator
 
     @property
     def is_simulated(self) -> bool:
@@ -51,10 +51,10 @@ def find_device(device: object) -> Device:
 
 def _open(name: str) -> Device:
     if name in ("cpu", "cpu:0"):
-        return _by_name.setdefault("cpu", Device("cpu", _core.host_depot()))
+        return _by_name.setdefault("cpu", Device("cpu", _core.host_allocator()))
     kind, _, size = name.partition(":")
     if kind == "cuda" and re.fullmatch(r"0|[1-9][0-9]{0,5}", size):
-        return Device(name, _core.cuda_depot(int(size)))
+        return Device(name, _core.cuda_allocator(int(size)))
     if kind != "sim":
         known = '"cpu", "cuda", and such as "cuda:1" and "sim:16GiB"'
         raise DeviceError(f"memstow has no device {quoted(name)}; it has {known}")
@@ -67,18 +67,18 @@ def _open(name: str) -> Device:
     if capacity not in _by_capacity:
         if len(_by_capacity) >= _MOST_DEVICES:
             raise DeviceError(f"a process can have {_MOST_DEVICES} simulated devices at most")
-        _by_capacity[capacity] = Device(name, _core.simulated_depot(capacity))
+        _by_capacity[capacity] = Device(name, _core.simulated_allocator(capacity))
     return _by_capacity[capacity]
 
 
 def stats(device: object = "cpu") -> Stats:
     """The counters of a device's allocators, summed. Printing the result gives a table."""
-    return with_rss(find_device(device).depot.stats(None))
+    return with_rss(find_device(device).device_allocator.stats(None))
 
 
 def reset_peak(device: object = "cpu") -> None:
     """Start the peaks of live and reserved bytes again from their present values."""
-    find_device(device).depot.reset_peak(None)
+    find_device(device).device_allocator.reset_peak(None)
 
 
 def release(device: object = "cpu") -> int:
@@ -87,13 +87,13 @@ def release(device: object = "cpu") -> int:
     This covers every allocator and every idle workspace. On the host it also trims the C library's
     own heap, which the result does not count.
     """
-    return find_device(device).depot.release(None)
+    return find_device(device).device_allocator.release(None)
 
 
 def memory_info(device: object = "cpu") -> tuple[int, int]:
     """(free, total) bytes. The host's heed the cgroup's limit, and count page cache as free."""
     found = find_device(device)
-    free, total = found.depot.memory_info()
+    free, total = found.device_allocator.memory_info()
     if found.is_cuda and total == 0:
         raise DeviceError(
             f"{found.name} does not answer: a kernel has failed, or this is a forked child"

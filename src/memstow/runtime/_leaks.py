@@ -23,7 +23,7 @@ _SOURCES = {
 
 @contextlib.contextmanager
 def watching_for_leaks(device: Device) -> Iterator[None]:
-    with contextlib.closing(_core.LeakCheck(device.depot)) as check:
+    with contextlib.closing(_core.LeakCheck(device.device_allocator)) as check:
         yield
         if _leaks_of(check):
             # Garbage that only a cycle holds is no leak.

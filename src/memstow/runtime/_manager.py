@@ -56,7 +56,7 @@ class Allocator:
                 f"alignment must be a power of two, at most 2 MiB; got {quoted(alignment)}"
             )
         handle = parse_stream(stream, self._device)
-        claim = self._device.depot.allocate(
+        claim = self._device.device_allocator.allocate(
             self._kind, count, boundary, handle, _core.Source.direct
         )
         return Block(claim, count, self.device)
@@ -77,14 +77,14 @@ class Allocator:
         return self.alloc(*needs_of(plan)).bind(plan)
 
     def stats(self) -> Stats:
-        return with_rss(self._device.depot.stats(self._kind))
+        return with_rss(self._device.device_allocator.stats(self._kind))
 
     def reset_peak(self) -> None:
-        self._device.depot.reset_peak(self._kind)
+        self._device.device_allocator.reset_peak(self._kind)
 
     def release(self) -> int:
         """Return what is cached to the device, and say how many bytes. Live blocks stay."""
-        return self._device.depot.release(self._kind)
+        return self._device.device_allocator.release(self._kind)
 
     def __repr__(self) -> str:
         return f"memstow.allocator({self.kind!r}, device={self.device!r})"
@@ -106,7 +106,7 @@ class Allocator:
         if given or self._settings is None:
             with lock():
                 settings = self._resolve(given)
-                self._device.depot.configure(self._kind, _settings.to_native(settings))
+                self._device.device_allocator.configure(self._kind, _settings.to_native(settings))
                 self._settings = settings
         return self
 

@@ -25,7 +25,7 @@ class _Scratches(threading.local):
             allocator("heap", device.name)
             if len(self.kept) >= _MOST_SCRATCHES:
                 del self.kept[next(iter(self.kept))]
-            self.kept[key] = _core.Scratch(device.depot, key[1])
+            self.kept[key] = _core.Scratch(device.device_allocator, key[1])
         return self.kept[key]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from memstow._errors import ArgumentError
 from memstow.runtime._step import Parameters, Result, Step
 from memstow.runtime._step_stats import StepStats
-from memstow.torch._install import install_if_absent
+from memstow.torch._hooks.install import install_if_absent
 
 if TYPE_CHECKING:
     from memstow.planning._trace import Trace

@@ -23,7 +23,7 @@ class Verdict:
     trials: Sequence[Trial] = ()
     excuse: str = ""
     """Why nothing was timed."""
-    stand_in: str = ""
+    oom_fallback: str = ""
     calls_in_retreat: int = 0
 
     @classmethod
@@ -75,16 +75,16 @@ class Choice:
         first_listed = [trial for trial in rivals[1:] if trial is verdict.trials[0]]
         ruled_out = [trial for trial in verdict.trials if trial.outcome != "ran"]
         parts = [verdict.excuse, *map(str, [*rivals[:1], *first_listed, *ruled_out])]
-        if verdict.stand_in:
-            parts.append(f"{verdict.stand_in} stood in when memory ran out")
+        if verdict.oom_fallback:
+            parts.append(f"{verdict.oom_fallback} stood in when memory ran out")
         return "; ".join(filter(None, parts)) or "the only one tried"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         verdict = self._verdict
         name = verdict.names[0]
-        if verdict.calls_in_retreat > 0 and verdict.stand_in in self._task.algorithms:
+        if verdict.calls_in_retreat > 0 and verdict.oom_fallback in self._task.algorithms:
             verdict.calls_in_retreat -= 1
-            name = verdict.stand_in
+            name = verdict.oom_fallback
         if verdict.excuse and not verdict.trials:
             return self._first_call(args, kwargs)
         try:
@@ -94,7 +94,7 @@ class Choice:
                 raise
             failed = Attempt(Trial(name, "out of memory"), error=error.with_traceback(None))
         attempts = self._try_in_turn(self._smaller_than(name), args, kwargs, [failed])
-        verdict.stand_in, verdict.calls_in_retreat = attempts[-1].trial.name, _CALLS_IN_RETREAT
+        verdict.oom_fallback, verdict.calls_in_retreat = attempts[-1].trial.name, _CALLS_IN_RETREAT
         return attempts[-1].result
 
     def _first_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

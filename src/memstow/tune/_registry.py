@@ -15,6 +15,7 @@ from typing import Any
 from memstow._errors import ArgumentError, TuningWarning
 from memstow._sizes import parse_size
 from memstow._text import listed, printable, quoted
+from memstow.runtime._device_interface import DeviceInterface, MeteredDevice
 from memstow.runtime._devices import find_device
 from memstow.tune._algorithms import Candidates, parse_candidates, ranking
 from memstow.tune._choice import Choice, Choices, Verdict
@@ -124,9 +125,9 @@ class Tuner:
         limit, mode = parse_policy(workspace_limit, mode)
         label = key if isinstance(key, str) else repr(key)
         output = parse_size(output_bytes, "output_bytes")
-        task = Task(
-            label, parse_candidates(candidates), limit, output, synchronize, find_device(device)
-        )
+        if not isinstance(device, DeviceInterface):
+            device = MeteredDevice(find_device(device), synchronize)
+        task = Task(label, parse_candidates(candidates), limit, output, device)
         address = Address(repr(key), limit, _hardware(), *self._software())
         if choice := self._remembered(address, task, mode):
             return choice
@@ -221,8 +222,8 @@ class Tuner:
 
 
 def _for_the_record(task: Task, verdict: Verdict) -> Choice:
-    """Without the candidates, which may hold on to their tensors."""
-    return Choice(task._replace(algorithms={}, synchronize=None), verdict)
+    """A choice without the caller's functions, which may hold on to their tensors."""
+    return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), verdict)
 
 
 @functools.cache

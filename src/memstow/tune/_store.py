@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memstow._errors import Error, FormatError, InputWarning
+from memstow._paths import replacing
 from memstow._text import printable, quoted
 from memstow.formats import _files
 from memstow.tune._algorithms import Trial
@@ -66,7 +67,7 @@ class Store:
                 json.dumps({**at._asdict(), "trials": [trial._asdict() for trial in tried]})
                 for at, tried in records.items()
             )
-            with _files.replacing(self.path) as file:
+            with replacing(self.path) as file:
                 file.write(f'{{"format": "{FORMAT}", "version": {_VERSION}, "choices": [\n')
                 file.write(",\n".join(lines) + "\n]}\n")
             self._records, self._stamp = records, self._current_stamp()

@@ -11,7 +11,7 @@ from memstow import _core
 from memstow._errors import TuningError
 from memstow._sizes import format_size
 from memstow._text import printable
-from memstow.runtime._devices import Device, release
+from memstow.runtime._device_interface import DeviceInterface, LimitExceededError
 from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory
 
 # A first run may build its kernel, which takes up to this long.
@@ -30,8 +30,7 @@ class Task(NamedTuple):
     algorithms: Mapping[str, Algorithm]
     limit: int | None
     output_bytes: int
-    synchronize: Callable[[], object] | None
-    device: Device
+    device: DeviceInterface
 
     def allows(self, algorithm: Algorithm) -> bool:
         return self.limit is None or algorithm._declared_bytes <= self.limit
@@ -43,27 +42,18 @@ class Task(NamedTuple):
         name, declared = algorithm.name, algorithm._declared_bytes
         if not self.allows(algorithm):
             return Attempt(Trial(name, "too large", declared))
-        cap = None if self.limit is None else min(self.limit + self.output_bytes, 2**64 - 1)
-        measurement = _core.Measurement(self.device.depot, cap, is_private=False)
+        cap = None if self.limit is None else self.limit + self.output_bytes
         try:
-            with measurement:
-                start = self._clock()
-                result = run()
-                seconds = self._clock() - start
+            result, peak_bytes, seconds = self.device.measure(run, limit=cap)
+        except LimitExceededError as error:
+            return Attempt(Trial(name, "stopped", error.wanted_bytes - self.output_bytes))
         except Exception as error:
-            if measurement.wanted_bytes:
-                return Attempt(Trial(name, "stopped", measurement.wanted_bytes - self.output_bytes))
             outcome = "out of memory" if is_out_of_memory(error) else "failed"
             text = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
             # Its frames hold the very tensors that the next algorithm needs room for.
             return Attempt(Trial(name, outcome, error=text), error=error.with_traceback(None))
-        scratch = max(measurement.peak_bytes - self.output_bytes, declared)
+        scratch = max(peak_bytes - self.output_bytes, declared)
         return Attempt(Trial(name, "ran", scratch, seconds), result)
-
-    def _clock(self) -> float:
-        if self.synchronize:
-            self.synchronize()
-        return time.perf_counter()
 
     def failure(self, attempts: Sequence["Attempt"]) -> BaseException:
         """What to raise when none has worked."""
@@ -97,7 +87,7 @@ def _exact(nbytes: int) -> str:
 
 def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> list[Trial]:
     """Raises if no algorithm works."""
-    release(task.device.name)
+    task.device.empty_cache()
     _core.interrupt_step()
     attempts: dict[str, Attempt] = {}
 
@@ -118,8 +108,7 @@ def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> 
         return math.inf if attempt.trial.seconds is None else attempt.trial.seconds
 
     ordered = sorted(task.algorithms.values(), key=lambda algorithm: algorithm.fallback)
-    unseen = _core.Measurement(task.device.depot, None, is_private=True)
-    with unseen, _progress(task, shows_progress) as advance:
+    with task.device.unmeasured(), _progress(task, shows_progress) as advance:
         for algorithm in ordered:
             best = best_seconds()
             if algorithm.fallback and best < math.inf:

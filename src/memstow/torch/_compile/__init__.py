@@ -1,6 +1,6 @@
-"""The torch.compile backend. Unlike the rest of the package, these modules import torch.
+"""The torch.compile backend. Unlike most of the package, these modules import torch.
 
-Once for each graph:   backend -> tracing -> savings, aliasing -> translation -> a Program
-Once for each shape:   planner -> probe, and planning/ -> a Plan
-On each call:          runner -> the plan's routines, which call PyTorch's own kernels
+Once for each graph:   capture/ traces it, passes/ rewrite it, and it becomes a Program (ir/).
+Once for each shape:   schedule/ measures its kernels and orders them; lowering/ makes executables.
+On each call:          executor/ runs those, which call PyTorch's own kernels.
 """

@@ -12,8 +12,8 @@ from memstow._errors import ArgumentError, BudgetWarning, HookError
 from memstow._sizes import parse_size
 from memstow._text import listed, quoted
 from memstow.torch._compile import internals
-from memstow.torch._compile.planner import LEAST
-from memstow.torch._compile.tracing import compile_graph
+from memstow.torch._compile.capture.tracing import compile_graph
+from memstow.torch._compile.schedule.planner import LEAST
 from memstow.torch._convs.layouts import spread_channels_last
 
 _OLDEST_TORCH = "2.9"

@@ -39,7 +39,7 @@ def trace(module: GraphModule, inputs: list[Any], **compilers: Any) -> Callable[
         torch._functorch.config.patch(backward_pass_autocast="off"),
         # Keeps a draw that nothing uses, since it moves the generator.
         torch._inductor.config.patch(fallback_random=True),
-        _autocast_cache_kept() if _uses_autocast(module) else contextlib.nullcontext(),
+        _autocast_cache_kept() if _uses_autocast(module, inputs) else contextlib.nullcontext(),
     ):
         backend = aot_autograd(keep_inference_input_mutations=True, **compilers)
         return backend(module, inputs)
@@ -67,8 +67,10 @@ def _autocast_cache_kept() -> Iterator[None]:
             torch.clear_autocast_cache()
 
 
-def _uses_autocast(module: GraphModule) -> bool:
-    return torch.is_autocast_enabled("cpu") or _calls(module, torch.amp._enter_autocast)  # type: ignore[attr-defined]
+def _uses_autocast(module: GraphModule, inputs: list[Any]) -> bool:
+    kinds = {item.device.type for item in inputs if isinstance(item, torch.Tensor)}
+    is_on = any(torch.amp.is_autocast_available(k) and torch.is_autocast_enabled(k) for k in kinds)
+    return is_on or _calls(module, torch.amp._enter_autocast)  # type: ignore[attr-defined]
 
 
 def _calls(module: GraphModule, target: object) -> bool:

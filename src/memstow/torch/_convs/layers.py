@@ -95,9 +95,9 @@ def _convolve(
     shapes = source.shape, weight.shape, None if bias is None else bias.shape
     if not (_accepts if is_compiling else _accepted)(numbers, *shapes, *kinds):
         return None
-    habit = layer._memstow_habit if rank == 2 else None
+    layout_state = layer._memstow_habit if rank == 2 else None
     call = _traced if is_compiling else _eager
-    result = call(habit, (source, weight, bias, numbers), tuning.number)
+    result = call(layout_state, (source, weight, bias, numbers), tuning.number)
     return result.squeeze(2) if rank == 1 else result
 
 
@@ -114,22 +114,29 @@ def _accepts(numbers: Sequence[int], source: Any, weight: Any, bias: Any, *kinds
 _accepted = functools.lru_cache(4096)(_accepts)
 
 
-def _traced(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) -> Tensor:
-    channels_last = habit is not None and (habit.wish or any(map(is_channels_last, operands[:2])))
+def _traced(
+    layout_state: layouts.LayoutState | None, operands: tuple[Any, ...], number: int
+) -> Tensor:
+    channels_last = layout_state is not None and (
+        layout_state.wish or any(map(is_channels_last, operands[:2]))
+    )
     # A negative number tells memstow's backend that it may change the layout.
-    is_free = habit is not None and habit.wish is None
+    is_free = layout_state is not None and layout_state.wish is None
     result: Tensor = ops.CONVOLUTION(*operands, channels_last, ~number if is_free else number)
     return result
 
 
-def _eager(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) -> Tensor:
+def _eager(
+    layout_state: layouts.LayoutState | None, operands: tuple[Any, ...], number: int
+) -> Tensor:
     source, weight = operands[:2]
     try:
         # Or the observer would take a look at the strides for the model's own.
         with torch._C.DisableTorchFunction():
             by_weight, by_source = is_channels_last(weight), is_channels_last(source)
             channels_last = bool(
-                habit and habit.chooses_channels_last(by_source, by_weight, len(source))
+                layout_state
+                and layout_state.chooses_channels_last(by_source, by_weight, len(source))
             )
             result = ops.convolve(*operands, channels_last, number)
     except KeyboardInterrupt:
@@ -138,12 +145,12 @@ def _eager(habit: layouts.Habit | None, operands: tuple[Any, ...], number: int) 
     observer = layouts.current_observer()
     if (
         observer
-        and habit
+        and layout_state
         and channels_last
         and not by_weight
         and (not by_source or observer.follows(source))
     ):
-        observer.follow(result, habit)
+        observer.follow(result, layout_state)
     return result
 
 
@@ -195,16 +202,16 @@ def _change_class(layer: Any, change: Any) -> None:
 
 def tune(model: nn.Module, tuning: passes.Tuning, channels_last: bool | None) -> None:
     untune(model)
-    habits: dict[nn.Module, layouts.Habit] = {}
+    layout_states: dict[nn.Module, layouts.LayoutState] = {}
     for layer in model.modules():
         if isinstance(layer, _STOCK):
             _change_class(layer, _tuned_class)
-            habit = layouts.Habit(channels_last)
-            vars(layer).update(_memstow_tuning=tuning, _memstow_habit=habit)
+            layout_state = layouts.LayoutState(channels_last)
+            vars(layer).update(_memstow_tuning=tuning, _memstow_habit=layout_state)
             if len(layer.kernel_size) == 2:
-                habits[layer] = habit
-    if channels_last is None and habits and model not in habits:
-        layouts.mark_neighbours(model, habits)
+                layout_states[layer] = layout_state
+    if channels_last is None and layout_states and model not in layout_states:
+        layouts.mark_neighbours(model, layout_states)
         watch = layouts.ModelWatch()
         model.register_forward_pre_hook(watch.enter, with_kwargs=True)
         model.register_forward_hook(watch.leave, with_kwargs=True, always_call=True, prepend=True)

@@ -29,7 +29,7 @@ _MOST_SIGNATURES = 256
 _OUTPUT_DEPTH = 6
 
 
-class Habit:
+class LayoutState:
     """What is known of one layer's surroundings."""
 
     is_noticed = was_in_model = feeds_a_neighbour = follows_a_neighbour = False
@@ -53,15 +53,15 @@ class Habit:
         )
 
 
-def mark_neighbours(model: nn.Module, habits: Mapping[nn.Module, Habit]) -> None:
+def mark_neighbours(model: nn.Module, layout_states: Mapping[nn.Module, LayoutState]) -> None:
     """What `nn.Sequential` shows by itself, which holds too when the model is run in pieces."""
     for container in model.modules():
-        previous: Habit | None = None
+        previous: LayoutState | None = None
         for layer in _in_order(container) if _is_sequence(container) else ():
-            if previous and layer in habits:
-                previous.feeds_a_neighbour = habits[layer].follows_a_neighbour = True
+            if previous and layer in layout_states:
+                previous.feeds_a_neighbour = layout_states[layer].follows_a_neighbour = True
             if type(layer) not in _NEUTRAL_LAYERS:
-                previous = habits.get(layer)
+                previous = layout_states.get(layer)
         # The observer would find this too, but only after it was tuned in the other layout.
         if previous and container is model:
             previous.is_noticed = True
@@ -88,8 +88,8 @@ class Observer(TorchFunctionMode):
         self._sources: Any = WeakIdKeyDictionary()
         self._changed: Any = WeakIdKeyDictionary()
 
-    def follow(self, result: Tensor, habit: Habit) -> None:
-        self._sources[result] = frozenset([habit])
+    def follow(self, result: Tensor, layout_state: LayoutState) -> None:
+        self._sources[result] = frozenset([layout_state])
         self._changed[result] = True
 
     def follows(self, tensor: Tensor) -> bool:
@@ -98,8 +98,8 @@ class Observer(TorchFunctionMode):
     def notice(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             self._restore(tensor)
-            for habit in self._sources.pop(tensor, ()):
-                habit.is_noticed = True
+            for layout_state in self._sources.pop(tensor, ()):
+                layout_state.is_noticed = True
 
     def _restore(self, tensor: Tensor) -> None:
         if self._changed.pop(tensor, False) and not tensor.is_contiguous():
@@ -252,3 +252,7 @@ def spread_channels_last(module: GraphModule) -> None:
         node.update_arg(4, True)
     if free:
         module.recompile()
+
+
+# Pickled models name the class in this way.
+Habit = LayoutState

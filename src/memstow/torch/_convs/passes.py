@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memstow._locks import ProcessLock
-from memstow.torch import _cuda
 from memstow.torch._convs import algorithms
 from memstow.torch._convs.geometry import Geometry, Problem, is_channels_last, memory_format
+from memstow.torch._device import interface_for
 from memstow.tune._choice import Choice
 from memstow.tune._registry import Tuner
 
@@ -19,7 +18,6 @@ _MOST_SHAPES = 4096
 _BIAS_SLICE_BYTES = 4 * 2**20
 _STEPS = {"forward": ("correlate", "scatter"), "input gradient": ("scatter", "correlate")}
 
-_is_onednn_enabled = torch._C._get_mkldnn_enabled
 _lock = ProcessLock()
 _tunings: list["Tuning"] = []
 
@@ -71,7 +69,7 @@ def run(
             return run(name, first, second, bias, shape, numbers, channels_last, tuning_number)
     tuning = _tuning(tuning_number)
     operands = first.shape, first.stride(), second.shape, second.stride(), first.dtype, first.device
-    settings = torch.get_num_threads(), _is_onednn_enabled()
+    settings = interface_for(first.device).kernel_config()
     signature = name, operands, bias is None, shape, numbers, channels_last, settings
     if (known := tuning.choices.get(signature)) is None:
         problem = problem_of(name, first, second, shape, Geometry.of(numbers), channels_last)
@@ -132,13 +130,8 @@ def _choose(
         args=operands,
         output_bytes=math.prod(problem.result) * problem.dtype.itemsize,
         family=(name, problem.weight, layer),
-        synchronize=None if device.type == "cpu" else partial(_synchronize, device),
-        device=device if device.type == "cuda" and _cuda.is_installed() else "cpu",
+        device=interface_for(device),
     )
-
-
-def _synchronize(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize(device)
 
 
 def _describe(shape: Sequence[int], mark: str) -> str:
@@ -169,14 +162,8 @@ def _describe_layer(problem: Problem, has_bias: bool, device: torch.device) -> s
         geometry.is_transposed and "transposed",
         has_bias and "bias",
         problem.dtype != torch.float32 and str(problem.dtype).removeprefix("torch."),
-        not _is_onednn_enabled() and "no oneDNN",
+        not torch.backends.mkldnn.enabled and "no oneDNN",
         not algorithms.matrix_products_are_exact() and "no matmul",
-        device.type != "cpu" and _device_name(device),
-        device.type == "cuda" and not _cuda.is_installed() and "unmeasured",
+        device.type != "cpu" and interface_for(device).hardware_name(),
     ]
     return "".join(f", {part}" for part in parts if part)
-
-
-def _device_name(device: torch.device) -> str:
-    read_name = getattr(torch.get_device_module(device), "get_device_name", None)
-    return str(read_name(device) if read_name else device.type)

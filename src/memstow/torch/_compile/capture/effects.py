@@ -1,0 +1,35 @@
+"""Keeps side effects in their order, and forbids repeating what they would change."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from memstow.torch._compile.ir.program import Kernel, Value
+
+
+def order_effects(
+    writes: Mapping[Kernel, Sequence[Value]], random: Container[Kernel], unstable: Iterable[Value]
+) -> None:
+    """Sets `after` and narrows `repeat`. `writes` has every kernel, in the order traced.
+
+    `unstable` has the inputs that something outside the graph may change.
+    """
+    changing = {root for roots in (*writes.values(), unstable) for root in roots}
+    last_writer: dict[Value, Kernel] = {}
+    readers_since: dict[Value, list[Kernel]] = {root: [] for root in changing}
+    previous_effect = previous_check = None
+    for kernel, written in writes.items():
+        after: list[Kernel | None] = []
+        for root in changing.intersection(kernel.reads):
+            after.append(last_writer.get(root))
+            if root in written:
+                after += [*readers_since[root], previous_check]
+                last_writer[root], readers_since[root] = kernel, []
+            else:
+                readers_since[root].append(kernel)
+        if kernel.remat and not changing.isdisjoint(kernel.remat.reads):
+            kernel.remat = None
+        is_check = not written and kernel.trial is None and kernel not in random
+        if is_check or kernel in random or not kernel.is_known:
+            after.append(previous_effect)
+            previous_effect = kernel
+            previous_check = kernel if is_check else previous_check
+        kernel.after = sorted({other for other in after if other}, key=lambda other: other.name)

@@ -1,0 +1,144 @@
+"""Takes a graph from Dynamo through AOTAutograd, and joins the result to autograd.
+
+What to save for backward depends on the shapes, which are not known until a call. So the
+partitioner keeps the joint graph whole, and gives AOTAutograd two outlines that never run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from memstow.torch._compile import internals
+from memstow.torch._compile.capture.native import native_kernels
+from memstow.torch._compile.capture.translation import translate
+from memstow.torch._compile.executor.runner import ForwardContext, Runner
+from memstow.torch._compile.executor.staged_backward import StagedBackward, plan_stages
+from memstow.torch._compile.ir.traced import TracedGraph
+from memstow.torch._compile.lowering.builders import gradient_slots
+
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, internals.FakeTensor
+
+
+def compile_graph(
+    module: GraphModule, inputs: list[Any], budget: int | str | None
+) -> Callable[..., Any]:
+    compiler = _Compiler(internals.traced_function(), budget)
+    tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
+    has_subclasses = any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+    has_custom_backward = internals.has_custom_backward(module)
+    stages = plan_stages(module, inputs)
+    with native_kernels():
+        compiled = internals.trace(
+            module,
+            inputs,
+            partition_fn=compiler.partition,
+            fw_compiler=compiler.forward,
+            bw_compiler=compiler.backward,
+            inference_compiler=compiler.inference,
+        )
+    runner = compiler.training
+    if runner is None or has_subclasses:
+        return compiled
+    program = runner.program
+    # A hand-written backward is given zeros for an unused output, and need not be linear in them.
+    has_custom_backward |= any(not k.is_known and len(k.results) > 1 for k in program.forward)
+    prunes = program.is_on_device and program.symbols.are_exact and not has_custom_backward
+    can_stage = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
+    return internals.untraced(_joined(compiled, runner, prunes, stages if can_stage else []))
+
+
+class _Compiler:
+    def __init__(self, name: str, budget: int | str | None) -> None:
+        self._name = name
+        self._budget = budget
+        self.training: Runner | None = None
+        self.inputs_are_independent = False
+
+    def inference(self, module: GraphModule, _: object) -> internals.Boxed:
+        return internals.boxed(self._runner(TracedGraph.of(module)).infer)
+
+    def partition(
+        self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        if not internals.is_whole_joint_graph(joint):
+            return internals.partition_region(
+                joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+            )
+        weights = options.get("static_lifetime_input_indices") or ()
+        traced = TracedGraph.of(joint, num_fwd_outputs, weights)
+        self.training = self._runner(traced)
+        tensor_count = num_fwd_outputs + self.training.saved_count
+        return (
+            _outline([*["tensor"] * tensor_count, "number"]),
+            _outline([None if node is None else "tensor" for node in traced.gradients]),
+        )
+
+    def forward(self, *_: object) -> internals.Boxed:
+        assert self.training is not None
+        self.inputs_are_independent = internals.inputs_are_independent()
+        return internals.boxed(self.training.forward)
+
+    def backward(self, *_: object) -> internals.Boxed:
+        assert self.training is not None
+        return internals.boxed(self.training.backward)
+
+    def _runner(self, traced: TracedGraph) -> Runner:
+        program = translate(traced, has_budget=self._budget is not None)
+        return Runner(program, self._name, self._budget)
+
+
+def _outline(results: Sequence[str | None]) -> GraphModule:
+    graph = Graph()
+    nodes = {kind: graph.call_function(_never_runs) for kind in ("tensor", "number")}
+    nodes["number"].meta["val"] = internals.any_symint()
+    graph.output([kind and nodes[kind] for kind in results])
+    return GraphModule({}, graph)
+
+
+def _never_runs() -> None:
+    raise RuntimeError("memstow's backend cannot be combined with compiled autograd")
+
+
+def _joined(
+    compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[Sequence[int]]
+) -> Callable[..., Any]:
+    slots = gradient_slots(runner.program)
+    positions = [position for stage in stages for position in stage]
+
+    def call(*arguments: Any) -> Any:
+        leaves = (arguments[position] for position in positions if arguments[position].is_leaf)
+        staged_backward = (
+            StagedBackward() if any(map(internals.takes_gradient_early, leaves)) else None
+        )
+        passed = staged_backward.staged(arguments, stages) if staged_backward else arguments
+        outputs = compiled(*passed)
+        node, context = _find_node(outputs, runner)
+        if context is not None:
+            node.set_materialize_grads(not prunes)
+            if staged_backward:
+                context.staged_backward = staged_backward
+                slot_of = dict(zip(context.input_ids, slots, strict=False))
+                for position in positions:
+                    if id(passed[position]) in slot_of:
+                        staged_backward.connect(position, slot_of[id(passed[position])])
+        return outputs
+
+    return call
+
+
+def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, ForwardContext | None]:
+    """The autograd node that this call has just made."""
+    for output in outputs:
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            node, numbers = internals.saved_numbers(output)
+            context = numbers[-1] if numbers else None
+            if (
+                isinstance(context, ForwardContext)
+                and context.runner is runner
+                and not context.is_joined
+            ):
+                context.is_joined = True
+                return node, context
+    return None, None

@@ -1,0 +1,1 @@
+"""Runs a compiled graph on each call, forward and backward."""

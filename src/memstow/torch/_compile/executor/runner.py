@@ -1,0 +1,129 @@
+"""Runs a Program under the plan for each call's shapes."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from memstow._errors import BudgetWarning
+from memstow.torch._compile import internals
+from memstow.torch._compile.executor.staged_backward import StagedBackward
+from memstow.torch._compile.ir.program import Program
+from memstow.torch._compile.lowering.builders import Overwriting, gradient_slots, outputs_executable
+from memstow.torch._compile.lowering.executable import run, run_tracked
+from memstow.torch._compile.schedule.plan import Plan
+from memstow.torch._compile.schedule.planner import BudgetPlanner, UnbudgetedPlanner
+from memstow.torch._explain import note_run
+
+
+class ForwardContext(int):
+    """What one forward pass tells its backward pass. Autograd saves it as if it were a size."""
+
+    runner: "Runner"
+    plan: Plan
+    numbers: dict[int, Any]
+    """By slot, whatever is saved and is not a tensor."""
+    is_hooked: bool
+    """Whether the caller's hooks have seen the saved tensors."""
+    awaited: "_Awaited | None"
+    input_ids: Sequence[int]
+    is_joined = False
+    """Whether the call that made it has returned."""
+    staged_backward: StagedBackward | None = None
+
+
+class _Awaited:
+    """Lives from a forward pass until its backward pass, or until its graph is dropped."""
+
+
+class Runner:
+    def __init__(self, program: Program, name: str, budget: int | str | None) -> None:
+        self.program = program
+        self._planner = (
+            UnbudgetedPlanner(program, name)
+            if budget is None
+            else BudgetPlanner(program, name, budget)
+        )
+        # Plans differ in what they save, but autograd needs a fixed number of tensors.
+        roots = [program.shape, *program.inputs, *(r for k in program.forward for r in k.results)]
+        self._savable = [value.slot for value in roots]
+        self._outputs = outputs_executable(program)
+        self._views_out = [value for value in program.outputs if value.base]
+        self.saved_count = len(self._savable) + len(self._views_out)
+
+    def infer(self, inputs: list[Any]) -> list[Any]:
+        _, memory = self._run_forward(inputs)
+        return [memory[value.slot] for value in self.program.outputs]
+
+    def forward(self, inputs: list[Any]) -> list[Any]:
+        context = ForwardContext()
+        context.runner, context.input_ids = self, [*map(id, inputs)]
+        context.is_hooked = internals.saved_tensors_are_hooked()
+        context.plan, memory = self._run_forward(inputs)
+        context.awaited = _Awaited()
+        if context.is_hooked:
+            context.plan.hooked_calls.add(context.awaited)
+        context.numbers = {}
+        needed, nothing = context.plan.saved, torch.empty(0, device=self.program.device.device)
+        saved = []
+        for slot in self._savable:
+            is_tensor = slot in needed and isinstance(memory[slot], torch.Tensor)
+            saved.append(memory[slot] if is_tensor else nothing)
+            if slot in needed and not is_tensor:
+                context.numbers[slot] = memory[slot]
+        # Saved so that autograd notices if the caller changes bytes that backward will read.
+        for value in self._views_out:
+            is_read = value.storage.slot in needed and isinstance(memory[value.slot], torch.Tensor)
+            saved.append(memory[value.slot] if is_read else nothing)
+        return [*(memory[value.slot] for value in self.program.outputs), *saved, context]
+
+    def backward(self, arguments: list[Any]) -> list[Any]:
+        program, slots = self.program, gradient_slots(self.program)
+        context: ForwardContext = arguments[0]
+        context.awaited = None
+        tangents = dict(zip(program.tangents, arguments[1 + self.saved_count :], strict=True))
+        executable = context.plan.backward(
+            tuple(value for value, real in tangents.items() if real is None and value.layout),
+            may_overwrite=self._overwriting(context, tangents.values()),
+            accumulates=context.staged_backward is not None,
+        )
+        given = dict(zip(self._savable, arguments[1:], strict=False)) | context.numbers
+        given |= {value.slot: real for value, real in tangents.items()}
+        memory = [*program.memory, *(None for _ in slots)]
+        for slot in executable.needs.intersection(given):
+            memory[slot] = given[slot]
+        for holder in (arguments, tangents, given):
+            holder.clear()
+        if context.staged_backward:
+            return context.staged_backward.start(executable, memory, slots)
+        run(executable.instructions, memory)
+        return memory[slots.start :]
+
+    def _overwriting(self, context: ForwardContext, tangents: Iterable[Any]) -> Overwriting:
+        if any(map(internals.is_batched, tangents)):
+            return Overwriting.NOTHING
+        if not internals.backward_keeps_graph():
+            return Overwriting.OWN if context.is_hooked else Overwriting.ANY
+        report = context.plan.report
+        if isinstance(report.budget, int) and report.budget < report.peak_bytes_before:
+            warnings.warn(
+                f"{report.name}: with retain_graph, saved tensors may come on top of the budget",
+                BudgetWarning,
+                stacklevel=1,
+            )
+        return Overwriting.OWN
+
+    def _run_forward(self, inputs: list[Any]) -> tuple[Plan, list[Any]]:
+        program = self.program
+        shape = program.symbols.bind(inputs)
+        plan = self._planner.plan_for(inputs, shape)
+        note_run(self, plan.report)
+        memory = list(program.memory)
+        memory[program.shape.slot] = shape
+        for position, value in enumerate(program.inputs):
+            memory[value.slot] = inputs[position]
+        inputs.clear()
+        run(plan.forward.instructions, memory)
+        run_tracked(self._outputs.instructions, memory)
+        return plan, memory

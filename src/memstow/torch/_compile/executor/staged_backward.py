@@ -1,0 +1,125 @@
+"""Hands each gradient over as soon as it is ready, as eager does.
+
+A compiled backward is one autograd node, and returns all gradients at once. Where they are to be
+added to `.grad`, that holds a second copy of them all. So the inputs pass through *stages*, which
+are nodes too. The compiled node returns nothing, and each stage runs just enough of the executable:
+
+    loss -> compiled node -> stage 3 -> .grad += | stage 2 -> .grad += | stage 1 -> .grad +=
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from memstow.torch._compile import internals
+from memstow.torch._compile.lowering.executable import Executable, Instruction, run
+
+# A stage costs a call, so small inputs such as biases join the one before, up to this much.
+_SHARING_BYTES = 16 * 1024
+
+
+class _Suspended:
+    def __init__(self, executable: Executable, memory: list[Any]) -> None:
+        self._remaining = iter(executable.instructions)
+        self._memory = memory
+
+    def take(self, slot: int) -> Any:
+        if self._memory[slot] is None:
+            run(self._until(slot), self._memory)
+        gradient, self._memory[slot] = self._memory[slot], None
+        return gradient
+
+    def _until(self, slot: int) -> Iterator[Instruction]:
+        for instruction in self._remaining:
+            yield instruction
+            if instruction.place == slot:
+                return
+
+
+class StagedBackward:
+    """For one call of a graph."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, int] = {}
+        """By the position of a staged argument, where its gradient will appear."""
+        self._backwards: dict[int, tuple[_Suspended, set[int]]] = {}
+
+    def staged(self, arguments: Sequence[Any], stages: Sequence[Sequence[int]]) -> list[Any]:
+        """Autograd runs the stages in reverse."""
+        staged = list(arguments)
+        for positions in stages:
+            tensors = _Stage.apply(self, positions, *(arguments[p] for p in positions))  # type: ignore[no-untyped-call]
+            for position, tensor in zip(positions, tensors, strict=True):
+                staged[position] = tensor
+        return staged
+
+    def connect(self, position: int, slot: int) -> None:
+        self._slots[position] = slot
+
+    def start(self, executable: Executable, memory: list[Any], slots: Sequence[int]) -> list[Any]:
+        """Returns the gradients that no stage will ask for, and None for the rest."""
+        backward, key = _Suspended(executable, memory), internals.backward_id()
+        written = {i.place for i in executable.instructions if isinstance(i.place, int)}
+        self._backwards[key] = backward, written
+        internals.after_backward(lambda: self._backwards.pop(key))
+        direct = written - set(self._slots.values())
+        return [backward.take(slot) if slot in direct else None for slot in slots]
+
+    def gradient(self, position: int) -> Any:
+        backward, written = self._backwards.get(internals.backward_id(), (None, set()))
+        slot = self._slots.get(position)
+        if backward is None or slot is None or slot not in written:
+            return None
+        if not torch.is_grad_enabled():
+            return backward.take(slot)
+        with torch.no_grad():
+            gradient = backward.take(slot).detach().requires_grad_()
+        return _FirstOrderOnly.apply(gradient)  # type: ignore[no-untyped-call]
+
+
+def plan_stages(module: GraphModule, inputs: Sequence[Any]) -> list[list[int]]:
+    """The positions of the inputs that take a gradient. The first to be used gets it last."""
+    order = {node: index for index, node in enumerate(module.graph.nodes)}
+    first_use = {
+        position: min(order[user] for user in node.users)
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if node.users and getattr(inputs[position], "requires_grad", False)
+    }
+    stages: list[list[int]] = []
+    room = 0
+    for position in sorted(first_use, key=first_use.__getitem__):
+        tensor = inputs[position]
+        room -= internals.example_of(tensor.numel()) * tensor.element_size()
+        if room < 0 or not stages:
+            stages.append([])
+            room = _SHARING_BYTES
+        stages[-1].append(position)
+    return stages
+
+
+class _Stage(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, staged_backward: StagedBackward, positions: Sequence[int], *tensors: Tensor
+    ) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.staged_backward, ctx.positions = staged_backward, positions
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
+        pairs = zip(ctx.positions, given, strict=True)
+        return None, None, *(ctx.staged_backward.gradient(p) if g is None else g for p, g in pairs)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError("torch.compile does not support double backward")

@@ -1,0 +1,138 @@
+"""What may be assumed about a traced node."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from memstow._text import words
+from memstow.formats._aten import METADATA_READERS, VIEWS
+from memstow.torch._compile import internals
+from memstow.torch._compile.internals import OpOverload
+from memstow.torch._compile.ir import kernels
+from memstow.torch._compile.ir.shapes import is_plain
+
+aten = torch.ops.aten
+
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
+_REARRANGING = words("_unsafe_view alias detach expand permute squeeze t transpose unsqueeze view")
+# Their results are not ordinary memory, or they write what their schemas say they only read.
+_PECULIAR = words("""
+    _efficientzerotensor batch_norm_update_stats mkldnn_rnn_layer mkldnn_rnn_layer_backward
+""")
+
+
+def fake_of(node: object) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def leaves(tree: object) -> Iterator[Any]:
+    if isinstance(tree, list | tuple):
+        for item in tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def aten_name(node: Node) -> str | None:
+    target = node.target
+    is_aten = isinstance(target, OpOverload) and target.namespace == "aten"
+    return target.overloadpacket.__name__ if is_aten else None  # type: ignore[union-attr]
+
+
+def kind(node: Node) -> str:
+    name: str = getattr(node.target, "__name__", "call")
+    return name.partition(".")[0].strip("_")
+
+
+def argument(node: Node, name: str) -> Any:
+    """None if it was left out."""
+    assert isinstance(node.target, OpOverload)
+    position = internals.argument_names(node.target).index(name)
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name)
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return aten_name(node) in VIEWS
+
+
+def only_rearranges(node: Node) -> bool:
+    return aten_name(node) in _REARRANGING
+
+
+def is_size_query(node: Node) -> bool:
+    return aten_name(node) in METADATA_READERS and isinstance(fake_of(node), int | torch.SymInt)
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Python's own, on numbers."""
+    fakes = map(fake_of, [node, *node.all_input_nodes])
+    return not isinstance(node.target, OpOverload) and all(isinstance(f, _NUMBERS) for f in fakes)
+
+
+def is_known(node: Node) -> bool:
+    """It runs on the host, keeps no tensor, and returns none that aliases another."""
+    target = node.target
+    is_own = target in kernels.OWN or getattr(target, "namespace", None) == "memstow"
+    if not is_own and target is not torch.ops.prims.convert_element_type.default:
+        name = aten_name(node)
+        if name is None or name in _PECULIAR or target.is_view:  # type: ignore[union-attr]
+            return False
+    fakes = leaves([*map(fake_of, [node, *node.all_input_nodes])])
+    is_described = "val" in node.meta or not node.users
+    return is_described and all(f is None or isinstance(f, _NUMBERS) or is_plain(f) for f in fakes)
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that it changes."""
+    if "writes" in node.meta:
+        return [node.meta["writes"]]
+    if not isinstance(node.target, OpOverload):
+        return []
+    names = internals.written_arguments(node.target)
+    return [leaf for leaf in leaves([argument(node, n) for n in names]) if isinstance(leaf, Node)]
+
+
+def is_random(node: Node) -> bool:
+    target = node.target
+    if not isinstance(target, OpOverload):
+        return target is kernels.dropout_mask
+    if "dropout_p" in internals.argument_names(target) and not argument(node, "dropout_p"):
+        return False
+    return torch.Tag.nondeterministic_seeded in target.tags
+
+
+def with_generator(node: Node) -> Callable[..., Any] | None:
+    """The form of a random op that takes `generator=`, if it has one and was given none."""
+    if node.kwargs.get("generator") is not None:
+        return None
+    if isinstance(node.target, OpOverload):
+        return _overload_with_generator(node.target)
+    return kernels.dropout_mask
+
+
+@functools.cache
+def _overload_with_generator(op: OpOverload) -> OpOverload | None:
+    names = internals.argument_names(op)
+    if "generator" in names:
+        return op
+    for name in op.overloadpacket.overloads():
+        other: OpOverload = getattr(op.overloadpacket, name)
+        if sorted(internals.argument_names(other)) == sorted([*names, "generator"]):
+            return other
+    return None
+
+
+def without_running_statistics(node: Node) -> tuple[Any, ...] | None:
+    """For a batch norm in training, the arguments that give its first three results again."""
+    if node.target is not aten._native_batch_norm_legit_functional.default:
+        return None
+    source, weight, bias, mean, _, is_training, momentum, epsilon = node.args
+    # The kernel computes in the type of whichever parameter it finds first.
+    same_kernel = fake_of(weight or bias or source).dtype == fake_of(mean).dtype
+    return (source, weight, bias, True, momentum, epsilon) if is_training and same_kernel else None

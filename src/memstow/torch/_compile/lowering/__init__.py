@@ -1,0 +1,1 @@
+"""Turns a schedule into executables, which are flat lists of kernel calls."""

@@ -1,0 +1,178 @@
+"""Writes a schedule out as the executables of its forward and backward passes."""
+
+import enum
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from memstow.planning._schedule import Schedule
+from memstow.torch._compile import internals
+from memstow.torch._compile.ir.program import END, TURN, Call, Kernel, Program, Value, roots_of
+from memstow.torch._compile.ir.shapes import Layout, Shape
+from memstow.torch._compile.lowering.executable import Assembler, Executable
+
+Watch = Callable[[Kernel, Callable[..., Any]], Callable[..., Any]]
+"""May wrap what a kernel calls."""
+
+
+class Overwriting(enum.IntEnum):
+    """What a backward pass may write over."""
+
+    NOTHING = 0
+    OWN = 1
+    """Only what it has made itself, so that the saved tensors serve again."""
+    ANY = 2
+
+
+class Run(NamedTuple):
+    kernel: Kernel
+    overwrites: Value | None
+
+
+def halves(program: Program, schedule: Schedule) -> tuple[list[Run], list[Run]]:
+    kernels = {kernel.name: kernel for kernel in program.kernels}
+    forward: list[Run] = []
+    backward: list[Run] = []
+    half = forward
+    for op, overwrites in schedule.steps:
+        if op.name == TURN:
+            half = backward
+        elif op.name != END:
+            kernel = kernels[op.name]
+            half.append(
+                Run(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
+            )
+    return forward, backward
+
+
+def forward_executable(
+    program: Program, runs: Sequence[Run], saved: Iterable[int], watch: Watch
+) -> Executable:
+    assembler = Assembler()
+    for run in runs:
+        _add_run(assembler, run, watch)
+    return assembler.finish([*saved, *(root.slot for root in roots_of(program.outputs))])
+
+
+def outputs_executable(program: Program) -> Executable:
+    """Derives the outputs that are views. Autograd should see these, so they are made apart."""
+    assembler = Assembler()
+    assembler.derive(program.outputs)
+    executable = assembler.finish(value.slot for value in program.outputs)
+    # Backward may need what these leave.
+    return executable._replace(instructions=[i._replace(frees=()) for i in executable.instructions])
+
+
+def gradient_slots(program: Program) -> range:
+    """They follow the program's own."""
+    return range(len(program.memory), len(program.memory) + len(program.gradients))
+
+
+def backward_executable(
+    program: Program,
+    runs: Sequence[Run],
+    watch: Watch,
+    *,
+    absent: Collection[Value] = (),
+    may_overwrite: Overwriting = Overwriting.ANY,
+) -> Executable:
+    """`absent` has the tangents of outputs that the loss did not use."""
+    assembler = Assembler()
+    pruner = _Pruner(program, assembler, absent)
+    due = _gradients_due(program, runs)
+    written: set[Value] = set()
+    for step in range(len(runs) + 1):
+        for slot, gradient in due.get(step, ()):
+            if pruner.has(gradient):
+                assembler.add(Call(_itself, [gradient]), slot)
+        if step == len(runs):
+            break
+        run = runs[step]
+        if may_overwrite < (Overwriting.OWN if run.overwrites in written else Overwriting.ANY):
+            run = Run(run.kernel, None)
+        if pruner.needs(run):
+            _add_run(assembler, run, watch)
+        written.update(run.kernel.results)
+    return assembler.finish(gradient_slots(program))
+
+
+def _add_run(assembler: Assembler, run: Run, watch: Watch) -> None:
+    kernel, overwrites = run
+    function = kernel.in_place[overwrites] if overwrites else kernel.call.function
+    call = Call(watch(kernel, function), kernel.call.operands)
+    assembler.add(call, kernel.place, kernel.results, is_pure=kernel.is_pure)
+
+
+def _gradients_due(program: Program, runs: Sequence[Run]) -> dict[int, list[tuple[int, Value]]]:
+    """By the number of runs after which a hook may change the gradient, or even its input."""
+    last_use: dict[Value, int] = {}
+    for step, (kernel, _) in enumerate(runs, 1):
+        tensors_read = [root for root in kernel.reads if root.layout]
+        last_use |= dict.fromkeys([*tensors_read, *kernel.results], step)
+    due: dict[int, list[tuple[int, Value]]] = {}
+    for index, slot in enumerate(gradient_slots(program)):
+        gradient = program.gradients[index]
+        if gradient.is_constant and program.memory[gradient.slot] is None:
+            continue
+        roots = [*gradient.roots, *program.inputs[index : index + 1]]
+        step = max((last_use.get(root, 0) for root in roots), default=0)
+        due.setdefault(step, []).append((slot, gradient))
+    return due
+
+
+class _Pruner:
+    """Does as eager does with an unused output: skips its part of backward, and adds no zeros."""
+
+    def __init__(self, program: Program, assembler: Assembler, absent: Collection[Value]) -> None:
+        self._shape = program.shape
+        self._assembler = assembler
+        self._absent = set(absent)
+        self._gradients = set(program.tangents)
+
+    def has(self, value: Value) -> bool:
+        return self._absent.isdisjoint(value.roots)
+
+    def needs(self, run: Run) -> bool:
+        """If it does, whatever it reads is there."""
+        kernel = run.kernel
+        incoming = self._gradients.intersection(kernel.reads)
+        absent = incoming & self._absent
+        if incoming:
+            self._gradients.update(kernel.results)
+        if absent and absent == incoming and kernel.is_pure:
+            self._absent.update(kernel.results)
+            return False
+        self._absent.difference_update(kernel.results)
+        if absent and self._passes_through(run):
+            return False
+        for root in sorted(absent, key=lambda value: value.slot):
+            self._assembler.add(Call(_zeros(root.layout), [self._shape]), root.slot, [root])
+        return True
+
+    def _passes_through(self, run: Run) -> bool:
+        kernel, operands = run.kernel, run.kernel.call.operands
+        if kernel.call.function is not internals.direct(torch.ops.aten.add.Tensor):
+            return False
+        present, result = [value for value in operands if self.has(value)], kernel.results[0]
+        if len(present) != 1 or present[0].layout is None:
+            return False
+        if run.overwrites is present[0].storage:
+            self._assembler.add(Call(_itself, present), result.slot, [result])
+        else:
+            call = Call(_copier(result.layout), [self._shape, *present])
+            self._assembler.add(call, result.slot, [result])
+        return True
+
+
+def _itself(value: object) -> object:
+    return value
+
+
+def _zeros(layout: Layout | None) -> Callable[[Shape], torch.Tensor | None]:
+    return lambda shape: shape.filled(layout, 0) if layout else None
+
+
+def _copier(layout: Layout | None) -> Callable[[Shape, torch.Tensor], torch.Tensor]:
+    assert layout is not None
+    return lambda shape, source: shape.empty(layout).copy_(source)

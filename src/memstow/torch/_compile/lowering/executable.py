@@ -1,0 +1,88 @@
+"""A straight list of calls, and the loop that runs it."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from memstow.torch._compile import internals
+from memstow.torch._compile.ir.program import Call, Value, derivation
+
+
+class Instruction(NamedTuple):
+    function: Callable[..., Any]
+    fetch: Callable[[list[Any]], Any]
+    place: int | slice
+    frees: Sequence[int]
+
+
+class Executable(NamedTuple):
+    instructions: Sequence[Instruction]
+    needs: frozenset[int]
+    """The slots that must be filled before it starts."""
+
+
+def run(instructions: Iterable[Instruction], memory: list[Any]) -> None:
+    with internals.bare_kernels():
+        run_tracked(instructions, memory)
+
+
+def run_tracked(instructions: Iterable[Instruction], memory: list[Any]) -> None:
+    """Autograd learns of the views that these make."""
+    for function, fetch, place, frees in instructions:
+        memory[place] = function(*fetch(memory))
+        for slot in frees:
+            memory[slot] = None
+
+
+class _Entry(NamedTuple):
+    call: Call
+    place: int | slice
+    is_pure: bool
+
+
+class Assembler:
+    """Derives each value when it is first needed, and clears each slot after its last use."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._derived: set[Value] = set()
+        self._derived_from: dict[Value, list[Value]] = {}
+
+    def derive(self, values: Iterable[Value]) -> None:
+        for value in derivation(values, self._derived):
+            assert value.recipe is not None
+            self._entries.append(_Entry(value.recipe, value.slot, True))
+            self._derived.add(value)
+            for root in value.roots:
+                self._derived_from.setdefault(root, []).append(value)
+
+    def add(
+        self, call: Call, place: int | slice, results: Iterable[Value] = (), *, is_pure: bool = True
+    ) -> None:
+        self.derive(call.operands)
+        self._entries.append(_Entry(call, place, is_pure))
+        for root in results:
+            # A view of the copy that this replaces would keep that one alive.
+            self._derived.difference_update(self._derived_from.pop(root, ()))
+
+    def finish(self, kept: Iterable[int]) -> Executable:
+        """Leaves out pure calls whose results nothing needs."""
+        needed = set(kept)
+        instructions = []
+        for (function, operands), place, is_pure in reversed(self._entries):
+            written = {*range(place.start, place.stop)} if isinstance(place, slice) else {place}
+            if is_pure and needed.isdisjoint(written):
+                continue
+            read = [value.slot for value in operands]
+            frees = written.union(v.slot for v in operands if not v.is_constant) - needed
+            needed.difference_update(written)
+            needed.update(read)
+            instructions.append(Instruction(function, _fetcher(read), place, tuple(frees)))
+        return Executable(instructions[::-1], frozenset(needed))
+
+
+def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Any]:
+    """Always returns a sequence, which itemgetter does not for fewer than two items."""
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

@@ -1,0 +1,1 @@
+"""Graph rewrites that save memory and leave every bit of the results unchanged."""

@@ -1,0 +1,137 @@
+"""Rewrites for tensors that the caller can see: changed inputs, and gradients that share bytes."""
+
+import torch
+from torch.fx import Node
+
+from memstow.torch._compile import internals
+from memstow.torch._compile.ir import kernels, ops
+from memstow.torch._compile.ir.shapes import Symbols, is_plain
+from memstow.torch._compile.ir.traced import TracedGraph, readers, viewed
+from memstow.torch._compile.passes import in_place
+
+aten = torch.ops.aten
+
+
+def rewrite(traced: TracedGraph, symbols: Symbols) -> None:
+    graph = traced.module.graph
+    for node in traced.calls_of(aten.copy.default):
+        _shrink_assignment(node, symbols)
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in traced.calls_of(aten.copy_.default):
+        if node not in traced.backward:
+            _mutate_directly(node, traced, symbols, position)
+    for node in list(graph.nodes):
+        if node not in traced.backward:
+            for changed in ops.written(node):
+                # In the functional graph, backward reads it as it was before the change.
+                if changed.op == "placeholder" and readers(changed) & traced.backward:
+                    traced.copy_input(changed)
+    _separate_shared_gradients(traced, symbols)
+
+
+def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
+    """For `x[i] = y`, tracing first puts `y` in a copy of all of `x`, and scatters from there."""
+    old, new = copy.args[:2]
+    if not (isinstance(old, Node) and isinstance(new, Node) and ops.is_known(copy)):
+        return
+    if any(user.target not in in_place.SCATTERS or user.args[0] is copy for user in copy.users):
+        return
+    fake = ops.fake_of(copy)
+    wanted, given = symbols.layout(fake), symbols.layout(ops.fake_of(new))
+    fits = wanted and given and (wanted.dtype, wanted.sizes) == (given.dtype, given.sizes)
+    if fits and viewed(new) is not viewed(old):
+        copy.replace_all_uses_with(new)
+        copy.graph.erase_node(copy)
+    elif symbols.determine(*fake.shape):
+        copy.target, copy.args = kernels.converted, (new, [*fake.shape], fake.dtype, fake.device)
+        copy.kwargs, copy.meta["val"] = {}, fake.new_empty(fake.shape)
+
+
+def _mutate_directly(
+    copy: Node, traced: TracedGraph, symbols: Symbols, position: dict[Node, int]
+) -> None:
+    """`cache[i] = x` is traced as a new cache that is copied back. Write into the old one."""
+    target, new = copy.args[:2]
+    if not (isinstance(target, Node) and isinstance(new, Node) and target.op == "placeholder"):
+        return
+    layout = symbols.layout(ops.fake_of(target))
+    output = copy.graph.output_node()
+    chain: list[Node] = []
+    node = new
+    while True:
+        later = readers(node) - {copy}
+        is_late = chain and any(position[other] > position[chain[-1]] for other in later)
+        if is_late or output in later or not later.isdisjoint(traced.backward):
+            return
+        if node is target:
+            break
+        if 0 not in in_place.forms(node.target) or in_place.needs_like_operands(node.target):
+            return
+        source, *others = node.all_input_nodes
+        if (
+            node.target is aten.clone.default
+            or not ops.is_known(node)
+            or symbols.layout(ops.fake_of(node)) != layout
+            or source is not node.args[0]
+            or source in ops.leaves([*node.args[1:], *node.kwargs.values()])
+            or any(viewed(other) is source for other in others)
+        ):
+            return
+        chain.append(node)
+        node = source
+    copy.replace_all_uses_with(target)
+    copy.graph.erase_node(copy)
+    for node in chain:
+        node.replace_all_uses_with(target)
+        node.meta |= {"writes": target, "val": None}
+
+
+def inputs_that_may_change(traced: TracedGraph) -> list[Node]:
+    """Eager does not save these, so the caller may change them before backward, and what reads
+    them cannot be recomputed. One that is small beside what is made of it is copied instead."""
+    found = []
+    for node in traced.inputs:
+        fake, users = ops.fake_of(node), readers(node)
+        if not is_plain(fake) or node in traced.parameters or not users.isdisjoint(traced.backward):
+            continue
+        if any(internals.checkpoint_region(user) is not None for user in users):
+            continue
+        found.append(node)
+        results = [f for f in ops.leaves([*map(ops.fake_of, users)]) if is_plain(f)]
+        is_small = any(2 * _traced_bytes(fake) <= _traced_bytes(result) for result in results)
+        if is_small and _is_only_read(node):
+            traced.copy_input(node)
+    return found
+
+
+def _traced_bytes(fake: torch.Tensor) -> int:
+    return internals.example_of(fake.numel()) * fake.element_size()
+
+
+def _is_only_read(node: Node) -> bool:
+    """By known kernels, and at no fixed offset in its storage."""
+    return all(
+        _is_only_read(user) and "as_strided" not in str(user.target)
+        if ops.is_view(user)
+        else ops.is_size_query(user) or (ops.is_known(user) and not ops.written(user))
+        for user in node.users
+    )
+
+
+def _separate_shared_gradients(traced: TracedGraph, symbols: Symbols) -> None:
+    """Autograd would adopt two views of the same bytes as two `.grad`s."""
+    output = traced.module.graph.output_node()
+    gradients, seen = traced.gradients, set()
+    for index, node in enumerate(gradients):
+        if not isinstance(node, Node):
+            continue
+        root = viewed(node)
+        part, whole = (symbols.layout(ops.fake_of(item)) for item in (node, root))
+        if root in seen and part and whole and part.element_count == whole.element_count:
+            with ops.fake_of(node).fake_mode:
+                fake = ops.fake_of(node).clone()
+            gradients[index] = traced.insert(output, aten.clone.default, node, fake=fake)
+            traced.backward.add(gradients[index])
+        seen.add(root)
+    if gradients:
+        output.args = ([*traced.outputs, *gradients],)

@@ -1,0 +1,131 @@
+"""A Program at one shape, as the Graph and Rules that the planner takes."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from memstow.planning._graph import Graph, Op
+from memstow.planning._schedule import Rules
+from memstow.torch._compile.ir.program import END, TURN, Kernel, Program, Value, roots_of
+from memstow.torch._compile.ir.shapes import Shape
+from memstow.torch._compile.schedule.profiler import Cost, Costs
+
+_UNMEASURED = Cost(0, 0.0, (), True)
+# For the numbers that PyTorch wraps in tensors, which differ between a kernel's forms.
+_SLACK_BYTES = 64
+
+
+class Dataflow:
+    def __init__(self, program: Program, shape: Shape, costs: Costs) -> None:
+        self._program = program
+        self._shape = shape
+        kernels = program.kernels
+        self._costs = {kernel: costs.get(kernel.signature, _UNMEASURED) for kernel in kernels}
+        self.seconds = {kernel.name: cost.seconds for kernel, cost in self._costs.items()}
+        self._sizes = {value: self._traced_bytes(value) for value in program.tangents}
+        self._protected: set[Value] = set()
+        for kernel, cost in self._costs.items():
+            measured = dict(zip(kernel.results, cost.result_bytes, strict=False))
+            for value in kernel.results:
+                sizes = self._traced_bytes(value), measured.get(value, 0), self._sizes.get(value, 0)
+                self._sizes[value] = max(sizes)
+            if not cost.is_as_traced:
+                self._protected.update(kernel.results, kernel.reads)
+        self._ops = {kernel: self._op(kernel) for kernel in kernels}
+
+    @property
+    def tangent_bytes(self) -> int:
+        return sum(self._sizes[value] for value in self._program.tangents)
+
+    def graph(self, *, holds_tangents: bool = False, headroom: int = 0) -> Graph:
+        """`headroom` is left free between forward and backward, for the caller's loss."""
+        program = self._program
+        tensors = {value.name: size for value, size in self._sizes.items()}
+        for kernel, cost in self._costs.items():
+            tensors[_scratch(kernel.name)] = cost.scratch_bytes + _SLACK_BYTES
+        ops = [self._ops[kernel] for kernel in program.forward]
+        outputs, end_scratch = program.outputs, 0
+        if program.is_training:
+            tensors[_scratch(TURN)] = headroom
+            written = [*self._names(program.tangents), _scratch(TURN)]
+            ops.append(Op(TURN, "", self._names(roots_of(program.outputs)), written))
+            ops += [self._ops[kernel] for kernel in program.backward]
+            outputs = [*program.gradients, *(program.tangents if holds_tangents else ())]
+            end_scratch = self._gradient_copies()
+        tensors[_scratch(END)] = end_scratch
+        ops.append(Op(END, "", self._names(roots_of(outputs)), [_scratch(END)]))
+        return Graph(tensors, ops)
+
+    def as_in_eager(self, graph: Graph) -> tuple[Graph, Rules]:
+        """With nothing in place, and saving all that eager saves."""
+        spared = {kernel.name: self._names(kernel.spared) for kernel in self._program.backward}
+        ops = [
+            replace(op, inputs=[*op.inputs, *spared.get(op.name, ())], inplace=())
+            for op in graph.ops
+        ]
+        rules = self.rules()
+        checkpointed = frozenset(self._names(self._program.checkpointed))
+        return replace(graph, ops=ops), replace(rules, forgotten=checkpointed)
+
+    def rules(self) -> Rules:
+        program = self._program
+        listed = [*program.forward, *program.backward]
+        repeats = {kernel.name: self._ops[kernel.remat] for kernel in listed if kernel.remat}
+        if not program.is_training:
+            return Rules(repeats)
+        forgotten = program.checkpointed | program.cheap
+        needed = {root for kernel in program.backward for root in kernel.reads}
+        needed.update(roots_of(program.gradients))
+        for kernel in reversed(program.forward):
+            if kernel.remat and any(r in needed and r in forgotten for r in kernel.results):
+                needed.update(kernel.remat.reads)
+        # The caller may change an output that eager's backward would not read.
+        forgotten |= {value.storage for value in program.outputs} - needed
+        return Rules(repeats, TURN, frozenset(self._names(forgotten)))
+
+    def _op(self, kernel: Kernel) -> Op:
+        pairs = [
+            (root.name, kernel.results[0].name)
+            for root in kernel.in_place
+            if self._sizes[root] == self._sizes[kernel.results[0]]
+            and self._protected.isdisjoint((root, kernel.results[0]))
+        ]
+        return Op(
+            kernel.name,
+            kernel.kind,
+            self._names(kernel.reads),
+            [*self._names(kernel.results), _scratch(kernel.name)],
+            inplace=pairs,
+            after=[other.name for other in kernel.after],
+        )
+
+    def _names(self, roots: Iterable[Value]) -> list[str]:
+        """Leaves out the caller's."""
+        return [root.name for root in roots if root in self._sizes]
+
+    def _traced_bytes(self, value: Value) -> int:
+        return max(self._shape(value.layout.nbytes), 0) if value.layout else 0
+
+    def _gradient_copies(self) -> int:
+        """Autograd copies a gradient that is not laid out like its input, or is not its own."""
+        program = self._program
+        ours = {value for kernel in program.backward for value in kernel.results}
+        lasting = passing = 0
+        for source, gradient in zip(program.inputs, program.gradients, strict=False):
+            if source.layout is None or gradient.layout is None:
+                continue
+            size = self._shape(source.layout.element_count) * source.layout.dtype.itemsize
+            if gradient.storage not in ours or self._sizes[gradient.storage] != size:
+                lasting += size
+            elif _long_strides(source, self._shape) != _long_strides(gradient, self._shape):
+                passing = max(passing, size)
+        return lasting + passing
+
+
+def _scratch(op_name: str) -> str:
+    return f"{op_name} scratch"
+
+
+def _long_strides(value: Value, shape: Shape) -> list[int]:
+    assert value.layout is not None
+    axes = zip(value.layout.sizes, value.layout.strides, strict=True)
+    return [shape(stride) for size, stride in axes if shape(size) != 1]

@@ -1,0 +1,142 @@
+"""Measures what a graph cannot show: a kernel's scratch, its time, and what it really returns."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from memstow._locks import ProcessLock
+from memstow.torch._compile import internals
+from memstow.torch._compile.ir import ops
+from memstow.torch._compile.ir.program import Call, Kernel, Program, Value, derivation, roots_of
+from memstow.torch._compile.ir.shapes import Shape, has_symbols, is_plain
+from memstow.torch._device.base import TorchDevice
+
+measuring = ProcessLock()
+"""Measurements at the same time would count each other's workers. Planning takes it too."""
+
+
+class Cost(NamedTuple):
+    scratch_bytes: int
+    seconds: float
+    result_bytes: Sequence[int]
+    """A result can be a small part of a large block."""
+    is_as_traced: bool
+    """Its results have the strides predicted, and share bytes only where they are meant to."""
+
+
+Costs = dict[Hashable, Cost]
+"""By signature."""
+
+
+class KernelProfiler:
+    """Runs one kernel of each signature alone, on the real inputs and otherwise on made-up ones."""
+
+    def __init__(self, program: Program, *, has_budget: bool) -> None:
+        self._program = program
+        self._has_budget = has_budget
+        kernels = sorted(program.kernels, key=lambda kernel: bool(kernel.in_place))
+        self._samples = {kernel.signature: kernel for kernel in kernels if kernel.trial}
+        self._shapeless: dict[Hashable, Costs] = {}
+
+    def costs(self, inputs: Sequence[Any], shape: Shape) -> Costs:
+        """Leaves out the kernels that cannot be tried."""
+        program = self._program
+        real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
+        real = {root: item for root, item in real.items() if not _is_mask(root)}
+        free_bytes = program.device.memory_info()[0]
+        shapeless = self._shapeless.setdefault(program.device.kernel_config(), {})
+        found = dict(shapeless)
+        with internals.bare_kernels():
+            for signature, kernel in self._samples.items():
+                if signature not in found and (cost := self._try(kernel, real, shape, free_bytes)):
+                    found[signature] = cost
+                    if not has_symbols(signature):
+                        shapeless[signature] = cost
+        return found
+
+    def _try(
+        self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape, free_bytes: int
+    ) -> Cost | None:
+        assert kernel.trial is not None
+        function = kernel.trial.function
+        if self._has_budget:
+            # A trial must fit too, and the plan may count on working in place.
+            function = next(iter(kernel.in_place.values()), function)
+        missing = [root for root in roots_of(kernel.trial.operands) if root not in real]
+        if any(root.layout is None for root in missing):
+            return None
+        layouts = [value.layout for value in (*missing, *kernel.results) if value.layout]
+        if sum(shape(layout.nbytes) for layout in layouts) > free_bytes:
+            return None
+        # Zero is the safest index, but not a divisor or a probability.
+        for filler in (0, 1):
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                return self._run(kernel, function, self._made_up(kernel.trial, real, filler), shape)
+        return None
+
+    def _run(
+        self, kernel: Kernel, function: Callable[..., Any], operands: Sequence[Any], shape: Shape
+    ) -> Cost:
+        device = self._program.device
+        cost = measure(device, kernel, function, operands, shape)[1]
+        if not self._has_budget:
+            return cost
+        # The first run may have paid for building the kernel, and for fresh pages.
+        again = measure(device, kernel, function, operands, shape)[1]
+        return cost._replace(seconds=min(cost.seconds, again.seconds))
+
+    def _made_up(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
+        held: dict[Value, Any] = {}
+        for root in roots_of(call.operands):
+            if root in real:
+                held[root] = real[root]
+            else:
+                assert root.layout is not None
+                # A mask that selects everything takes the most scratch.
+                number = True if _is_mask(root) else filler
+                held[root] = real[self._program.shape].filled(root.layout, number)
+
+        def fetch(values: Sequence[Value]) -> list[Any]:
+            return [held.get(value, self._program.memory[value.slot]) for value in values]
+
+        for value in derivation(call.operands):
+            assert value.recipe is not None
+            held[value] = value.recipe.function(*fetch(value.recipe.operands))
+        return fetch(call.operands)
+
+
+def _is_mask(value: Value) -> bool:
+    return value.layout is not None and value.layout.dtype == torch.bool
+
+
+def measure(
+    device: TorchDevice,
+    kernel: Kernel,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    shape: Shape,
+) -> tuple[Any, Cost]:
+    with measuring():
+        returned, peak, seconds = device.measure(lambda: function(*operands))
+    seen = {item.untyped_storage().data_ptr() for item in ops.leaves(operands) if is_plain(item)}
+    result_bytes, is_as_traced = [], True
+    overwritten = kernel.results[0] if function in kernel.in_place.values() else None
+    for value, tensor in zip(kernel.results, ops.leaves(returned), strict=False):
+        if value.layout is None or not is_plain(tensor):
+            result_bytes.append(0)
+            continue
+        storage = tensor.untyped_storage()
+        is_new = storage.data_ptr() not in seen
+        seen.add(storage.data_ptr())
+        result_bytes.append(storage.nbytes() if is_new else 0)
+        if tensor.numel() > 0:
+            is_as_traced &= is_new != (value is overwritten)
+            is_as_traced &= _has_strides(tensor, [*map(shape, value.layout.strides)])
+    return returned, Cost(max(peak - sum(result_bytes), 0), seconds, result_bytes, is_as_traced)
+
+
+def _has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=False)
+    return all(size == 1 or real == traced for size, real, traced in axes)

@@ -1,0 +1,90 @@
+"""NVIDIA GPUs, under PyTorch's own allocator or under memstow's."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from memstow.runtime._device_interface import LimitExceededError, Measurement
+from memstow.torch._device import cuda_peaks
+from memstow.torch._device.base import TorchDevice, Usage, Watermark
+from memstow.torch._device.cpu import MeteredTorchDevice
+
+
+class _Gpu(TorchDevice):
+    """What does not depend on the allocator."""
+
+    def default_generator(self) -> torch.Generator:
+        # The list of generators is empty until CUDA has started.
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        return torch.cuda.default_generators[self.device.index]
+
+    def kernel_config(self) -> Hashable:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        return (
+            (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+            (_float32_precision(cudnn, "conv"), _float32_precision(cuda, "matmul")),
+            torch.are_deterministic_algorithms_enabled(),
+            cuda.flash_sdp_enabled(),  # type: ignore[no-untyped-call]
+            cuda.mem_efficient_sdp_enabled(),  # type: ignore[no-untyped-call]
+            cuda.cudnn_sdp_enabled(),  # type: ignore[no-untyped-call]
+        )
+
+
+def _float32_precision(backend: Any, op: str) -> Hashable:
+    """`allow_tf32` raises once a program has used `fp32_precision`, which came with torch 2.9."""
+    settings = getattr(backend, op, backend)
+    return settings.fp32_precision if torch.__version__ >= "2.9" else settings.allow_tf32  # type: ignore[no-any-return]
+
+
+class HookedCudaDevice(MeteredTorchDevice, _Gpu):
+    """A GPU on which `memstow.install("cuda")` has replaced PyTorch's allocator."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device, str(device))
+
+
+class CudaDevice(_Gpu):
+    """A GPU under PyTorch's caching allocator, which can check a limit only after the call."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._open_measurements: list[Watermark] = []
+
+    def measure(self, function: Callable[[], Any], *, limit: int | None = None) -> Measurement:
+        watermark = self.watermark()
+        start_bytes = watermark.peak_bytes
+        self._open_measurements.append(watermark)
+        try:
+            result, seconds = self._timed(function)
+        finally:
+            self._open_measurements.remove(watermark)
+        peak_bytes = watermark.take().peak_bytes - start_bytes
+        if limit is not None and peak_bytes > limit:
+            del result
+            raise LimitExceededError(peak_bytes)
+        return Measurement(result, peak_bytes, seconds)
+
+    @contextlib.contextmanager
+    def unmeasured(self) -> Iterator[None]:
+        self._update_watermarks()
+        earlier = {watermark: watermark.peak_bytes for watermark in self._open_measurements}
+        try:
+            yield
+        finally:
+            self._update_watermarks()
+            for watermark, peak_bytes in earlier.items():
+                watermark.peak_bytes = peak_bytes
+
+    def memory_info(self) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(self.device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def _take_usage(self) -> Usage:
+        return Usage(*cuda_peaks.shared_peaks().take(self.device.index))

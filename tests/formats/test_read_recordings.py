@@ -1,0 +1,97 @@
+"""CUDA memory snapshots and profiler traces."""
+
+import gzip
+import json
+import os
+import pickle
+
+import pytest
+
+import memstow
+from example_files import chrome_trace, event, snapshot
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "recording"
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_a_truncated_snapshot(path, protocol):
+    path.write_bytes(gzip.compress(pickle.dumps(snapshot(), protocol)))
+    trace = memstow.load(path)
+    assert sorted(buffer.size for buffer in trace.buffers) == [20, 50, 100, 300, 700]
+    assert (trace.peak_live_bytes, trace.initial_live_bytes) == (1150, 150)
+    assert trace.peak_reserved_bytes == 3048
+    text = str(memstow.plan(trace))
+    for part in ("(model.py:41)", "truncated: 150 B", "also has 'cuda:0'"):
+        assert part in text
+    assert memstow.load(path, device="cuda:0").peak_live_bytes == 7
+    with pytest.raises(memstow.FormatError, match="no device 'cuda:5'"):
+        memstow.load(path, device="cuda:5")
+
+
+def test_a_history_that_leaves_out_completed_frees(path):
+    data = snapshot()
+    data["device_traces"][1] = [
+        e for e in data["device_traces"][1] if e["action"] != "free_completed"
+    ]
+    path.write_bytes(pickle.dumps(data))
+    assert memstow.load(path).peak_live_bytes == 820
+
+
+def test_a_pickle_s_code_never_runs(path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(path.with_name("ran")),)
+
+    for protocol in range(6):
+        path.write_bytes(pickle.dumps({"segments": [Payload()]}, protocol))
+        with pytest.raises(
+            memstow.FormatError, match="run code" if protocol >= 2 else "header|not buffer CSV"
+        ):
+            memstow.load(path)
+    assert not path.with_name("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (b"\x80\x04Nr\xff\xff\xff\x7f.", "damaged"),
+        (b"\x80\x04B\xff\xff\xff\x7f.", "cut off"),
+        (b"\x80\x04})" + b"\x85" * 500_000 + b"Ns.", "container as a key"),
+        (pickle.dumps(snapshot())[:-20], "cut off"),
+        (b"\x80\x04\x95\x02" + bytes(7) + b"J\0\0\0\0.", "damaged"),
+        (pickle.dumps([1, 2]), "not a PyTorch memory snapshot"),
+        (pickle.dumps({"segments": [], "device_traces": [[]]}), "_record_memory_history"),
+        (pickle.dumps({"device_traces": [[event("alloc", 0, -1)]]}), "event 0: size cannot be -1"),
+        (pickle.dumps({"device_traces": [[{}] * 9000] * 9000}), "repeat"),
+        (b'{"traceEvents": [{"name": "aten::add"}]}', "profile_memory=True"),
+    ],
+    ids=range(10),
+)
+def test_bad_recordings(path, content, named):
+    path.write_bytes(content)
+    with pytest.raises(memstow.FormatError, match=named):
+        memstow.load(path)
+
+
+def test_a_truncated_chrome_trace_out_of_order(path):
+    path.write_text(json.dumps(chrome_trace()))
+    trace = memstow.load(path)
+    assert (trace.peak_live_bytes, trace.initial_live_bytes) == (3584, 2560)
+    assert trace.peak_reserved_bytes == 9000
+    assert memstow.load(path, device="cpu").peak_live_bytes == 64
+
+
+def test_a_trace_from_the_real_profiler(tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 8))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model(torch.ones(100, 64)).sum().backward()
+        model.zero_grad()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    peak = max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
+    assert memstow.load(tmp_path / "trace.json").peak_live_bytes == peak > 2 * 100 * 256 * 4

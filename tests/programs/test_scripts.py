@@ -1,0 +1,39 @@
+"""The scripts that `make` runs in full work, and so does the backend with no compiler."""
+
+import sys
+
+from processes import ROOT, run, succeed
+
+
+def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
+    folder = ROOT / "tests" / "gpu"
+    succeed(
+        sys.executable, "-m", "pytest", "-q", "--noconftest", folder, env={"TEST_DEVICE": "cpu"}
+    )
+    words = "--device", "cpu", "--steps", "2", "--rounds", "1"
+    assert (
+        "memstow, static"
+        in succeed(sys.executable, "-m", "benchmarks.gpu", *words, cwd=ROOT).stdout
+    )
+
+
+def test_a_part_of_pytorch_s_own_samples():
+    words = "--hook-every", 5, "--backend-every", 25
+    assert (
+        "samples under the hook"
+        in succeed(sys.executable, ROOT / "tests" / "programs" / "opinfo.py", *words).stdout
+    )
+
+
+def test_with_no_import_and_no_compiler_only_a_budget_is_refused(tmp_path):
+    program = """
+import torch
+x = torch.ones(3, requires_grad=True)
+torch.compile(lambda x: x.mul(2).sum(), backend="memstow")(x).backward()
+print(x.grad.tolist())
+torch.compile(lambda x: x + 1, backend="memstow", options={"budget": "min"})(x)
+"""
+    environment = {"CXX": "/no/compiler", "MEMSTOW_CACHE_DIR": str(tmp_path)}
+    result = run(sys.executable, "-c", program, env=environment)
+    assert result.stdout == "[2.0, 2.0, 2.0]\n"
+    assert "HookError" in result.stderr
