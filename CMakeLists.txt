@@ -27,14 +27,14 @@ find_package(Threads REQUIRED)
 
 add_library(memstow_core STATIC
   csrc/alloc/allocator.cpp
-  csrc/alloc/extents.cpp
+  csrc/alloc/heap/extents.cpp
   csrc/alloc/fork_aware.cpp
-  csrc/alloc/heap.cpp
-  csrc/alloc/lazy_blocks.cpp
-  csrc/alloc/lopsided_fence.cpp
-  csrc/alloc/page_pool.cpp
-  csrc/alloc/pool.cpp
-  csrc/alloc/slabs.cpp
+  csrc/alloc/heap/heap.cpp
+  csrc/alloc/pages/host/lazy_blocks.cpp
+  csrc/alloc/heap/lopsided_fence.cpp
+  csrc/alloc/pages/page_pool.cpp
+  csrc/alloc/pool/pool.cpp
+  csrc/alloc/heap/slabs.cpp
   csrc/alloc/ticker.cpp
   csrc/check/collisions.cpp
   csrc/device/cuda_device.cpp

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "alloc/pool.h"
+#include "alloc/pool/pool.h"
 #include "manager/leak_watch.h"
 #include "manager/meter.h"
 #include "manager/stream_guard.h"

@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "alloc/heap.h"
+#include "alloc/heap/heap.h"
 #include "device/simulated_device.h"
 
 namespace memstow {

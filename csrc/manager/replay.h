@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "alloc/pool.h"
+#include "alloc/pool/pool.h"
 
 namespace memstow {
 

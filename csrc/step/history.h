@@ -4,7 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "alloc/heap.h"
+#include "alloc/heap/heap.h"
 #include "step/origins.h"
 
 namespace memstow::step {

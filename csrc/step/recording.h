@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "alloc/size_classes.h"
+#include "alloc/heap/size_classes.h"
 
 namespace memstow::step {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <thread>
 
-#include "alloc/heap.h"
+#include "alloc/heap/heap.h"
 #include "step/follower.h"
 #include "step/origins.h"
 

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "alloc/heap.h"
+#include "alloc/heap/heap.h"
 #include "device/host_device.h"
 #include "harness.h"
 

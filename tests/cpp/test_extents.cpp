@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <random>
 
-#include "alloc/extents.h"
-#include "alloc/size_classes.h"
+#include "alloc/heap/extents.h"
+#include "alloc/heap/size_classes.h"
 #include "harness.h"
 
 namespace memstow {

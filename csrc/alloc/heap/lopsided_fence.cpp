@@ -1,4 +1,4 @@
-#include "alloc/lopsided_fence.h"
+#include "alloc/heap/lopsided_fence.h"
 
 #include <linux/membarrier.h>
 #include <sys/syscall.h>

@@ -1,4 +1,4 @@
-#include "alloc/heap.h"
+#include "alloc/heap/heap.h"
 
 #include <stdexcept>
 #include <system_error>

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "alloc/size_classes.h"
-#include "alloc/zone.h"
+#include "alloc/heap/size_classes.h"
+#include "alloc/heap/zone.h"
 
 namespace memstow {
 

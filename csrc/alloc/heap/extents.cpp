@@ -1,4 +1,4 @@
-#include "alloc/extents.h"
+#include "alloc/heap/extents.h"
 
 #include "util/bytes.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "alloc/extents.h"
-#include "alloc/page_pool.h"
+#include "alloc/heap/extents.h"
+#include "alloc/pages/page_pool.h"
 
 namespace memstow {
 

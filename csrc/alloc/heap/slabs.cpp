@@ -1,4 +1,4 @@
-#include "alloc/slabs.h"
+#include "alloc/heap/slabs.h"
 
 #include <algorithm>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "alloc/allocator.h"
-#include "alloc/write_forecast.h"
+#include "alloc/pages/host/write_forecast.h"
 #include "device/device.h"
 #include "util/linked_list.h"
 #include "util/sparse_table.h"

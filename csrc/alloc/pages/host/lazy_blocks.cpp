@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "alloc/page_pool.h"
+#include "alloc/pages/page_pool.h"
 
 namespace memstow {
 namespace {

@@ -1,4 +1,4 @@
-#include "alloc/page_pool.h"
+#include "alloc/pages/page_pool.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "alloc/pool.h"
+#include "alloc/pool/pool.h"
 
 #include <bit>
 #include <utility>

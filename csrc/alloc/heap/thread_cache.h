@@ -4,7 +4,7 @@
 #include <atomic>
 #include <utility>
 
-#include "alloc/size_classes.h"
+#include "alloc/heap/size_classes.h"
 
 namespace memstow {
 

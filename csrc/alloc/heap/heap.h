@@ -8,10 +8,10 @@
 #include "alloc/allocator.h"
 #include "alloc/detour.h"
 #include "alloc/fork_aware.h"
-#include "alloc/lopsided_fence.h"
+#include "alloc/heap/lopsided_fence.h"
+#include "alloc/heap/slabs.h"
+#include "alloc/heap/thread_cache.h"
 #include "alloc/shared_peak.h"
-#include "alloc/slabs.h"
-#include "alloc/thread_cache.h"
 #include "alloc/ticker.h"
 
 namespace memstow {
