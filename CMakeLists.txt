@@ -33,6 +33,8 @@ add_library(memstow_core STATIC
   csrc/alloc/pages/host/lazy_blocks.cpp
   csrc/alloc/heap/lopsided_fence.cpp
   csrc/alloc/pages/page_pool.cpp
+  csrc/alloc/pages/page_table.cpp
+  csrc/alloc/pages/host/trimming.cpp
   csrc/alloc/pool/pool.cpp
   csrc/alloc/heap/slabs.cpp
   csrc/alloc/ticker.cpp

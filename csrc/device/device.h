@@ -27,6 +27,9 @@ struct MemoryInfo {
 
   // Headroom left for the rest of the process: the interpreter, thread stacks, kernel scratch.
   std::size_t safety_margin() const { return std::clamp(total_bytes / 16, 32 * MiB, 512 * MiB); }
+  std::size_t headroom(std::size_t untouched_bytes) const {
+    return subtract_or_zero(free_bytes, safety_margin() + untouched_bytes);
+  }
 };
 
 // Contiguous addresses whose pages get and lose memory one by one. Runs count pages from base().

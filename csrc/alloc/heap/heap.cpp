@@ -129,14 +129,14 @@ std::size_t Heap::open_arena() {
 
 void Heap::close_arena() {
   const std::lock_guard lock(mutex_);
-  pool_.end_steady_spell();
+  pool_.end_steady_state();
 }
 
 void* Heap::allocate_in_arena(std::size_t offset, Request request) noexcept {
   std::unique_lock lock(mutex_);
   enter();
   // Not before, since a call that has no plan to follow repeats no places.
-  pool_.begin_steady_spell(arena_opened_at_);
+  pool_.begin_steady_state(arena_opened_at_);
   const auto [shortage, place] = arena_.take_at(arena_start_ + offset, request.bytes);
   if (shortage != Shortage::kNone) return nullptr;
   tally_.count_allocation(request.bytes);

@@ -34,7 +34,7 @@ class Zone {
   std::size_t give_back(std::size_t offset) noexcept {
     const auto returned = extents_.give_back(offset);
     if (!returned) return 0;
-    pool_.relinquish(returned->extent);
+    pool_.give_back(returned->extent);
     return returned->requested_bytes;
   }
 
