@@ -27,16 +27,16 @@ find_package(Threads REQUIRED)
 
 add_library(memstow_core STATIC
   csrc/alloc/allocator.cpp
-  csrc/alloc/heap/extents.cpp
   csrc/alloc/fork_aware.cpp
+  csrc/alloc/heap/asymmetric_fence.cpp
+  csrc/alloc/heap/extents.cpp
   csrc/alloc/heap/heap.cpp
+  csrc/alloc/heap/slabs.cpp
   csrc/alloc/pages/host/lazy_blocks.cpp
-  csrc/alloc/heap/lopsided_fence.cpp
+  csrc/alloc/pages/host/trimming.cpp
   csrc/alloc/pages/page_pool.cpp
   csrc/alloc/pages/page_table.cpp
-  csrc/alloc/pages/host/trimming.cpp
   csrc/alloc/pool/pool.cpp
-  csrc/alloc/heap/slabs.cpp
   csrc/alloc/ticker.cpp
   csrc/check/collisions.cpp
   csrc/device/cuda_device.cpp
@@ -53,7 +53,7 @@ add_library(memstow_core STATIC
   csrc/manager/leak_watch.cpp
   csrc/manager/meter.cpp
   csrc/manager/replay.cpp
-  csrc/manager/stream_guard.cpp
+  csrc/manager/stream_tracker.cpp
   csrc/manager/workspace.cpp
   csrc/order/cut.cpp
   csrc/order/dataflow.cpp

@@ -12,6 +12,7 @@ namespace memstow {
 
 using Clock = std::chrono::steady_clock;
 
+// The counters that every allocator keeps.
 struct AllocatorStats {
   std::size_t live_bytes = 0;  // as requested, before any rounding
   std::size_t peak_live_bytes = 0;
@@ -22,17 +23,20 @@ struct AllocatorStats {
   std::uint64_t page_moves = 0;
 };
 
+// The live bytes now, and their peak since the last Allocator::take_usage().
 struct LiveUsage {
   std::size_t live_bytes = 0;
   std::size_t peak_bytes = 0;
 };
 
+// What the caller expects to do with a block. It guides how large blocks get their pages.
 enum class Use : std::uint8_t {
-  kOnce,     // a large one may be a workspace that is never written in full
-  kDense,    // an array, whose owner expects huge pages from the first write
-  kPlanned,  // it comes back to the same pages, so they are not swapped for untouched ones
+  kOnce,     // unknown; a large one may be a workspace that is never written in full
+  kDense,    // an array that will be filled, so it gets huge pages at once
+  kPlanned,  // it returns to the same pages on every step, so they stay resident
 };
 
+// The description of a block to allocate.
 struct Request {
   Request(std::size_t wanted_bytes, std::size_t wanted_alignment = kMinAlignment,
           Use wanted_use = Use::kOnce, bool wants_zeros = false)
@@ -44,24 +48,24 @@ struct Request {
   // Throws std::invalid_argument unless the alignment is a power of two, at most 2 MiB.
   void check() const;
 
-  // Sixteen bytes in all, so that it travels in registers.
+  // These total sixteen bytes, so that a Request is passed in registers.
   std::size_t bytes;
   std::uint32_t alignment;
   Use use;
   bool zeroed;
 };
 
-// What every kind of allocator is told about its memory.
+// The settings that all kinds of allocator share.
 struct MemoryPolicy {
   std::size_t limit_bytes = kUnlimited;
-  bool heed_headroom = false;  // refuse growth that the device, or the cgroup, cannot bear
+  bool heed_headroom = false;  // refuse to grow past what the device, or the cgroup, has free
   bool huge_pages = true;
 };
 
-// What stood in the way of an allocation.
+// Why an allocation failed, or kNone if it did not.
 enum class Shortage { kNone, kLimit, kHeadroom, kDevice };
 
-// Holds its message inline, since malloc may be failing too.
+// The error for a failed allocation. It stores its message inline, since malloc may be failing too.
 class OutOfMemory : public std::bad_alloc {
  public:
   OutOfMemory(Shortage cause, std::size_t requested_bytes, const AllocatorStats& stats,
@@ -79,22 +83,24 @@ class Allocator {
  public:
   virtual ~Allocator() = default;
 
-  // Null for zero bytes. When memory is short it releases what is cached, tries again, and then
-  // throws OutOfMemory with its state intact.
+  // Returns a block, or null for zero bytes. When memory is short it releases its cache and tries
+  // again. If that fails it throws OutOfMemory, and the allocator stays usable.
   virtual void* allocate(Request request) = 0;
-  // Any thread may free any block. Returns false, doing nothing, for another allocator's pointer.
+  // Frees a block, from any thread. Returns false, doing nothing, for another allocator's pointer.
   virtual bool deallocate(void* block) noexcept = 0;
-  // The same, but the memory goes back to the device in place of being cached.
+  // Like deallocate(), but returns the memory to the device instead of caching it.
   virtual bool deallocate_directly(void* block) noexcept = 0;
-  // The bytes that were requested; 0 for another allocator's pointer.
+  // The bytes that were requested for a live block, or 0 for another allocator's pointer.
   virtual std::size_t size_of(void* block) noexcept = 0;
-  // Changes a block's size, to above 0, and returns its address. Null if that would take a copy.
+  // Resizes a block to `bytes`, which must not be 0, and returns its address. Returns null if that
+  // would need a copy.
   virtual void* resize(void* block, std::size_t bytes) noexcept = 0;
   // Returns cached memory to the device, and says how many bytes that was.
   virtual std::size_t release() = 0;
   virtual AllocatorStats stats() = 0;
   virtual void reset_peak() = 0;
-  // The peak is that since the last call. It and the peak of stats() do not affect each other.
+  // Returns the live bytes and their peak since the last call, and starts a new peak. This peak is
+  // independent of the one in stats().
   virtual LiveUsage take_usage() = 0;
 };
 

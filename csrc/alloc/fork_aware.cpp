@@ -15,7 +15,7 @@ std::vector<ForkAware*>& watchers = *new std::vector<ForkAware*>;
 
 void before_fork() {
   watchers_mutex.lock();
-  // The newest first, since what is built on another may hold its own lock while calling that.
+  // Newest first, because a newer object may hold its own lock while it calls an older one.
   for (ForkAware* watcher : watchers | std::views::reverse) watcher->before_fork();
 }
 

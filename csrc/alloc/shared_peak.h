@@ -6,26 +6,32 @@
 
 namespace memstow {
 
-// Lets two readers restart one running peak, each without disturbing the other. The user reads it
-// through stats() and reset_peak(), and memstow's own budgets through take_usage(). Each call is
-// given the running peak, and after reset() or take() the allocator restarts it from live bytes.
+// Derives two independent peaks from an allocator's one running peak of live bytes. The user reads
+// one through stats() and reset_peak(), and memstow's measurements read the other through
+// take_usage().
+//
+// The allocator restarts its running peak after reset() and take(), so each of those saves the old
+// value for the other reader. Not thread-safe: the allocator's lock guards it.
 class SharedPeak {
  public:
-  std::size_t read(std::size_t running) const { return std::max(running, owed_to_user_); }
+  // The user's peak.
+  std::size_t read(std::size_t running) const { return std::max(running, saved_for_stats_); }
 
+  // Restarts the user's peak.
   void reset(std::size_t running) {
-    owed_to_budgets_ = std::max(owed_to_budgets_, running);
-    owed_to_user_ = 0;
+    saved_for_usage_ = std::max(saved_for_usage_, running);
+    saved_for_stats_ = 0;
   }
 
+  // Returns the peak since the last take(), and restarts it.
   std::size_t take(std::size_t running) {
-    owed_to_user_ = read(running);
-    return std::max(running, std::exchange(owed_to_budgets_, 0));
+    saved_for_stats_ = read(running);
+    return std::max(running, std::exchange(saved_for_usage_, 0));
   }
 
  private:
-  std::size_t owed_to_user_ = 0;
-  std::size_t owed_to_budgets_ = 0;
+  std::size_t saved_for_stats_ = 0;
+  std::size_t saved_for_usage_ = 0;
 };
 
 }  // namespace memstow

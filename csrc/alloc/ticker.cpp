@@ -18,7 +18,7 @@ std::chrono::nanoseconds Ticker::interval_for(std::optional<std::chrono::nanosec
 }
 
 Ticker::Ticker(std::mutex& mutex, Tick tick) : mutex_(mutex), tick_(std::move(tick)) {
-  // The thread inherits a full mask, so the program's signals never land on it.
+  // The thread inherits a mask that blocks every signal, so the program's handlers never run on it.
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);

@@ -16,9 +16,15 @@ class Ticker {
  public:
   using Tick = std::function<std::chrono::nanoseconds()>;
 
-  // Null if the process is short of threads or memory, so that the caller can try again later.
+  // Starts the thread. Returns null if the process is short of threads or memory, and the caller
+  // may try again later.
   static std::unique_ptr<Ticker> try_start(std::mutex& mutex, Tick tick) noexcept;
-  // How often to look for what has been idle this long.
+  // Drops a ticker in a forked child. Its thread does not exist there and cannot be joined, so the
+  // object is leaked.
+  static void abandon_after_fork(std::unique_ptr<Ticker>& ticker) noexcept {
+    static_cast<void>(ticker.release());
+  }
+  // The time between ticks that suits releasing memory after `idle_time`.
   static std::chrono::nanoseconds interval_for(std::optional<std::chrono::nanoseconds> idle_time);
 
   // The caller must not hold the mutex.

@@ -10,13 +10,14 @@ namespace nb = nanobind;
 namespace memstow {
 namespace {
 
-// OpenMP's workers are unknown to Python. Asking needs no GIL.
+// Whether Python knows the calling thread, which it does not for OpenMP's workers. This needs no
+// GIL.
 bool is_python_thread() { return PyGILState_GetThisThreadState() != nullptr; }
 
+// A Meter measurement, as a Python context manager.
 struct Measurement {
-  Measurement(DeviceAllocator& device_allocator, std::optional<std::size_t> cap_bytes,
-              bool is_private)
-      : meter(device_allocator.meter()),
+  Measurement(DeviceAllocator& allocator, std::optional<std::size_t> cap_bytes, bool is_private)
+      : meter(allocator.meter()),
         options{cap_bytes.value_or(kUnlimited), is_private, is_python_thread} {}
 
   Meter& meter;
@@ -25,7 +26,7 @@ struct Measurement {
   Meter::Reading reading;
 };
 
-// NumPy's PyDataMem_SetHandler, from its table of functions. Returns the handler before.
+// Calls NumPy's PyDataMem_SetHandler through its C API table, and returns the previous handler.
 nb::object set_numpy_handler(const nb::capsule& functions, const nb::capsule& handler) {
   constexpr std::size_t kSlot = 304;
   using Setter = PyObject* (*)(PyObject*);
@@ -34,7 +35,8 @@ nb::object set_numpy_handler(const nb::capsule& functions, const nb::capsule& ha
   return nb::steal(previous);
 }
 
-// Python has no call for this, so the field is found by its value. False if it is not there.
+// Replaces a ContextVar's default value. Python has no call for this, so the field is written
+// directly. Returns false if the field does not hold `old_default`.
 bool replace_default(nb::handle variable, nb::handle old_default, nb::handle new_default) {
   if (!PyContextVar_CheckExact(variable.ptr())) return false;
   // The name, and then the default, come straight after the header.
@@ -58,7 +60,7 @@ void bind_hooks(nb::module_& module) {
   module.def("set_numpy_handler", set_numpy_handler);
   module.def("replace_default", replace_default);
   module.def("take_last_error", take_last_error);
-  // Native, so that no KeyboardInterrupt can leave a cap in place.
+  // This is in C++ so that a KeyboardInterrupt cannot skip __exit__ and leave a cap in place.
   nb::class_<Measurement>(module, "Measurement")
       .def(nb::init<DeviceAllocator&, std::optional<std::size_t>, bool>(),
            nb::arg("device_allocator"), nb::arg("cap_bytes").none(), nb::arg("is_private"))

@@ -45,43 +45,44 @@ std::map<std::string, std::uint64_t> by_name(const AllocatorStats& now) {
 }
 
 // These three cover all kinds if none is given.
-auto stats(DeviceAllocator& device_allocator, std::optional<Kind> kind) {
-  device_allocator.collect();
-  return by_name(kind ? device_allocator.allocator(*kind).stats() : device_allocator.stats());
+auto stats(DeviceAllocator& allocator, std::optional<Kind> kind) {
+  allocator.process_events();
+  return by_name(kind ? allocator.of_kind(*kind).stats() : allocator.stats());
 }
 
-void reset_peak(DeviceAllocator& device_allocator, std::optional<Kind> kind) {
-  kind ? device_allocator.allocator(*kind).reset_peak() : device_allocator.reset_peak();
+void reset_peak(DeviceAllocator& allocator, std::optional<Kind> kind) {
+  kind ? allocator.of_kind(*kind).reset_peak() : allocator.reset_peak();
 }
 
-std::size_t release(DeviceAllocator& device_allocator, std::optional<Kind> kind) {
-  const std::size_t released = kind ? device_allocator.release(*kind) : device_allocator.release();
+std::size_t release(DeviceAllocator& allocator, std::optional<Kind> kind) {
+  const std::size_t released = kind ? allocator.release(*kind) : allocator.release();
 #ifdef __GLIBC__
-  if (device_allocator.device().is_host()) malloc_trim(0);
+  if (allocator.device().is_host()) malloc_trim(0);
 #endif
   return released;
 }
 
-Claim allocate_claim(DeviceAllocator& device_allocator, Kind kind, std::size_t bytes,
+Claim allocate_claim(DeviceAllocator& allocator, Kind kind, std::size_t bytes,
                      std::size_t alignment, Stream stream, Source source) {
-  return {device_allocator.allocate_shared(kind, {bytes, alignment, Use::kDense}, {source, stream}),
-          bytes, &device_allocator, stream};
+  return {allocator.allocate_shared(kind, {bytes, alignment, Use::kDense}, {source, stream}), bytes,
+          &allocator, stream};
 }
 
 // One thread's scratch on one stream. Python keeps it in a thread-local.
 struct Scratch {
-  Scratch(DeviceAllocator& of, Stream on) : device_allocator(of), stream(on) {}
+  Scratch(DeviceAllocator& of, Stream on) : allocator(of), stream(on) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { device_allocator.workspaces().retire(this); }
+  ~Scratch() { allocator.workspaces().retire(this); }
 
-  DeviceAllocator& device_allocator;
+  DeviceAllocator& allocator;
   Stream stream;
 };
 
-// Closes itself, so that no KeyboardInterrupt can leave the watch running for good.
+// One open check of a LeakWatch. The destructor closes it, so that a KeyboardInterrupt cannot leave
+// the watch running.
 struct LeakCheck {
-  explicit LeakCheck(DeviceAllocator& device_allocator)
-      : watch(&device_allocator.leak_watch()), moment(watch->open(origin_reader())) {}
+  explicit LeakCheck(DeviceAllocator& allocator)
+      : watch(&allocator.leak_watch()), moment(watch->open(origin_reader())) {}
   LeakCheck(const LeakCheck&) = delete;
   ~LeakCheck() { close(); }
 
@@ -109,8 +110,8 @@ auto run_replay(const Replay& replay, Kind kind, const PoolSettings& settings,
 
 }  // namespace
 
-// A device allocator's calls keep the GIL. It never waits for the GIL itself, and holding it means
-// that no Python thread forks while one is being made.
+// Calls into a DeviceAllocator keep the GIL. That cannot deadlock, because an allocator never waits
+// for the GIL, and it keeps Python threads from forking while an allocator is being made.
 void bind_manager(nb::module_& module) {
   using namespace nb::literals;
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
@@ -152,8 +153,8 @@ void bind_manager(nb::module_& module) {
            })
       .def("release", release, "kind"_a.none())
       .def("memory_info",
-           [](DeviceAllocator& device_allocator) {
-             const MemoryInfo info = device_allocator.device().memory_info();
+           [](DeviceAllocator& allocator) {
+             const MemoryInfo info = allocator.device().memory_info();
              return std::pair(info.free_bytes, info.total_bytes);
            })
       .def("allocate", allocate_claim);
@@ -163,7 +164,7 @@ void bind_manager(nb::module_& module) {
   module.def("current_cuda_index", CudaDevice::current_index);
   module.def("load_cuda_driver", cuda::load_driver);
   module.def("set_cuda_defaults", set_cuda_defaults);
-  // Never destroyed, as the host's is not.
+  // Like the host's allocator, it is never destroyed.
   module.def(
       "simulated_allocator",
       [](std::size_t bytes) { return new DeviceAllocator(*new SimulatedDevice(bytes)); },
@@ -171,8 +172,8 @@ void bind_manager(nb::module_& module) {
   nb::class_<Scratch>(module, "Scratch")
       .def(nb::init<DeviceAllocator&, Stream>())
       .def("lend", [](Scratch& self, std::size_t bytes) {
-        return Claim{self.device_allocator.workspaces().lend(&self, bytes, self.stream), bytes,
-                     &self.device_allocator, self.stream};
+        return Claim{self.allocator.workspaces().lend(&self, bytes, self.stream), bytes,
+                     &self.allocator, self.stream};
       });
   nb::class_<LeakCheck>(module, "LeakCheck")
       .def(nb::init<DeviceAllocator&>())

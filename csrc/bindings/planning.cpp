@@ -19,8 +19,9 @@ using Numbers = std::vector<std::int64_t>;
 using Indices = std::vector<int>;
 using OpTuple = std::tuple<Indices, Indices, Indices, std::vector<order::InPlace>>;
 
-// For a search that has released the GIL: lets Ctrl-C end it. Only the main thread gets signals,
-// and another that asked for the GIL while Python exits would abort the process.
+// A deadline that also lets Ctrl-C stop a search which has released the GIL. Only the main thread
+// polls: it alone gets signals, and another thread that asked for the GIL while Python exits would
+// abort the process.
 Deadline interruptible(double seconds) {
   if (gettid() != getpid()) return Deadline(seconds);
   return Deadline(seconds, [] {
@@ -76,8 +77,7 @@ Indices within_budget(const recompute::Problem& problem, const Indices& listed,
 }
 
 auto follow(const recompute::Problem& problem, const Indices& sequence) {
-  recompute::Timeline timeline(problem);
-  if (!timeline.assign(sequence)) throw std::invalid_argument("an op reads what none has written");
+  const recompute::Timeline timeline = recompute::timeline_of(problem, sequence);
   return std::tuple(timeline.ops, timeline.overwritten, timeline.peak);
 }
 

@@ -1,5 +1,6 @@
-// A thread's own frames, and their code objects, cannot change while it is inside a call. So they
-// can be read without the GIL, though only through CPython's internal header.
+// Finds the Python line that is allocating, without the GIL. That is safe because a thread's own
+// frames and code objects cannot change while it is inside a call. It needs CPython's internal
+// header.
 
 #include "bindings/python_origin.h"
 
@@ -38,7 +39,8 @@ _PyInterpreterFrame* top_frame(const PyThreadState& thread) { return thread.curr
 PyCodeObject* code_of(_PyInterpreterFrame* frame) { return _PyFrame_GetCode(frame); }
 #endif
 
-// With "?" for whatever is not ASCII: converting it would need the GIL.
+// The file name of a code object. Characters that are not ASCII become "?", since encoding them
+// would need the GIL.
 std::string_view path_of(const PyCodeObject* code, std::string& spare) {
   PyObject* const name = code->co_filename;
   const Py_ssize_t length = PyUnicode_GET_LENGTH(name);
@@ -80,10 +82,11 @@ std::string python_origin() {
   return thread ? innermost_line(*thread) : std::string();
 }
 
-// Finalising Python frees the frames of threads that are still running.
+// Stops all reading of frames at exit, because finalising Python frees the frames of threads that
+// are still running.
 void close_python_origins() {
   is_closed = true;
-  // Not for ever: a forked child may count a reader that did not come along.
+  // The wait is bounded, because a forked child may count a reader whose thread it lacks.
   for (int waits = 0; readers > 0 && waits < 200; ++waits) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

@@ -16,35 +16,36 @@ namespace {
 using step::State;
 using step::Step;
 
-// A function's plans on the host, and on each GPU that is open when a call begins.
+// Python's view of a step. It holds one Step for the host, and one for each GPU that is open when a
+// call begins.
 class StepHandle {
  public:
   struct Part {
-    DeviceAllocator* device_allocator;
+    DeviceAllocator* allocator;
     std::shared_ptr<Step> step = std::make_shared<Step>();
   };
 
   void enter() {
     for (const int index : open_cuda_indices()) {
-      DeviceAllocator* const device_allocator = open_cuda_device_allocator(index);
-      if (std::ranges::count(parts_, device_allocator, &Part::device_allocator) == 0)
-        parts_.push_back({device_allocator});
+      DeviceAllocator* const allocator = find_cuda_allocator(index);
+      if (std::ranges::count(parts_, allocator, &Part::allocator) == 0)
+        parts_.push_back({allocator});
     }
     const step::OriginReader read_origin = origin_reader();
     entered_.push_back(parts_.size());
     ++calls_;
-    for (const Part& part : parts_) part.device_allocator->stepper().enter(part.step, read_origin);
+    for (const Part& part : parts_) part.allocator->stepper().enter(part.step, read_origin);
   }
 
   void leave(bool has_succeeded) {
     const std::size_t count = entered_.empty() ? 0 : entered_.back();
     if (count > 0) entered_.pop_back();
     for (std::size_t i = 0; i < std::min(count, parts_.size()); ++i)
-      parts_[i].device_allocator->stepper().leave(has_succeeded);
+      parts_[i].allocator->stepper().leave(has_succeeded);
   }
 
   std::uint64_t calls() const { return calls_; }
-  // The one with the largest arena, or else one that has something to say.
+  // The part to report on: the one with the largest arena, or else one that had blocks to plan.
   const Part& main_part() const {
     return *std::ranges::max_element(parts_, {}, [](const Part& part) {
       const step::Plan* const plan = part.step->largest_plan();
@@ -61,8 +62,7 @@ class StepHandle {
 
 void interrupt_steps() {
   host_allocator().stepper().interrupt();
-  for (const int index : open_cuda_indices())
-    open_cuda_device_allocator(index)->stepper().interrupt();
+  for (const int index : open_cuda_indices()) find_cuda_allocator(index)->stepper().interrupt();
 }
 
 using BlockRow = std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::string>;
@@ -78,12 +78,12 @@ auto counters(const StepHandle& handle) {
 
 std::vector<BlockRow> temporaries(const StepHandle& handle) {
   std::vector<BlockRow> rows;
-  const auto& [device_allocator, of_device] = handle.main_part();
+  const auto& [allocator, of_device] = handle.main_part();
   const step::Plan* plan = of_device->largest_plan();
   for (std::size_t i = 0; plan && i < plan->slots.size(); ++i) {
     const step::Block& slot = plan->slots[i];
     if (!slot.is_temporary()) continue;
-    rows.emplace_back(slot.size, i, slot.death, device_allocator->stepper().origin(slot.origin));
+    rows.emplace_back(slot.size, i, slot.death, allocator->stepper().origin(slot.origin));
   }
   return rows;
 }
@@ -103,7 +103,7 @@ auto finish_history() {
 
 }  // namespace
 
-// The GIL is what keeps uses of one Step from overlapping.
+// Step is not thread-safe. These calls keep the GIL, which serializes them.
 void bind_step(nb::module_& module) {
   nb::enum_<State>(module, "StepState")
       .value("NEW", State::kNew)
@@ -119,7 +119,7 @@ void bind_step(nb::module_& module) {
       .value("INTERRUPTED", State::kInterrupted)
       .value("OFF_HEAP", State::kOffHeap)
       .value("TAKEN", State::kTaken);
-  // Native, so that no KeyboardInterrupt can come between `with` and these.
+  // This is in C++ so that a KeyboardInterrupt cannot separate __enter__ from __exit__.
   nb::class_<StepHandle>(module, "Step")
       .def(nb::init<>())
       .def("__enter__", &StepHandle::enter)

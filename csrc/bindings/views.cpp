@@ -34,7 +34,8 @@ void free_claim(Claim& claim, bool directly) {
   claim.memory.reset();
 }
 
-// All that a consumer points into. It is pure C++, since its end may come on any thread.
+// Everything that a consumer of an exported tensor points into. It holds no Python object, since
+// any thread may destroy it.
 struct Export {
   Memory memory;
   void* data;
@@ -56,7 +57,8 @@ struct View {
         format(std::move(letters)),
         bytes(bits / 8) {
     require_live(claim);
-    // Python has checked, with a better message. This is what keeps a slip there from corrupting.
+    // Python has already checked this, with a better message. The second check keeps a bug there
+    // from corrupting memory.
     bool is_wrong = offset > claim.bytes;
     for (const std::int64_t size : shape) {
       is_wrong |= size < 0 || __builtin_mul_overflow(bytes, size, &bytes);
@@ -145,17 +147,18 @@ void fill_buffer(nb::handle owner, Py_buffer& buffer, int flags) {
   if (wants(PyBUF_STRIDES)) buffer.strides = held.strides.data();
 }
 
-// The buffer's owner is an Export and not the view, since torch.frombuffer gives the buffer back at
-// once and keeps only its owner.
+// The object that owns an exported buffer. It is an Export and not the view, since torch.frombuffer
+// releases the buffer at once and keeps only its owner.
 nb::object owner_for(nb::handle self, int flags) {
   if (!nb::inst_ready(self)) refuse("the view was never initialised");
   if (nb::isinstance<Export>(self)) return nb::borrow(self);
   View& view = *nb::inst_ptr<View>(self);
   Export held = view.make_export(view.type_bits / 8);
-  if (!view.claim.device_allocator->device().is_host()) {
+  if (!view.claim.allocator->device().is_host()) {
     refuse("it has no data in main memory; a GPU's is exported through DLPack");
   }
-  // np.ndarray(buffer=...) asks for just this, gives the buffer back too, and keeps the view.
+  // np.ndarray(buffer=...) passes exactly these flags. It releases the buffer and keeps only the
+  // view, so the view must hold the memory.
   if (flags == (PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE)) view.pinned = held.memory;
   return nb::cast(std::move(held));
 }
@@ -189,7 +192,7 @@ void bind_views(nb::module_& module) {
       .def("free", free_claim)
       .def("share", [](const Claim& claim, Stream stream, bool is_consumer) {
         require_live(claim);
-        claim.device_allocator->share(claim.memory.get(), stream, is_consumer);
+        claim.allocator->record_stream(claim.memory.get(), stream, is_consumer);
       });
   nb::class_<Export>(module, "Export", nb::type_slots(buffer_slots));
   nb::class_<View>(module, "View", nb::type_slots(buffer_slots))

@@ -4,12 +4,12 @@
 
 namespace memstow {
 
-// Python's hold on a block, which the block's views share. Freeing it ends them all, but each
-// export has a hold of its own. The GIL guards it.
+// Python's reference to a block, which the block's views share. Freeing it invalidates every view,
+// but an export holds its own reference and keeps the memory alive. The GIL guards it.
 struct Claim {
   Memory memory;
   std::size_t bytes;
-  DeviceAllocator* device_allocator;
+  DeviceAllocator* allocator;
   Stream stream;
   bool is_freed = false;
 };

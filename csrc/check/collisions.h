@@ -6,8 +6,8 @@
 
 namespace memstow {
 
-// Pairs of buffers that hold a byte at the same time: none if and only if the placement is sound,
-// and at most `most`. Lifetimes are [lower, upper); sizes and offsets are not negative.
+// Finds up to `most` pairs of buffers that overlap in both time and address. There are none if and
+// only if the placement is valid. Lifetimes are [lower, upper); sizes and offsets are not negative.
 // This checks the packer, so it shares no code with it.
 std::vector<std::pair<std::size_t, std::size_t>> find_collisions(
     const std::vector<std::int64_t>& sizes, const std::vector<std::int64_t>& lowers,

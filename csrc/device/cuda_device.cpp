@@ -3,12 +3,12 @@
 #include <cstdio>
 #include <utility>
 
-#include "device/cuda_scope.h"
+#include "device/cuda_context_guard.h"
 
 namespace memstow {
 namespace {
 
-constexpr std::size_t kMostSpareEvents = 1024;
+constexpr std::size_t kMaxSpareEvents = 1024;
 
 thread_local cuda::Result last_failure = cuda::kSuccess;
 thread_local char refusal_text[200];
@@ -39,9 +39,10 @@ CudaDevice::CudaDevice(int index) : driver_(cuda::started_driver()), index_(inde
     has_virtual_memory_ = granularity > 0 && kPageBytes % granularity == 0;
   }
   access_.push_back({.location = {.id = index}});
-  others_.reserve(kMostGpus);
-  spare_events_.reserve(kMostSpareEvents);
-  // For good: releasing the last hold would destroy the memory of everyone who shares it.
+  peers_.reserve(kMaxGpus);
+  spare_events_.reserve(kMaxSpareEvents);
+  // The context is never released: dropping its last reference would destroy the memory of every
+  // library that shares it.
   check(driver_.retain_context(&context_, device));
 }
 
@@ -72,11 +73,11 @@ const char* CudaDevice::explain_refusal() const {
 }
 
 void* CudaDevice::allocate(std::size_t bytes, std::size_t alignment, bool) noexcept {
-  const Scope scope(*this);
+  const ContextGuard guard(*this);
   cuda::Address address = 0;
-  if (!scope || !succeeded(driver_.allocate(&address, bytes))) return nullptr;
+  if (!guard || !succeeded(driver_.allocate(&address, bytes))) return nullptr;
   if (address % alignment == 0) return reinterpret_cast<void*>(address);
-  insist([&] { return driver_.free(address); });
+  retry_once([&] { return driver_.free(address); });
   if (!succeeded(driver_.allocate(&address, bytes + alignment))) return nullptr;
   void* const block = reinterpret_cast<void*>(round_up(address, alignment));
   try {
@@ -84,53 +85,55 @@ void* CudaDevice::allocate(std::size_t bytes, std::size_t alignment, bool) noexc
     padded_.emplace(block, address);
     return block;
   } catch (const std::bad_alloc&) {
-    insist([&] { return driver_.free(address); });
+    retry_once([&] { return driver_.free(address); });
     return nullptr;
   }
 }
 
 void CudaDevice::deallocate(void* block, std::size_t) noexcept {
   if (cuda::is_forked()) return;
-  const Scope scope(*this);
-  const bool is_idle = scope && settle();
+  const ContextGuard guard(*this);
+  const bool is_idle = guard && synchronize_if_needed();
   const std::lock_guard lock(mutex_);
   const auto entry = padded_.extract(block);
   const cuda::Address address = entry ? entry.mapped() : reinterpret_cast<cuda::Address>(block);
-  if (is_idle && insist([&] { return driver_.free(address); })) return;
+  if (is_idle && retry_once([&] { return driver_.free(address); })) return;
   try {
-    put_off_.emplace_back(address, frees_);
+    deferred_frees_.emplace_back(address, frees_);
   } catch (const std::bad_alloc&) {
-    // Losing the block is the one safe way left.
+    // Leak the block, since the GPU may still be using it.
   }
 }
 
-void CudaDevice::free_what_was_put_off() noexcept {
+// Frees the blocks whose free was deferred, and that the GPU is now known to have finished with.
+void CudaDevice::free_deferred() noexcept {
   const std::lock_guard lock(mutex_);
-  std::erase_if(put_off_, [&](const auto& block) {
-    return block.second <= settled_frees_ && succeeded(driver_.free(block.first));
+  std::erase_if(deferred_frees_, [&](const auto& block) {
+    return block.second <= synchronized_frees_ && succeeded(driver_.free(block.first));
   });
 }
 
 MemoryInfo CudaDevice::memory_info() const {
-  const Scope scope(*this);
+  const ContextGuard guard(*this);
   MemoryInfo info{};
   const auto read = [&] { return driver_.memory_info(&info.free_bytes, &info.total_bytes); };
-  return scope && insist(read) ? info : MemoryInfo{};
+  return guard && retry_once(read) ? info : MemoryInfo{};
 }
 
-// Unsure counts as yes.
+// Whether a CUDA graph is being captured on the stream. Also true if the driver cannot say.
 bool CudaDevice::is_capturing(Stream stream) const noexcept {
   int status = 0;
   if (stream == kDefaultStream) return false;
-  return !insist([&] { return driver_.capture_status(handle_of(stream), &status); }) || status != 0;
+  return !retry_once([&] { return driver_.capture_status(handle_of(stream), &status); }) ||
+         status != 0;
 }
 
 void CudaDevice::require_usable(Stream stream) {
   cuda::started_driver();
   if (stream == kDefaultStream) return;
-  const Scope scope(*this);
+  const ContextGuard guard(*this);
   last_failure = cuda::kSuccess;
-  if (scope && !is_capturing(stream)) return;
+  if (guard && !is_capturing(stream)) return;
   if (last_failure != cuda::kSuccess) {
     throw DeviceFailure("cannot use that CUDA stream: " + driver_.describe(last_failure));
   }
@@ -139,29 +142,30 @@ void CudaDevice::require_usable(Stream stream) {
       "that has other owners by then. Allocate before the capture, or leave CUDA graphs off");
 }
 
-void CudaDevice::meet(CudaDevice& other) noexcept {
+void CudaDevice::add_peer(CudaDevice& other) noexcept {
   const std::lock_guard lock(mutex_);
-  others_.push_back(&other);
+  peers_.push_back(&other);
 }
 
-// A default stream's handle does not say whose it is.
+// The device that a stream belongs to, or null on failure. A default stream's handle names no
+// device, so it counts as this one's.
 CudaDevice* CudaDevice::owner_of(Stream stream) noexcept {
-  const Scope scope(*this);
-  if (!scope) return nullptr;
+  const ContextGuard guard(*this);
+  if (!guard) return nullptr;
   const std::lock_guard lock(mutex_);
   cuda::Context context = context_;
   const auto read = [&] { return driver_.stream_context(handle_of(stream), &context); };
-  if (stream > kPerThreadStream && !others_.empty() && !insist(read)) return nullptr;
-  const auto other = std::ranges::find(others_, context, &CudaDevice::context_);
-  return other == others_.end() ? this : *other;
+  if (stream > kPerThreadStream && !peers_.empty() && !retry_once(read)) return nullptr;
+  const auto other = std::ranges::find(peers_, context, &CudaDevice::context_);
+  return other == peers_.end() ? this : *other;
 }
 
 Streams::Event CudaDevice::record(Stream stream) noexcept {
   CudaDevice* const owner = owner_of(stream);
   if (owner != this) return owner ? owner->record(stream) : nullptr;
-  const Scope scope(*this);
+  const ContextGuard guard(*this);
   // An event recorded during a capture would become part of the graph.
-  if (!scope || is_capturing(stream)) return nullptr;
+  if (!guard || is_capturing(stream)) return nullptr;
   OwnedEvent* event = nullptr;
   {
     const std::lock_guard lock(mutex_);
@@ -169,13 +173,15 @@ Streams::Event CudaDevice::record(Stream stream) noexcept {
   }
   if (!event) {
     event = new (std::nothrow) OwnedEvent{this, nullptr};
-    if (!event ||
-        !insist([&] { return driver_.create_event(&event->handle, cuda::kEventWithoutTiming); })) {
+    if (!event || !retry_once([&] {
+          return driver_.create_event(&event->handle, cuda::kEventWithoutTiming);
+        })) {
       delete event;
       return nullptr;
     }
   }
-  if (insist([&] { return driver_.record_event(event->handle, handle_of(stream)); })) return event;
+  if (retry_once([&] { return driver_.record_event(event->handle, handle_of(stream)); }))
+    return event;
   recycle(event);
   return nullptr;
 }
@@ -186,9 +192,10 @@ void CudaDevice::recycle(Event handle) noexcept {
   if (event->owner != this) return event->owner->recycle(event);
   {
     const std::lock_guard lock(mutex_);
-    if (spare_events_.size() < kMostSpareEvents) return spare_events_.push_back(event);
+    if (spare_events_.size() < kMaxSpareEvents) return spare_events_.push_back(event);
   }
-  if (const Scope scope(*this); scope) insist([&] { return driver_.destroy_event(event->handle); });
+  if (const ContextGuard guard(*this); guard)
+    retry_once([&] { return driver_.destroy_event(event->handle); });
   delete event;
 }
 
@@ -196,26 +203,27 @@ bool CudaDevice::is_own(Event event) const noexcept {
   return static_cast<OwnedEvent*>(event)->owner == this;
 }
 
-bool CudaDevice::has_passed(Event handle) noexcept {
+bool CudaDevice::is_complete(Event handle) noexcept {
   const auto* const event = static_cast<OwnedEvent*>(handle);
-  const Scope scope(*event->owner);
-  return scope && driver_.query_event(event->handle) == cuda::kSuccess;
+  const ContextGuard guard(*event->owner);
+  return guard && driver_.query_event(event->handle) == cuda::kSuccess;
 }
 
 bool CudaDevice::wait(Stream stream, Event event) noexcept {
-  const Scope scope(*this);
+  const ContextGuard guard(*this);
   void* const handle = static_cast<OwnedEvent*>(event)->handle;
-  return scope && insist([&] { return driver_.wait_for_event(handle_of(stream), handle, 0); });
+  return guard && retry_once([&] { return driver_.wait_for_event(handle_of(stream), handle, 0); });
 }
 
-bool CudaDevice::settle() noexcept {
+bool CudaDevice::synchronize_if_needed() noexcept {
   const std::uint64_t frees = frees_;
-  std::uint64_t settled = settled_frees_;
-  if (settled >= frees) return true;
-  const Scope scope(*this);
-  if (!scope || !insist([&] { return driver_.synchronize(); })) return false;
-  while (settled < frees && !settled_frees_.compare_exchange_weak(settled, frees)) continue;
-  free_what_was_put_off();
+  std::uint64_t synchronized = synchronized_frees_;
+  if (synchronized >= frees) return true;
+  const ContextGuard guard(*this);
+  if (!guard || !retry_once([&] { return driver_.synchronize(); })) return false;
+  while (synchronized < frees && !synchronized_frees_.compare_exchange_weak(synchronized, frees))
+    continue;
+  free_deferred();
   return true;
 }
 

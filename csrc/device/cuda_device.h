@@ -10,24 +10,26 @@
 
 namespace memstow {
 
-// One GPU, through its primary context. Every call leaves the thread's own context as it was.
-// Memory is unmapped, moved or freed only once the GPU has finished all that may touch it.
+// The memory and streams of one GPU, used through its primary context. Every call restores the
+// thread's current context. Memory is unmapped, moved or freed only after the GPU has finished all
+// work that may touch it.
 class CudaDevice final : public Device, private Streams {
  public:
-  static constexpr int kMostGpus = 128;
+  static constexpr int kMaxGpus = 128;
 
   // Throws DeviceFailure.
   explicit CudaDevice(int index);
   // The GPU of the calling thread's context, or else the first.
   static int current_index();
 
-  // Lets another GPU reach the heap's pages, if it can. Enabling peer access, as PyTorch does
-  // before a copy between GPUs, covers plain allocations alone. Throws DeviceFailure.
-  void open_to(int peer);
-  // Lets this GPU's blocks wait for the streams of another, which must never be destroyed.
-  void meet(CudaDevice& other) noexcept;
+  // Lets another GPU access the heap's pages, if the hardware allows. CUDA's own peer access, which
+  // PyTorch enables before a copy between GPUs, does not cover mapped pages. Throws DeviceFailure.
+  void enable_peer_access(int peer);
+  // Registers another GPU, so that blocks of this one can wait for its streams. `other` must never
+  // be destroyed.
+  void add_peer(CudaDevice& other) noexcept;
 
-  // As PyTorch's, since cuBLAS and cuDNN pick their kernels by it.
+  // The same alignment as PyTorch's allocator, since cuBLAS and cuDNN choose kernels by alignment.
   std::size_t alignment() const override { return 512; }
   Streams* streams() override { return this; }
   std::unique_ptr<AddressRange> reserve(std::size_t bytes) override;
@@ -39,7 +41,7 @@ class CudaDevice final : public Device, private Streams {
 
  private:
   class Range;
-  class Scope;
+  class ContextGuard;
   struct OwnedEvent {
     CudaDevice* owner;
     void* handle;
@@ -48,22 +50,23 @@ class CudaDevice final : public Device, private Streams {
   Event record(Stream stream) noexcept override;
   void recycle(Event event) noexcept override;
   bool is_own(Event event) const noexcept override;
-  bool has_passed(Event event) noexcept override;
+  bool is_complete(Event event) noexcept override;
   bool wait(Stream stream, Event event) noexcept override;
   void require_usable(Stream stream) override;
   std::uint64_t count_free() noexcept override { return ++frees_; }
-  std::uint64_t settled_frees() const noexcept override { return settled_frees_; }
-  bool settle() noexcept override;
+  std::uint64_t synchronized_frees() const noexcept override { return synchronized_frees_; }
+  bool synchronize_if_needed() noexcept override;
 
-  // Notes a failure, for explain_refusal().
+  // Whether a driver call succeeded. A failure is remembered for explain_refusal().
   bool succeeded(cuda::Result result) const noexcept;
-  // For what must not be left undone: a second try gets past a passing fault.
+  // Makes a driver call, and repeats it once if it fails. For calls that must survive a transient
+  // error.
   template <typename Call>
-  bool insist(Call call) const noexcept {
+  bool retry_once(Call call) const noexcept {
     return succeeded(call()) || succeeded(call());
   }
   CudaDevice* owner_of(Stream stream) noexcept;
-  void free_what_was_put_off() noexcept;
+  void free_deferred() noexcept;
   bool is_capturing(Stream stream) const noexcept;
 
   const cuda::Driver& driver_;
@@ -71,17 +74,17 @@ class CudaDevice final : public Device, private Streams {
   cuda::Context context_ = nullptr;
   std::size_t capacity_bytes_ = 0;
   bool has_virtual_memory_ = false;
-  std::atomic<std::uint64_t> frees_ = 0, settled_frees_ = 0;
+  std::atomic<std::uint64_t> frees_ = 0, synchronized_frees_ = 0;
 
-  // Neither is taken in a forked child.
+  // Neither mutex is ever locked in a forked child.
   std::recursive_mutex pages_mutex_;
   std::vector<cuda::Access> access_;
   std::vector<Range*> ranges_;
   std::mutex mutex_;
   std::vector<OwnedEvent*> spare_events_;
-  std::vector<CudaDevice*> others_;
-  // Freed while the GPU could not be waited for, each with the number of frees by then.
-  std::vector<std::pair<cuda::Address, std::uint64_t>> put_off_;
+  std::vector<CudaDevice*> peers_;
+  // Blocks that were freed when synchronizing failed, each with the count of frees at that time.
+  std::vector<std::pair<cuda::Address, std::uint64_t>> deferred_frees_;
   std::unordered_map<void*, cuda::Address> padded_;  // blocks that start above their allocation
 };
 

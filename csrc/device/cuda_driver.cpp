@@ -11,7 +11,8 @@
 namespace memstow::cuda {
 namespace {
 
-// Above 0 during a fork, and for good in the child. Others' handlers may run before one of ours.
+// Above 0 during a fork, and permanently in the child. It is raised before the fork, because
+// another library's child handler may call memstow before ours could run.
 std::atomic<int> forks = 0;
 pid_t starter = 0;
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
-// What memstow uses of CUDA's driver API. It is declared here so that building needs no toolkit,
-// and the tests hold it against NVIDIA's own header.
+// The part of CUDA's driver API that memstow uses. It is declared here so that building needs no
+// CUDA toolkit. The tests compare it with NVIDIA's own header.
 namespace memstow::cuda {
 
 using Result = int;
@@ -71,14 +71,16 @@ struct Driver {
   MEMSTOW_CUDA_FUNCTIONS(MEMSTOW_DECLARE)
 #undef MEMSTOW_DECLARE
 
-  // Such as "CUDA_ERROR_NO_DEVICE (100)".
+  // An error's name and number, such as "CUDA_ERROR_NO_DEVICE (100)".
   std::string describe(Result result) const;
 };
 
-// These two throw DeviceFailure. Loading alone leaves the process free to fork.
+// load_driver() only opens the library, so the process may still fork. started_driver() also
+// initialises CUDA. Both throw DeviceFailure.
 void load_driver();
 const Driver& started_driver();
-// The driver refuses every call in the child of a process that has started it.
+// Whether this is a forked child of a process that initialised CUDA. The driver refuses every call
+// there.
 bool is_forked() noexcept;
 
 }  // namespace memstow::cuda

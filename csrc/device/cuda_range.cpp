@@ -2,12 +2,13 @@
 
 #include <utility>
 
-#include "device/cuda_scope.h"
+#include "device/cuda_context_guard.h"
 #include "util/sparse_table.h"
 
 namespace memstow {
 
-// Each page is an allocation of its own, since the driver unmaps only whole ones.
+// An AddressRange built on CUDA's virtual memory API. Each page is a separate driver allocation,
+// since the driver unmaps only whole allocations.
 class CudaDevice::Range final : public AddressRange {
  public:
   Range(CudaDevice& device, std::size_t page_count)
@@ -17,28 +18,28 @@ class CudaDevice::Range final : public AddressRange {
   }
 
   ~Range() override {
-    const Scope scope(device_);
+    const ContextGuard guard(device_);
     if (cuda::is_forked()) return;
     const std::lock_guard lock(device_.pages_mutex_);
     std::erase(device_.ranges_, this);
-    if (!scope || base_ == 0) return;
+    if (!guard || base_ == 0) return;
     pages_.for_each_chunk([&](std::size_t first, std::size_t end) { unmap({first, end}); });
-    device_.insist([&] { return driver_.unreserve(base_, page_count_ * kPageBytes); });
+    device_.retry_once([&] { return driver_.unreserve(base_, page_count_ * kPageBytes); });
   }
 
   bool claim_addresses() {
-    const Scope scope(device_);
-    return scope && device_.insist([&] {
+    const ContextGuard guard(device_);
+    return guard && device_.retry_once([&] {
       return driver_.reserve(&base_, page_count_ * kPageBytes, kPageBytes, 0, 0);
     });
   }
 
-  // With no addresses, it lies where no GPU has any.
+  // A range that has no addresses reports a base at which no real pointer can lie.
   std::uintptr_t base() const override { return base_ ? base_ : std::uintptr_t{1} << 62; }
   std::size_t page_count() const override { return page_count_; }
 
   bool map(Run pages, bool) noexcept override {
-    // Finding that out page by page could take seconds.
+    // Fail early if the memory is not there, since finding out page by page could take seconds.
     if (pages.size() > 1 && pages.size() * kPageBytes > device_.memory_info().free_bytes) {
       return false;
     }
@@ -50,23 +51,23 @@ class CudaDevice::Range final : public AddressRange {
   }
 
   void unmap(Run pages) noexcept override {
-    const Scope scope(device_);
-    if (scope && device_.settle()) return discard(pages);
-    abandon(pages);
+    const ContextGuard guard(device_);
+    if (guard && device_.synchronize_if_needed()) return discard(pages);
+    defer_unmap(pages);
   }
 
-  void tidy() noexcept override {
-    if (!std::exchange(has_abandoned_, false)) return;
+  void finish_unmapping() noexcept override {
+    if (!std::exchange(has_deferred_unmaps_, false)) return;
     pages_.for_each_chunk([&](std::size_t first, std::size_t end) {
       for_each_run(
-          {first, end}, [&](std::size_t i) { return pages_[i].is_abandoned; },
+          {first, end}, [&](std::size_t i) { return pages_[i].is_unmap_deferred; },
           [&](Run run) { unmap(run); });
     });
   }
 
   bool move(Run from, std::size_t to) noexcept override {
-    const Scope scope(device_);
-    if (!scope || !device_.settle()) return abandon(from), false;
+    const ContextGuard guard(device_);
+    if (!guard || !device_.synchronize_if_needed()) return defer_unmap(from), false;
     const bool moved = fill({to, to + from.size()}, [&](std::size_t index, Page& page) {
       if (!detach(from.first + index - to)) return false;
       page = std::exchange(pages_[from.first + index - to], {});
@@ -76,6 +77,7 @@ class CudaDevice::Range final : public AddressRange {
     return moved;
   }
 
+  // Applies the device's current list of peers to every mapped page.
   bool renew_access() noexcept {
     bool is_done = true;
     pages_.for_each_chunk([&](std::size_t first, std::size_t end) {
@@ -90,16 +92,17 @@ class CudaDevice::Range final : public AddressRange {
   struct Page {
     cuda::Handle handle;
     bool is_created, is_mapped;
-    bool is_abandoned;  // the heap gave it up while the GPU could not be waited for
+    bool is_unmap_deferred;  // the heap unmapped it when synchronizing failed
   };
 
   cuda::Address address(std::size_t page) const { return base_ + page * kPageBytes; }
 
-  // `supply` gives a page its memory. One that an earlier fault left mapped is kept as it is.
+  // Maps each of `pages` to the memory that `supply` gives it, or on failure none of them. A page
+  // that an earlier error left mapped is reused as it is.
   template <typename Supply>
   bool fill(Run pages, Supply supply) noexcept {
-    const Scope scope(device_);
-    if (!scope || base_ == 0) return false;
+    const ContextGuard guard(device_);
+    if (!guard || base_ == 0) return false;
     const std::lock_guard lock(device_.pages_mutex_);
     try {
       pages_.prepare(pages.first, pages.end);
@@ -109,7 +112,7 @@ class CudaDevice::Range final : public AddressRange {
     bool is_whole = true;
     for (std::size_t i = pages.first; is_whole && i < pages.end; ++i) {
       Page& page = pages_[i];
-      page.is_abandoned = false;
+      page.is_unmap_deferred = false;
       if (page.is_mapped) continue;
       is_whole = page.is_mapped =
           (page.is_created || supply(i, page)) &&
@@ -120,9 +123,9 @@ class CudaDevice::Range final : public AddressRange {
     return is_whole;
   }
 
-  void abandon(Run pages) noexcept {
-    has_abandoned_ = true;
-    for (std::size_t i = pages.first; i < pages.end; ++i) pages_[i].is_abandoned = true;
+  void defer_unmap(Run pages) noexcept {
+    has_deferred_unmaps_ = true;
+    for (std::size_t i = pages.first; i < pages.end; ++i) pages_[i].is_unmap_deferred = true;
   }
 
   bool grant_access(Run pages) noexcept {
@@ -131,22 +134,24 @@ class CudaDevice::Range final : public AddressRange {
                                                 access.data(), access.size()));
   }
 
+  // Unmaps a page but keeps its memory. Returns whether it is now unmapped.
   bool detach(std::size_t index) noexcept {
     Page& page = pages_[index];
     if (page.is_mapped) {
-      page.is_mapped = !device_.insist([&] { return driver_.unmap(address(index), kPageBytes); });
+      page.is_mapped =
+          !device_.retry_once([&] { return driver_.unmap(address(index), kPageBytes); });
     }
     return !page.is_mapped;
   }
 
-  // The device must have settled.
+  // Unmaps pages and frees their memory. The caller must have synchronized the device.
   void discard(Run pages) noexcept {
     const std::lock_guard lock(device_.pages_mutex_);
     for (std::size_t i = pages.first; i < pages.end; ++i) {
       Page& page = pages_[i];
-      page.is_abandoned = false;
+      page.is_unmap_deferred = false;
       if (detach(i) && page.is_created) {
-        page.is_created = !device_.insist([&] { return driver_.release(page.handle); });
+        page.is_created = !device_.retry_once([&] { return driver_.release(page.handle); });
       }
     }
   }
@@ -156,14 +161,15 @@ class CudaDevice::Range final : public AddressRange {
   const std::size_t page_count_;
   SparseTable<Page, 1024> pages_;
   cuda::Address base_ = 0;
-  bool has_abandoned_ = false;
+  bool has_deferred_unmaps_ = false;
 };
 
-void CudaDevice::open_to(int peer) {
-  const Scope scope(*this);
+void CudaDevice::enable_peer_access(int peer) {
+  const ContextGuard guard(*this);
   const std::lock_guard lock(pages_mutex_);
   int is_able = 0;
-  bool is_done = scope && insist([&] { return driver_.can_access_peer(&is_able, peer, index_); });
+  bool is_done =
+      guard && retry_once([&] { return driver_.can_access_peer(&is_able, peer, index_); });
   if (is_done && is_able) {
     std::erase_if(access_, [&](const cuda::Access& each) { return each.location.id == peer; });
     access_.push_back({.location = {.id = peer}});
@@ -175,7 +181,8 @@ void CudaDevice::open_to(int peer) {
 }
 
 std::unique_ptr<AddressRange> CudaDevice::reserve(std::size_t bytes) {
-  // The pools work without, so a heap that has no addresses fails only when it is used.
+  // The pools work without virtual memory. So the heap gets a range with no addresses, and fails
+  // only if it is used.
   if (!has_virtual_memory_) return std::make_unique<Range>(*this, bytes / kPageBytes);
   for (; bytes >= capacity_bytes_; bytes /= 2) {
     auto range = std::make_unique<Range>(*this, bytes / kPageBytes);

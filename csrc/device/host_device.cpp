@@ -20,6 +20,7 @@ namespace {
 constexpr std::uintptr_t kUserAddressEnd = std::uintptr_t{1} << 48;
 constexpr int kPlacementAttempts = 8;
 
+// The largest range of this process's addresses that has nothing mapped.
 Run widest_address_gap() {
   std::ifstream maps("/proc/self/maps");
   Run widest{0, 0};
@@ -33,17 +34,17 @@ Run widest_address_gap() {
   return widest;
 }
 
-std::size_t system_page_bytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
-
-// With a page to spare, because vectorised kernels may read a little past a tensor's end.
+// The size to map for a block. It has one system page extra, because vectorised kernels may read a
+// little past a tensor's end.
 std::size_t mapped_bytes(std::size_t bytes) {
   return round_up(bytes, system_page_bytes()) + system_page_bytes();
 }
 
 }  // namespace
 
-// Nothing is reserved up front: that would count against `ulimit -v`, even one set later. The
-// kernel fills a gap from its ends, so the middle of the widest one stays free for us.
+// Picks a range in the middle of the widest gap in the address space, without mapping it. Mapping
+// it would count against `ulimit -v`, even a limit set later. The kernel fills a gap from its ends,
+// so the middle stays free.
 std::unique_ptr<AddressRange> HostDevice::reserve(std::size_t bytes) {
   std::random_device random;
   for (int attempt = 0; attempt < kPlacementAttempts; ++attempt) {
@@ -53,7 +54,7 @@ std::unique_ptr<AddressRange> HostDevice::reserve(std::size_t bytes) {
     const std::uintptr_t base =
         round_up(gap.first, kPageBytes) + (quarter_pages + random() % quarter_pages) * kPageBytes;
     auto range = std::make_unique<HostRange>(base, std::min(bytes / kPageBytes, quarter_pages));
-    if (range->stake()) return range;
+    if (range->map_marker()) return range;
   }
   throw std::runtime_error("found no free addresses for the heap (is /proc mounted?)");
 }
@@ -105,7 +106,7 @@ void HostDevice::zero(void* data, std::size_t bytes) noexcept {
     const auto address = reinterpret_cast<std::uintptr_t>(data);
     const std::size_t lead = round_up(address, kPageBytes) - address;
     const std::size_t whole = round_down(bytes - lead, kPageBytes);
-    // This fails on locked memory.
+    // This fails on locked memory, which is then written instead.
     if (madvise(start + lead, whole, MADV_DONTNEED) == 0) {
       std::memset(start, 0, lead);
       std::memset(start + lead + whole, 0, bytes - lead - whole);

@@ -8,7 +8,7 @@
 
 namespace memstow {
 
-// Main memory on Linux.
+// The Device for main memory on Linux.
 class HostDevice : public Device {
  public:
   bool is_host() const override { return true; }
@@ -27,7 +27,8 @@ class HostDevice : public Device {
   }
 
  private:
-  // Smaller blocks come from malloc. It would keep these larger ones after they are freed.
+  // Whether a block of this size comes from mmap. Smaller ones come from malloc, which would keep
+  // large ones after they are freed.
   static bool is_mapped(std::size_t bytes) { return bytes >= kPageBytes; }
 
   HostMemory memory_;

@@ -84,6 +84,7 @@ std::optional<Cgroup> find_cgroup(const std::string& root) {
   return std::nullopt;
 }
 
+// Lowers `info` to what one cgroup allows, if that cgroup has a limit.
 void apply_limit(const std::string& folder, const CgroupFiles& files, std::size_t machine_bytes,
                  MemoryInfo& info) {
   const std::optional<std::size_t> limit = read_number(folder + files.limit);

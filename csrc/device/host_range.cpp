@@ -12,6 +12,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "device/host_memory.h"
+
 // Missing from older C libraries.
 #ifndef MAP_FIXED_NOREPLACE
 #define MAP_FIXED_NOREPLACE 0x100000
@@ -29,7 +31,8 @@ namespace {
 constexpr std::size_t kDefaultMaxMapCount = 65530;
 using ShortText = std::array<char, 128>;
 
-// Allocates nothing, so it works when addresses have run out. Empty if unreadable.
+// Reads the start of a file, or returns empty text. It allocates nothing, so it works when
+// addresses have run out.
 ShortText read_short_file(const char* path) {
   ShortText text{};
   const int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -68,20 +71,20 @@ bool map_anonymous(void* wanted, std::size_t bytes, int placement) {
 HostRange::HostRange(std::uintptr_t base, std::size_t page_count)
     : base_(base),
       page_count_(page_count),
-      system_page_bytes_(static_cast<std::size_t>(sysconf(_SC_PAGESIZE))),
+      system_page_bytes_(system_page_bytes()),
       system_has_huge_pages_(system_has_huge_pages()),
       pages_(page_count + 2),
       mapping_budget_(default_mapping_budget()) {}
 
 HostRange::~HostRange() {
-  pages_.for_each_chunk([&](std::size_t first, std::size_t end) { disclaim({first, end}); });
-  if (staked_) munmap(reinterpret_cast<void*>(base_ - system_page_bytes_), system_page_bytes_);
+  pages_.for_each_chunk([&](std::size_t first, std::size_t end) { unclaim({first, end}); });
+  if (has_marker_) munmap(reinterpret_cast<void*>(base_ - system_page_bytes_), system_page_bytes_);
 }
 
-bool HostRange::stake() {
-  staked_ = map_anonymous(reinterpret_cast<void*>(base_ - system_page_bytes_), system_page_bytes_,
-                          MAP_FIXED_NOREPLACE);
-  return staked_;
+bool HostRange::map_marker() {
+  has_marker_ = map_anonymous(reinterpret_cast<void*>(base_ - system_page_bytes_),
+                              system_page_bytes_, MAP_FIXED_NOREPLACE);
+  return has_marker_;
 }
 
 bool HostRange::map(Run pages, bool huge) noexcept {
@@ -101,22 +104,22 @@ void HostRange::unmap(Run pages) noexcept {
   set_backed(pages, false);
   const bool follows_backed_page = pages.first > 0 && pages_[pages.first - 1].backed;
   if (follows_backed_page && pages_[pages.first].claimed) replace({pages.first, pages.first + 1});
-  disclaim_unneeded({pages.first, pages.end + 1});
+  unclaim_unneeded({pages.first, pages.end + 1});
 }
 
 bool HostRange::move(Run from, std::size_t to) noexcept {
   const Run target{to, to + from.size()};
-  bool moved = seam_count_ < mapping_budget_ && claim(target);
+  bool moved = mapping_count_ < mapping_budget_ && claim(target);
   if (moved) {
-    const std::size_t step = kernel_moves_across_seams_ ? from.size() : 1;
+    const std::size_t step = kernel_moves_across_mappings_ ? from.size() : 1;
     for (std::size_t done = 0; moved && done < from.size(); done += step) {
       moved = remap({from.first + done, from.first + done + step}, to + done);
     }
     if (!moved) {
       // A failed mremap may have moved some pages, or unmapped the target.
-      disclaim(target);
+      unclaim(target);
       if (to > 0 && pages_[to - 1].backed) claim({to, to});
-      disclaim_unneeded({target.end, target.end + 1});
+      unclaim_unneeded({target.end, target.end + 1});
     }
   }
   if (moved) set_backed(target, true);
@@ -134,12 +137,13 @@ bool HostRange::remap(Run from, std::size_t to) {
   const int flags = MREMAP_MAYMOVE | MREMAP_FIXED | (kernel_keeps_source_ ? MREMAP_DONTUNMAP : 0);
   if (mremap(address(from.first), bytes, bytes, flags, address(to)) == MAP_FAILED) {
     if (errno == EINVAL) kernel_keeps_source_ = false;
-    if (errno == EFAULT) kernel_moves_across_seams_ = false;
+    if (errno == EFAULT) kernel_moves_across_mappings_ = false;
     return false;
   }
-  for (std::size_t i = 1; i < from.size(); ++i) set_seam(to + i, pages_[from.first + i].seam);
-  set_seam(to, true);
-  set_seam(to + from.size(), true);
+  for (std::size_t i = 1; i < from.size(); ++i)
+    set_starts_mapping(to + i, pages_[from.first + i].starts_mapping);
+  set_starts_mapping(to, true);
+  set_starts_mapping(to + from.size(), true);
   return true;
 }
 
@@ -147,10 +151,10 @@ bool HostRange::trim(std::size_t offset, std::size_t bytes) noexcept {
   const std::size_t page = offset / kPageBytes;
   // Without this advice, khugepaged would fill the hole again.
   if (system_has_huge_pages_) {
-    if (seam_count_ >= mapping_budget_) return false;
+    if (mapping_count_ >= mapping_budget_) return false;
     madvise(address(page), kPageBytes, MADV_NOHUGEPAGE);
-    set_seam(page, true);
-    set_seam(page + 1, true);
+    set_starts_mapping(page, true);
+    set_starts_mapping(page + 1, true);
   }
   void* start = reinterpret_cast<void*>(base_ + offset);
   // Splits a huge page now. Otherwise the kernel would hold all of it until memory runs short.
@@ -169,9 +173,9 @@ bool HostRange::offers_huge_pages() const noexcept {
   return system_has_huge_pages_ && prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) != 1;
 }
 
-void HostRange::tidy() noexcept {
+void HostRange::finish_unmapping() noexcept {
   pages_.for_each_chunk(
-      [&](std::size_t first, std::size_t end) { disclaim_unneeded({first, end}); });
+      [&](std::size_t first, std::size_t end) { unclaim_unneeded({first, end}); });
 }
 
 // Unlike MADV_WIPEONFORK, this leaves no flag in the child that could wipe a grandchild's data.
@@ -180,7 +184,8 @@ bool HostRange::set_inherited(Run pages, bool inherited) noexcept {
   return madvise(address(pages.first), pages.size() * kPageBytes, advice) == 0;
 }
 
-// Claims `pages` and the one after. On failure `pages` are left unmapped.
+// Makes sure that the kernel has a mapping for `pages` and for the page after them. On failure
+// `pages` are left unmapped.
 bool HostRange::claim(Run pages) {
   try {
     pages_.prepare(subtract_or_zero(pages.first, 1), pages.end + 2);
@@ -200,17 +205,18 @@ bool HostRange::claim(Run pages) {
   return claimed;
 }
 
-// A new mapping drops old memory, advice and page tables at once.
+// Maps over claimed pages, which drops their memory, madvise flags and page tables in one call.
 bool HostRange::replace(Run pages) {
   if (!map_anonymous(address(pages.first), pages.size() * kPageBytes, MAP_FIXED)) {
-    disclaim(pages);
+    unclaim(pages);
     return false;
   }
-  for (std::size_t i = pages.first + 1; i < pages.end; ++i) set_seam(i, false);
+  for (std::size_t i = pages.first + 1; i < pages.end; ++i) set_starts_mapping(i, false);
   return true;
 }
 
-void HostRange::disclaim(Run pages) {
+// Returns the addresses of `pages` to the kernel.
+void HostRange::unclaim(Run pages) {
   for_each_run(
       pages, [&](std::size_t i) { return pages_[i].claimed; },
       [&](Run run) {
@@ -221,26 +227,27 @@ void HostRange::disclaim(Run pages) {
         }
         for (std::size_t i = run.first; i < run.end; ++i) {
           pages_[i].claimed = false;
-          set_seam(i, false);
+          set_starts_mapping(i, false);
         }
         claimed_count_ -= run.size();
       });
 }
 
-void HostRange::disclaim_unneeded(Run pages) {
+// Unclaims the pages that are neither backed nor directly after a backed page.
+void HostRange::unclaim_unneeded(Run pages) {
   const auto is_unneeded = [&](std::size_t i) {
     return pages_[i].claimed && !pages_[i].backed && !(i > 0 && pages_[i - 1].backed);
   };
-  for_each_run(pages, is_unneeded, [&](Run run) { disclaim(run); });
+  for_each_run(pages, is_unneeded, [&](Run run) { unclaim(run); });
 }
 
 void HostRange::set_backed(Run pages, bool backed) {
   for (std::size_t i = pages.first; i < pages.end; ++i) pages_[i].backed = backed;
 }
 
-void HostRange::set_seam(std::size_t page, bool seam) {
-  seam_count_ = seam_count_ - pages_[page].seam + seam;
-  pages_[page].seam = seam;
+void HostRange::set_starts_mapping(std::size_t page, bool starts_mapping) {
+  mapping_count_ = mapping_count_ - pages_[page].starts_mapping + starts_mapping;
+  pages_[page].starts_mapping = starts_mapping;
 }
 
 // Under `ulimit -v`, idle pages may hold a quarter of the addresses that others have left.

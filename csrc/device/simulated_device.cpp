@@ -5,13 +5,15 @@
 namespace memstow {
 namespace {
 
-// A heap keeps about a hundred bytes of real memory for each page that it has used.
-constexpr std::size_t kMostRangeBytes = 32 * 1024 * GiB;
+// The largest simulated range. It is capped because a heap's bookkeeping takes about a hundred real
+// bytes for each page that it has used.
+constexpr std::size_t kMaxRangeBytes = 32 * 1024 * GiB;
 constexpr std::uintptr_t kSimulatedAddressEnd = std::uintptr_t{1} << 63;
 
 }  // namespace
 
-// It offers no huge pages, so a heap never maps a page twice nor unmaps one that has no memory.
+// A range that only counts its mapped bytes. A count is enough: without huge pages, a heap never
+// maps a page twice or unmaps one that has no memory.
 class SimulatedDevice::Range final : public AddressRange {
  public:
   Range(SimulatedDevice& device, std::uintptr_t base, std::size_t page_count)
@@ -39,11 +41,11 @@ class SimulatedDevice::Range final : public AddressRange {
 };
 
 SimulatedDevice::SimulatedDevice(std::size_t capacity_bytes)
-    : capacity_bytes_(std::min(capacity_bytes, kMostBytes - 1)),
+    : capacity_bytes_(std::min(capacity_bytes, kMaxBytes - 1)),
       refusal_("The simulated device has " + std::to_string(capacity_bytes_) + " bytes in all.") {}
 
 std::unique_ptr<AddressRange> SimulatedDevice::reserve(std::size_t bytes) {
-  const std::size_t pages = std::min(bytes, kMostRangeBytes) / kPageBytes;
+  const std::size_t pages = std::min(bytes, kMaxRangeBytes) / kPageBytes;
   const std::uintptr_t base = take_addresses(pages * kPageBytes, kPageBytes);
   if (base == 0) throw std::bad_alloc();
   return std::make_unique<Range>(*this, base, pages);

@@ -7,10 +7,11 @@
 
 namespace memstow {
 
-// Keeps count and stores no data. Its addresses are unique, and never valid in this process.
+// A device that counts bytes and stores no data. Its addresses are unique, and never valid in this
+// process.
 class SimulatedDevice final : public Device {
  public:
-  static constexpr std::size_t kMostBytes = std::size_t{1} << 60;
+  static constexpr std::size_t kMaxBytes = std::size_t{1} << 60;
 
   explicit SimulatedDevice(std::size_t capacity_bytes);
 
@@ -27,13 +28,13 @@ class SimulatedDevice final : public Device {
   class Range;
 
   bool take_memory(std::size_t bytes) noexcept;
-  // 0 once they have run out.
+  // Returns addresses that were never used before, or 0 once they have run out.
   std::uintptr_t take_addresses(std::size_t bytes, std::size_t alignment) noexcept;
 
   const std::size_t capacity_bytes_;
   const std::string refusal_;
   std::atomic<std::size_t> used_bytes_ = 0;
-  std::atomic<std::uintptr_t> next_address_ = kMostBytes;
+  std::atomic<std::uintptr_t> next_address_ = kMaxBytes;
 };
 
 }  // namespace memstow

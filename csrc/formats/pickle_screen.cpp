@@ -8,7 +8,7 @@
 namespace memstow {
 namespace {
 
-// Follows the unpickler's stack, noting only which objects are containers.
+// Simulates the unpickler's stack, recording only which objects are containers.
 class Screen {
  public:
   explicit Screen(std::string_view pickle) : pickle_(pickle) {}
@@ -48,7 +48,8 @@ class Screen {
       default: refuse("holds something other than plain data");
     }
     // clang-format on
-    // The unpickler would lose its place, and read other opcodes than were screened.
+    // An opcode that crosses a frame's end would make the unpickler read other opcodes than were
+    // screened.
     if (opcode != 0x95 && start < frame_end_ && at_ > frame_end_) refuse("is damaged");
     return true;
   }

@@ -10,16 +10,17 @@
 namespace memstow {
 namespace {
 
-constexpr int kMostGpus = CudaDevice::kMostGpus;
+constexpr int kMaxGpus = CudaDevice::kMaxGpus;
 
-std::array<std::atomic<DeviceAllocator*>, kMostGpus> gpu_device_allocators;
+std::array<std::atomic<DeviceAllocator*>, kMaxGpus> gpu_allocators;
 std::atomic<int> gpus_end = 0;
 std::mutex opening_mutex;
 std::array<std::optional<PoolSettings>, 4> default_settings;
 std::atomic<Kind> torch_cuda_kind = Kind::kHeap;
 thread_local char cuda_error_message[512];
 
-// PyTorch runs a GPU's backward pass on a thread of its own, and names that thread.
+// Whether this is one of the threads on which PyTorch runs a GPU's backward pass. PyTorch names
+// them.
 bool is_autograd_thread() {
   thread_local const bool is_it = [] {
     char name[16] = {};
@@ -47,16 +48,15 @@ MemstowOutcome cuda_allocate(std::size_t bytes, int device, void* stream, void**
 }
 
 void cuda_deallocate(void* block, int device) {
-  if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(device))
-    device_allocator->deallocate(block);
+  if (DeviceAllocator* const allocator = find_cuda_allocator(device)) allocator->deallocate(block);
 }
 
-// PyTorch does not say which GPU has the block.
+// PyTorch does not say which GPU has the block, so every open one is told.
 MemstowOutcome cuda_record_stream(void* block, void* stream) {
   try {
     for (int index = 0; index < gpus_end; ++index) {
-      DeviceAllocator* const device_allocator = open_cuda_device_allocator(index);
-      if (device_allocator) device_allocator->share(block, reinterpret_cast<Stream>(stream), false);
+      DeviceAllocator* const allocator = find_cuda_allocator(index);
+      if (allocator) allocator->record_stream(block, reinterpret_cast<Stream>(stream), false);
     }
     return kMemstowDone;
   } catch (const std::exception& error) {
@@ -66,60 +66,56 @@ MemstowOutcome cuda_record_stream(void* block, void* stream) {
 
 void cuda_release() {
   for (int index = 0; index < gpus_end; ++index) {
-    if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(index))
-      device_allocator->release();
+    if (DeviceAllocator* const allocator = find_cuda_allocator(index)) allocator->release();
   }
 }
 
 CudaDevice& gpu_of(int index) {
-  return static_cast<CudaDevice&>(open_cuda_device_allocator(index)->device());
+  return static_cast<CudaDevice&>(find_cuda_allocator(index)->device());
 }
 
 const char* cuda_last_error() { return cuda_error_message; }
 
 }  // namespace
 
-DeviceAllocator* open_cuda_device_allocator(int index) {
-  return index >= 0 && index < kMostGpus
-             ? gpu_device_allocators[static_cast<std::size_t>(index)].load()
-             : nullptr;
+DeviceAllocator* find_cuda_allocator(int index) {
+  return index >= 0 && index < kMaxGpus ? gpu_allocators[static_cast<std::size_t>(index)].load()
+                                        : nullptr;
 }
 
 std::vector<int> open_cuda_indices() {
   std::vector<int> indices;
   for (int index = 0; index < gpus_end; ++index) {
-    if (open_cuda_device_allocator(index)) indices.push_back(index);
+    if (find_cuda_allocator(index)) indices.push_back(index);
   }
   return indices;
 }
 
 DeviceAllocator& cuda_allocator(int index) {
-  if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(index))
-    return *device_allocator;
-  // First, so that a forked child never waits for a lock that its parent held.
+  if (DeviceAllocator* const allocator = find_cuda_allocator(index)) return *allocator;
+  // This throws in a forked child, so it comes before a lock that the parent may have held.
   cuda::started_driver();
   const std::lock_guard lock(opening_mutex);
-  if (DeviceAllocator* const device_allocator = open_cuda_device_allocator(index))
-    return *device_allocator;
+  if (DeviceAllocator* const allocator = find_cuda_allocator(index)) return *allocator;
   auto device = std::make_unique<CudaDevice>(index);
-  if (index >= kMostGpus) throw DeviceFailure("memstow serves 128 GPUs at most");
-  auto device_allocator = std::make_unique<DeviceAllocator>(*device);
+  if (index >= kMaxGpus) throw DeviceFailure("memstow serves 128 GPUs at most");
+  auto allocator = std::make_unique<DeviceAllocator>(*device);
   for (std::size_t kind = 0; kind < default_settings.size(); ++kind) {
     if (default_settings[kind])
-      device_allocator->configure(static_cast<Kind>(kind), *default_settings[kind]);
+      allocator->configure(static_cast<Kind>(kind), *default_settings[kind]);
   }
   for (const int other : open_cuda_indices()) {
-    device->open_to(other);
-    gpu_of(other).open_to(index);
+    device->enable_peer_access(other);
+    gpu_of(other).enable_peer_access(index);
   }
   for (const int other : open_cuda_indices()) {
-    device->meet(gpu_of(other));
-    gpu_of(other).meet(*device);
+    device->add_peer(gpu_of(other));
+    gpu_of(other).add_peer(*device);
   }
   static_cast<void>(device.release());
-  gpu_device_allocators[static_cast<std::size_t>(index)] = device_allocator.get();
+  gpu_allocators[static_cast<std::size_t>(index)] = allocator.get();
   gpus_end = std::max(gpus_end.load(), index + 1);
-  return *device_allocator.release();
+  return *allocator.release();
 }
 
 void set_cuda_defaults(Kind kind, const PoolSettings& settings) {

@@ -5,14 +5,15 @@
 
 namespace memstow {
 
-// Opened on first use, and never destroyed. Throws DeviceFailure.
+// The allocator of one GPU. It is opened on first use, and never destroyed. Throws DeviceFailure.
 DeviceAllocator& cuda_allocator(int index);
-// Null unless it is open.
-DeviceAllocator* open_cuda_device_allocator(int index);
+// The allocator of a GPU that is already open, or else null.
+DeviceAllocator* find_cuda_allocator(int index);
 std::vector<int> open_cuda_indices();
 
-// For the GPUs that are yet to be opened, since opening one takes some of its memory.
+// Stores settings for the GPUs that are opened later. It opens none, since that takes GPU memory.
 void set_cuda_defaults(Kind kind, const PoolSettings& settings);
+// Sends PyTorch's next CUDA allocations to this kind of allocator.
 void route_torch_cuda(Kind kind);
 
 const MemstowCudaHookApi& torch_cuda_hook_api();

@@ -9,11 +9,12 @@
 namespace memstow {
 namespace {
 
-DeviceAllocator* hooked_device_allocator = nullptr;
+DeviceAllocator* hooked_allocator = nullptr;
 std::atomic<Kind> torch_kind = Kind::kHeap, numpy_kind = Kind::kHeap;
 thread_local char error_message[512];
 
-// Nothing may be thrown into a framework.
+// Calls `allocate`, and turns an exception into null and an error message, since nothing may be
+// thrown into a framework.
 template <typename Allocate>
 void* or_null(Allocate allocate) noexcept {
   try {
@@ -26,30 +27,29 @@ void* or_null(Allocate allocate) noexcept {
 
 // Out of line, so that the usual case needs no stack frame.
 [[gnu::noinline]] void* allocate_slowly(Kind kind, Request request, Source source) noexcept {
-  return or_null([&] { return hooked_device_allocator->allocate(kind, request, source); });
+  return or_null([&] { return hooked_allocator->allocate(kind, request, source); });
 }
 
 void* torch_allocate(std::size_t bytes) {
   const Kind kind = torch_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_device_allocator->try_allocate(kind, bytes);
+  void* const block = hooked_allocator->try_allocate(kind, bytes);
   return block ? block : allocate_slowly(kind, bytes, Source::kTorch);
 }
 
 bool torch_deallocate(void* block) {
-  return hooked_device_allocator->try_deallocate(block) ||
-         hooked_device_allocator->deallocate(block);
+  return hooked_allocator->try_deallocate(block) || hooked_allocator->deallocate(block);
 }
 
 const char* last_error() { return error_message; }
 
-// At least a byte, since NumPy takes null for failure.
+// The request for a NumPy array. It asks for at least one byte, since NumPy takes null for failure.
 Request array_request(std::size_t bytes, bool zeroed) {
   return {std::max<std::size_t>(bytes, 1), kMinAlignment, Use::kDense, zeroed};
 }
 
 void* numpy_malloc(void*, std::size_t bytes) {
   const Kind kind = numpy_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_device_allocator->try_allocate(kind, bytes);
+  void* const block = hooked_allocator->try_allocate(kind, bytes);
   return block ? block : allocate_slowly(kind, array_request(bytes, false), Source::kNumpy);
 }
 
@@ -57,35 +57,35 @@ void* numpy_calloc(void*, std::size_t count, std::size_t item_bytes) {
   std::size_t bytes = 0;
   if (__builtin_mul_overflow(count, item_bytes, &bytes)) return nullptr;
   const Kind kind = numpy_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_device_allocator->try_allocate(kind, bytes);
+  void* const block = hooked_allocator->try_allocate(kind, bytes);
   if (block) return std::memset(block, 0, bytes);
   return allocate_slowly(kind, array_request(bytes, true), Source::kNumpy);
 }
 
-// Old extensions swap an array's data for some from malloc, which these two hand back to it.
+// Old extensions may replace an array's data by a block from malloc. So realloc and free pass a
+// pointer that is not memstow's on to the C library.
 void* numpy_realloc(void* context, void* block, std::size_t bytes) {
   if (!block) return numpy_malloc(context, bytes);
   return or_null([&] {
     const Request request = array_request(bytes, false);
-    void* const ours = hooked_device_allocator->reallocate(numpy_kind, block, request);
+    void* const ours = hooked_allocator->reallocate(numpy_kind, block, request);
     return ours ? ours : std::realloc(block, request.bytes);
   });
 }
 
 [[gnu::noinline]] void free_slowly(void* block) {
-  if (!hooked_device_allocator->deallocate(block)) std::free(block);
+  if (!hooked_allocator->deallocate(block)) std::free(block);
 }
 
 void numpy_free(void*, void* block, std::size_t) {
-  if (!hooked_device_allocator->try_deallocate(block)) free_slowly(block);
+  if (!hooked_allocator->try_deallocate(block)) free_slowly(block);
 }
 
 }  // namespace
 
 DeviceAllocator& host_allocator() {
-  static DeviceAllocator& device_allocator =
-      *(hooked_device_allocator = new DeviceAllocator(*new HostDevice));
-  return device_allocator;
+  static DeviceAllocator& allocator = *(hooked_allocator = new DeviceAllocator(*new HostDevice));
+  return allocator;
 }
 
 void route(Source framework, Kind kind) {

@@ -5,7 +5,8 @@
 
 namespace memstow {
 
-// Made on first use and never destroyed: tensors are freed during and after interpreter exit.
+// The allocator of main memory. It is made on first use and never destroyed, because tensors are
+// freed during and after interpreter exit.
 DeviceAllocator& host_allocator();
 
 // Sends a framework's next allocations to this kind. Its earlier blocks stay where they are.
@@ -25,7 +26,7 @@ struct NumpyHandler {
 };
 NumpyHandler& numpy_handler();
 
-// Why a hook last refused this thread, if that has not been asked yet; else empty.
+// Returns and clears the message of this thread's last failed allocation. Empty if there is none.
 std::string take_last_error();
 
 }  // namespace memstow

@@ -14,16 +14,16 @@ MemstowHookApi core;
 c10::DeleterFnPtr previous_deleter;
 c10::ProfiledCPUMemoryReporter* profiler;
 
-// The reporter makes the same test, but only after a costlier entry.
+// Whether PyTorch wants memory events. Its reporter checks this too, but calling it costs more.
 bool is_profiling() {
   return FLAGS_caffe2_report_cpu_memory_usage || c10::memoryProfilingEnabled();
 }
 
 void delete_block(void* data) {
   if (!data) return;
-  // First, or another thread could report the same address as new before it is reported as freed.
+  // Report before freeing, or another thread could report the same address as allocated first.
   if (is_profiling()) profiler->Delete(data);
-  // oneDNN frees through whichever allocator is current, even what an earlier one made.
+  // oneDNN frees through the current allocator, even a block that an earlier allocator made.
   if (!core.deallocate(data)) previous_deleter(data);
 }
 
@@ -52,8 +52,8 @@ struct HeapAllocator final : c10::Allocator {
 
 }  // namespace
 
-// Returns null on success, or the reason for failure. Once installed, the allocator stays: storages
-// point at it for as long as they live.
+// Makes memstow PyTorch's CPU allocator. Returns null on success, or the reason for failure. It
+// cannot be undone, because storages point at their allocator for as long as they live.
 extern "C" __attribute__((visibility("default"))) const char* memstow_install(
     const MemstowHookApi* api) {
   static HeapAllocator* const allocator = new HeapAllocator;

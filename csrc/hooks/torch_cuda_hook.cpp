@@ -26,7 +26,7 @@ extern "C" {
 
 void memstow_cuda_connect(const MemstowCudaHookApi* api) { cuda_core = *api; }
 
-// PyTorch would take null for a tensor's address, so a failure must throw.
+// A failure must throw, because PyTorch would use null as the tensor's address.
 void* memstow_cuda_alloc(size_t bytes, int device, CUstream_st* stream) {
   void* block = nullptr;
   if (bytes > 0) throw_unless_done(cuda_core.allocate(bytes, device, stream, &block));
@@ -43,7 +43,7 @@ void memstow_cuda_record_stream(void* block, CUstream_st* stream) {
 
 void memstow_cuda_reset() { cuda_core.release(); }
 
-// Called before a capture starts, so that refusing leaves the stream as it was.
+// Refuses CUDA graphs. PyTorch calls this before a capture starts, so the stream stays usable.
 void memstow_cuda_begin_pool(int, std::pair<unsigned long long, unsigned long long>,
                              std::function<bool(CUstream_st*)>) {
   C10_THROW_ERROR(Error,

@@ -9,14 +9,14 @@ constexpr Kind kKinds[] = {Kind::kHeap, Kind::kNaive, Kind::kPooled, Kind::kRoun
 
 }  // namespace
 
-struct DeviceAllocator::Freer {
+// The deleter of a block from allocate_shared() or allocate_untracked().
+struct DeviceAllocator::Deleter {
   void operator()(void* block) const noexcept {
-    if (!bypasses_cache) return static_cast<void>(device_allocator.deallocate(block));
-    if (device_allocator.take_back(block))
-      device_allocator.allocator(kind).deallocate_directly(block);
+    if (!bypasses_cache) return static_cast<void>(owner.deallocate(block));
+    if (owner.end_tracking(block)) owner.of_kind(kind).deallocate_directly(block);
   }
 
-  DeviceAllocator& device_allocator;
+  DeviceAllocator& owner;
   Kind kind;
   bool bypasses_cache = false;
 };
@@ -27,10 +27,10 @@ DeviceAllocator::DeviceAllocator(Device& device)
       pools_{Pool(device, Kind::kNaive), Pool(device, Kind::kPooled), Pool(device, Kind::kRounded)},
       stepper_(heap_),
       history_(heap_, [this] { return stats(); }),
-      meter_(heap_.detours()),
-      leak_watch_(heap_.detours()),
+      meter_(heap_.slow_path_count()),
+      leak_watch_(heap_.slow_path_count()),
       workspaces_(*this) {
-  if (Streams* const streams = device.streams()) guard_.emplace(*streams);
+  if (Streams* const streams = device.streams()) stream_tracker_.emplace(*streams);
 }
 
 void DeviceAllocator::configure(Kind kind, const PoolSettings& settings) {
@@ -38,29 +38,32 @@ void DeviceAllocator::configure(Kind kind, const PoolSettings& settings) {
   pool(kind).configure(settings);
 }
 
-Allocator& DeviceAllocator::allocator(Kind kind) {
+Allocator& DeviceAllocator::of_kind(Kind kind) {
   if (kind == Kind::kHeap) return heap_;
   return pool(kind);
 }
 
+// Calls `allocate`. If that runs out of memory, it releases all that is cached and calls it once
+// more.
 template <typename Allocate>
-void* DeviceAllocator::with_room(Allocate allocate) {
+void* DeviceAllocator::retry_after_release(Allocate allocate) {
   try {
     return allocate();
   } catch (const OutOfMemory&) {
-    if (!make_room()) throw;
+    if (!release_for_retry()) throw;
   }
   return allocate();
 }
 
+// Calls `allocate`, and makes the new block safe to use on `stream`.
 template <typename Allocate>
 void* DeviceAllocator::on_stream(Stream stream, std::size_t bytes, Allocate allocate) {
-  if (!guard_ || bytes == 0) return with_room(allocate);
-  guard_->prepare(stream);
-  collect(true);
-  void* const block = with_room(allocate);
+  if (!stream_tracker_ || bytes == 0) return retry_after_release(allocate);
+  stream_tracker_->prepare(stream);
+  process_events(true);
+  void* const block = retry_after_release(allocate);
   try {
-    guard_->adopt(block, bytes, stream);
+    stream_tracker_->on_allocate(block, bytes, stream);
   } catch (...) {
     stepper_.forget(block);
     give_back(block);
@@ -69,22 +72,24 @@ void* DeviceAllocator::on_stream(Stream stream, std::size_t bytes, Allocate allo
   return block;
 }
 
-// Says whether another try is worth it. A block can make room without freeing a page.
-bool DeviceAllocator::make_room() {
-  const bool has_freed = drop_idle_holds();
+// Frees and releases all that it can, and returns whether a retry could succeed. Freeing a block
+// can make room even if no page is released.
+bool DeviceAllocator::release_for_retry() {
+  const bool has_freed = free_unused_blocks();
   return release() > 0 || has_freed;
 }
 
-// Frees what no one uses and yet no allocator has back. Says whether there was any.
-bool DeviceAllocator::drop_idle_holds() {
+// Frees idle workspaces, and the blocks that were waiting for other streams. Returns whether there
+// were any.
+bool DeviceAllocator::free_unused_blocks() {
   const bool has_dropped = workspaces_.drop_idle();
-  if (guard_) device_.streams()->settle();
-  return collect() || has_dropped;
+  if (stream_tracker_) device_.streams()->synchronize_if_needed();
+  return process_events() || has_dropped;
 }
 
-bool DeviceAllocator::collect(bool may_wait) noexcept {
+bool DeviceAllocator::process_events(bool may_wait) noexcept {
   bool has_freed = false;
-  while (void* const block = guard_ ? guard_->take_finished(may_wait) : nullptr)
+  while (void* const block = stream_tracker_ ? stream_tracker_->take_finished(may_wait) : nullptr)
     has_freed |= give_back(block);
   return has_freed;
 }
@@ -94,21 +99,22 @@ void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) {
   if (kind != Kind::kHeap) stepper_.note_bypass(request);
   void* const block = on_stream(caller.stream, request.bytes, [&] {
     if (kind != Kind::kHeap) return pool(kind).allocate(request);
-    return stepper_.allocate(request, caller.is_delegate);
+    return stepper_.allocate(request, caller.is_step_worker);
   });
   report_allocation(block, request.bytes, caller.source);
   return block;
 }
 
 bool DeviceAllocator::deallocate(void* block) noexcept {
-  return !take_back(block) || give_back(block);
+  return !end_tracking(block) || give_back(block);
 }
 
-// Ends a block's life for all that watches. False if it is held back from its allocator.
-bool DeviceAllocator::take_back(void* block) noexcept {
+// Tells the observers and the stepper that a block is freed. Returns false if the block must wait
+// for other streams before it goes back to its allocator.
+bool DeviceAllocator::end_tracking(void* block) noexcept {
   report_free(block);
   stepper_.forget(block);
-  return !guard_ || guard_->retire(block);
+  return !stream_tracker_ || stream_tracker_->on_free(block);
 }
 
 bool DeviceAllocator::give_back(void* block) noexcept {
@@ -116,41 +122,41 @@ bool DeviceAllocator::give_back(void* block) noexcept {
          std::ranges::any_of(pools_, [&](Pool& each) { return each.deallocate(block); });
 }
 
-void DeviceAllocator::share(void* block, Stream stream, bool is_consumer) {
-  if (guard_) guard_->share(block, stream, is_consumer);
+void DeviceAllocator::record_stream(void* block, Stream stream, bool is_consumer) {
+  if (stream_tracker_) stream_tracker_->record_stream(block, stream, is_consumer);
 }
 
-void DeviceAllocator::reclaim(void* block, Stream stream) {
-  if (!guard_) return;
-  guard_->prepare(stream);
-  guard_->reclaim(block);
+void DeviceAllocator::wait_for_other_streams(void* block, Stream stream) {
+  if (!stream_tracker_) return;
+  stream_tracker_->prepare(stream);
+  stream_tracker_->wait_for_other_streams(block);
 }
 
-// No step records the result, since a block that grows has no one size to plan for. To a leak
-// check it is the same block.
+// No step records the result, since a block that grows has no single size to plan for. A leak check
+// treats the result as the same block.
 void* DeviceAllocator::reallocate(Kind kind, void* block, Request request) {
-  for (const Kind owner : kKinds) {
-    const std::size_t old_bytes = allocator(owner).size_of(block);
+  for (const Kind old_kind : kKinds) {
+    const std::size_t old_bytes = of_kind(old_kind).size_of(block);
     if (old_bytes == 0) continue;
-    const LeakWatch::Ticket ticket = leak_watch_.suspend(block);
+    const LeakWatch::SuspendedRecord record = leak_watch_.suspend(block);
     stepper_.forget(block);
     report_free(block);
     void* result = nullptr;
     const auto report = [&](void* at, std::size_t bytes) {
       report_usage(at, bytes);
-      leak_watch_.resume(ticket, at, bytes);
+      leak_watch_.resume(record, at, bytes);
     };
     try {
       if (meter_.is_running()) meter_.admit(request.bytes);
-      result = allocator(owner).resize(block, request.bytes);
+      result = of_kind(old_kind).resize(block, request.bytes);
       if (!result) {
-        result = with_room([&] { return allocator(kind).allocate(request); });
+        result = retry_after_release([&] { return of_kind(kind).allocate(request); });
         std::memcpy(result, block, std::min(old_bytes, request.bytes));
-        allocator(owner).deallocate(block);
+        of_kind(old_kind).deallocate(block);
       }
     } catch (const OutOfMemory&) {
       report(block, old_bytes);
-      // A block that is too large will do.
+      // A failed shrink is no error, since the old block is large enough.
       if (request.bytes <= old_bytes) return block;
       throw;
     }
@@ -161,16 +167,16 @@ void* DeviceAllocator::reallocate(Kind kind, void* block, Request request) {
 }
 
 Memory DeviceAllocator::allocate_shared(Kind kind, Request request, Caller caller) {
-  return Memory(allocate(kind, request, caller), Freer{*this, kind});
+  return Memory(allocate(kind, request, caller), Deleter{*this, kind});
 }
 
 void DeviceAllocator::bypass_cache(const Memory& memory) {
-  if (Freer* const freer = std::get_deleter<Freer>(memory)) freer->bypasses_cache = true;
+  if (Deleter* const deleter = std::get_deleter<Deleter>(memory)) deleter->bypasses_cache = true;
 }
 
-Memory DeviceAllocator::allocate_unseen(std::size_t bytes, Stream stream) {
+Memory DeviceAllocator::allocate_untracked(std::size_t bytes, Stream stream) {
   return Memory(on_stream(stream, bytes, [&] { return heap_.allocate(bytes); }),
-                Freer{*this, Kind::kHeap});
+                Deleter{*this, Kind::kHeap});
 }
 
 void DeviceAllocator::report_allocation(void* block, std::size_t bytes, Source source) noexcept {
@@ -193,7 +199,7 @@ void DeviceAllocator::report_free(void* block) noexcept {
 AllocatorStats DeviceAllocator::stats() {
   AllocatorStats total;
   for (const Kind kind : kKinds) {
-    const AllocatorStats part = allocator(kind).stats();
+    const AllocatorStats part = of_kind(kind).stats();
     total.live_bytes += part.live_bytes;
     total.peak_live_bytes += part.peak_live_bytes;
     total.reserved_bytes += part.reserved_bytes;
@@ -206,13 +212,13 @@ AllocatorStats DeviceAllocator::stats() {
 }
 
 void DeviceAllocator::reset_peak() {
-  for (const Kind kind : kKinds) allocator(kind).reset_peak();
+  for (const Kind kind : kKinds) of_kind(kind).reset_peak();
 }
 
 LiveUsage DeviceAllocator::take_usage() {
   LiveUsage total;
   for (const Kind kind : kKinds) {
-    const LiveUsage part = allocator(kind).take_usage();
+    const LiveUsage part = of_kind(kind).take_usage();
     total.live_bytes += part.live_bytes;
     total.peak_bytes += part.peak_bytes;
   }
@@ -220,21 +226,22 @@ LiveUsage DeviceAllocator::take_usage() {
 }
 
 std::size_t DeviceAllocator::size_of(void* block) noexcept {
-  for (const Kind kind : kKinds) {
-    if (const std::size_t bytes = allocator(kind).size_of(block)) return bytes;
+  if (const std::size_t bytes = heap_.checked_size_of(block)) return bytes;
+  for (Pool& each : pools_) {
+    if (const std::size_t bytes = each.size_of(block)) return bytes;
   }
   return 0;
 }
 
 std::size_t DeviceAllocator::release(Kind kind) {
-  drop_idle_holds();
-  return allocator(kind).release();
+  free_unused_blocks();
+  return of_kind(kind).release();
 }
 
 std::size_t DeviceAllocator::release() {
-  drop_idle_holds();
+  free_unused_blocks();
   std::size_t released = 0;
-  for (const Kind kind : kKinds) released += allocator(kind).release();
+  for (const Kind kind : kKinds) released += of_kind(kind).release();
   return released;
 }
 

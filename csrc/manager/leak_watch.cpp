@@ -44,18 +44,18 @@ void LeakWatch::count_allocation(void* block, std::size_t bytes, Source source) 
   has_lost_record_ = true;
 }
 
-LeakWatch::Ticket LeakWatch::suspend(void* block) noexcept {
+LeakWatch::SuspendedRecord LeakWatch::suspend(void* block) noexcept {
   if (!is_running()) return std::nullopt;
   const std::lock_guard lock(mutex_);
   const auto entry = live_.extract(block);
-  return entry ? Ticket(entry.mapped()) : std::nullopt;
+  return entry ? SuspendedRecord(entry.mapped()) : std::nullopt;
 }
 
-void LeakWatch::resume(Ticket ticket, void* block, std::size_t bytes) noexcept try {
-  if (!ticket) return;
-  ticket->bytes = bytes;
+void LeakWatch::resume(SuspendedRecord record, void* block, std::size_t bytes) noexcept try {
+  if (!record) return;
+  record->bytes = bytes;
   const std::lock_guard lock(mutex_);
-  if (is_running()) live_[block] = *ticket;
+  if (is_running()) live_[block] = *record;
 } catch (const std::bad_alloc&) {
   has_lost_record_ = true;
 }

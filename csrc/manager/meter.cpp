@@ -23,6 +23,8 @@ Meter::Reading Meter::stop(Id id) noexcept {
   return reading;
 }
 
+// If `inner` is private, pauses (+1) or resumes (-1) the measurements that enclose it on its
+// thread.
 void Meter::hide_outer(const Measurement& inner, int change) {
   for (Measurement& outer : open_) {
     if (inner.options.is_private && outer.owner == inner.owner && outer.id < inner.id) {
@@ -73,7 +75,8 @@ void Meter::count_free(void* block) noexcept {
   }
 }
 
-// A child goes its own way, and a cap would follow it for good.
+// Ends every measurement. Nothing in the child would stop them, so a cap would apply there for
+// ever.
 void Meter::after_fork_in_child() noexcept {
   open_.clear();
   running_.set(false);

@@ -6,21 +6,21 @@
 #include <unordered_map>
 
 #include "alloc/allocator.h"
-#include "alloc/detour.h"
 #include "alloc/fork_aware.h"
+#include "alloc/slow_path_flag.h"
 
 namespace memstow {
 
-// Measures what a kernel allocates, on its own thread and on the workers that it wakes, and can
-// hold it to a cap. Measurements nest, and threads may each have their own; a worker counts
-// towards all of them, since nothing says whose it is.
+// Measures the peak bytes that a kernel allocates, on its own thread and on worker threads, and can
+// enforce a cap. Measurements nest, and several threads may have their own. A worker's allocations
+// count towards every open measurement, since nothing says whom it works for.
 class Meter final : private ForkAware {
  public:
   struct Options {
     std::size_t cap_bytes = kUnlimited;
-    bool is_private = false;  // the measurements around it see nothing of what it does
-    // Whether the calling thread is busy with other work, and so is no worker.
-    bool (*is_bystander)() = [] { return false; };
+    bool is_private = false;  // if set, the enclosing measurements do not count its blocks
+    // Returns true if the calling thread is no worker, so that its allocations do not count.
+    bool (*is_unrelated_thread)() = [] { return false; };
   };
   struct Reading {
     std::size_t peak_bytes = 0;    // the sum of the threads' peaks, however their timing overlaps
@@ -28,14 +28,14 @@ class Meter final : private ForkAware {
   };
   using Id = std::uint64_t;
 
-  explicit Meter(DetourCount& detours) : running_(detours) { watch_forks(*this); }
+  explicit Meter(SlowPathCount& slow_path_count) : running_(slow_path_count) { watch_forks(*this); }
   ~Meter() { stop_watching_forks(*this); }
 
   Id start(const Options& options);
   Reading stop(Id id) noexcept;
 
   bool is_running() const { return running_.is_on(); }
-  // Throws OutOfMemory if the calling thread may not have this much more.
+  // Throws OutOfMemory if allocating `bytes` on the calling thread would exceed a cap.
   void admit(std::size_t bytes);
   void count_allocation(void* block, std::size_t bytes) noexcept;
   void count_free(void* block) noexcept;
@@ -54,7 +54,7 @@ class Meter final : private ForkAware {
     std::unordered_map<void*, std::pair<Usage*, std::size_t>> blocks = {};
 
     bool counts(std::thread::id thread) const {
-      return hidden_by == 0 && (thread == owner || !options.is_bystander());
+      return hidden_by == 0 && (thread == owner || !options.is_unrelated_thread());
     }
   };
 
@@ -64,7 +64,7 @@ class Meter final : private ForkAware {
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
   void after_fork_in_child() noexcept override;
 
-  Detour running_;
+  SlowPathFlag running_;
   std::mutex mutex_;
   std::list<Measurement> open_;
   Id last_id_ = 0;

@@ -20,7 +20,8 @@ Replay::Replay(Numbers sizes, Numbers lowers, Numbers uppers) : buffer_count_(si
   }
   if (!std::ranges::is_sorted(births)) std::ranges::sort(births);
   std::ranges::sort(deaths);
-  // What dies after the last allocation changes no peak, and mostly never died in the real run.
+  // Frees after the last allocation are left out. They change no peak, and most never happened in
+  // the real run.
   events_.reserve(2 * births.size());
   std::size_t live_bytes = 0;
   auto death = deaths.begin();

@@ -8,7 +8,8 @@
 
 namespace memstow {
 
-// A trace's allocations and frees in order of time, to be run through allocators.
+// Runs a trace's allocations and frees through an allocator, to see how much memory it would
+// reserve.
 class Replay {
  public:
   using Numbers = std::span<const std::int64_t>;
@@ -21,12 +22,12 @@ class Replay {
   // Buffer i lives from lowers[i] up to, but not including, uppers[i].
   Replay(Numbers sizes, Numbers lowers, Numbers uppers);
 
-  // Stops counting at kUnlimited.
+  // The trace's own peak. It is kUnlimited if the sum overflows.
   std::size_t peak_live_bytes() const { return peak_live_bytes_; }
-  // On a new simulated device. Several may run at once.
+  // Replays the trace on a new simulated device. Several runs may be under way at once.
   Outcome run(Kind kind, const PoolSettings& settings, std::size_t capacity_bytes,
               std::size_t alignment) const;
-  // Ends every run soon, with an outcome that means nothing.
+  // Makes every run stop early. Their outcomes are then meaningless.
   void abandon() { is_abandoned_ = true; }
 
  private:

@@ -7,20 +7,21 @@
 namespace memstow {
 namespace {
 
-// Past this many, something is keeping its scratch, and the oldest loans are written off.
-constexpr std::size_t kMostSpaces = 16;
+// The most spaces that one owner keeps. Beyond this, borrowers are holding on to their scratch, so
+// the oldest spaces are left to them.
+constexpr std::size_t kMaxSpaces = 16;
 
 }  // namespace
 
 Memory Workspaces::lend(Owner owner, std::size_t bytes, Stream stream) {
   if (bytes == 0) return nullptr;
-  Meter& meter = device_allocator_.meter();
+  Meter& meter = allocator_.meter();
   if (meter.is_running()) meter.admit(bytes);
   Memory space = take_idle(owner, bytes);
-  if (space) device_allocator_.reclaim(space.get(), stream);
+  if (space) allocator_.wait_for_other_streams(space.get(), stream);
   if (!space) space = add(owner, bytes, stream);
-  // Watchers see each loan as a block of the size asked for, whether or not the space had to grow.
-  LeakWatch& leaks = device_allocator_.leak_watch();
+  // Observers see each loan as a block of the size asked for, whether or not the space had to grow.
+  LeakWatch& leaks = allocator_.leak_watch();
   if (!meter.is_running() && !leaks.is_running()) return space;
   void* const data = space.get();
   meter.count_allocation(data, bytes);
@@ -32,7 +33,8 @@ Memory Workspaces::lend(Owner owner, std::size_t bytes, Stream stream) {
   });
 }
 
-// The smallest idle space that fits. Failing that, the largest idle one makes way for its heir.
+// Returns the smallest idle space that fits. If none does, it frees the largest idle one, which the
+// caller will replace, and returns null.
 Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
   Memory outgrown;
   const std::lock_guard lock(mutex_);
@@ -46,7 +48,8 @@ Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
   }
   if (best == spaces.end()) return nullptr;
   if (best->bytes >= bytes) {
-    // Dropping a copy orders this thread after the last borrower, which use_count() does not.
+    // Making and dropping a copy synchronizes with the last borrower's thread. Reading use_count()
+    // does not.
     static_cast<void>(Memory(best->memory));
     return best->memory;
   }
@@ -56,12 +59,12 @@ Memory Workspaces::take_idle(Owner owner, std::size_t bytes) {
 }
 
 Memory Workspaces::add(Owner owner, std::size_t bytes, Stream stream) {
-  const Memory fresh = device_allocator_.allocate_unseen(bytes, stream);
+  const Memory fresh = allocator_.allocate_untracked(bytes, stream);
   Memory disowned;
   const std::lock_guard lock(mutex_);
   Spaces& spaces = spaces_[owner];
   spaces.push_back({fresh, bytes});
-  if (spaces.size() > kMostSpaces) {
+  if (spaces.size() > kMaxSpaces) {
     disowned = std::move(spaces.front().memory);
     spaces.erase(spaces.begin());
   }
@@ -74,7 +77,7 @@ void Workspaces::retire(Owner owner) noexcept {
   retired = spaces_.extract(owner);
 }
 
-// One at a time, so that nothing is allocated and none is freed under the lock.
+// Drops one space at a time, so that nothing is allocated and no space is freed under the lock.
 bool Workspaces::drop_idle() noexcept {
   for (bool has_dropped = false;; has_dropped = true) {
     Memory idle;

@@ -15,22 +15,21 @@ class DeviceAllocator;
 // A block with shared owners.
 using Memory = std::shared_ptr<void>;
 
-// Scratch for each owner, such as a thread: a few spaces, each grown to its largest request. A
-// space is lent again only when all that could reach it has let go. Thread-safe.
-class Workspaces final : private ForkAware {
+// Lends reusable scratch memory. Each owner, such as a thread, has a few spaces, and each space
+// grows to its largest request. A space is lent again only when no reference to it is left.
+// Thread-safe.
+class Workspaces {
  public:
   using Owner = const void*;
 
-  explicit Workspaces(DeviceAllocator& device_allocator) : device_allocator_(device_allocator) {
-    watch_forks(*this);
-  }
-  ~Workspaces() { stop_watching_forks(*this); }
+  explicit Workspaces(DeviceAllocator& allocator) : allocator_(allocator) {}
 
-  // Null for zero bytes. Throws OutOfMemory. An owner keeps to one stream.
+  // Lends at least `bytes`, or null for zero. An owner must always use the same stream. Throws
+  // OutOfMemory.
   Memory lend(Owner owner, std::size_t bytes, Stream stream = kDefaultStream);
-  // Spaces that are out on loan are freed when they come back.
+  // Drops an owner's spaces. Those that are on loan are freed when they come back.
   void retire(Owner owner) noexcept;
-  // Says whether there were any.
+  // Frees every space that is not on loan, and returns whether there were any.
   bool drop_idle() noexcept;
 
  private:
@@ -45,12 +44,8 @@ class Workspaces final : private ForkAware {
   Memory take_idle(Owner owner, std::size_t bytes);
   Memory add(Owner owner, std::size_t bytes, Stream stream);
 
-  void before_fork() noexcept override { mutex_.lock(); }
-  void after_fork_in_parent() noexcept override { mutex_.unlock(); }
-  void after_fork_in_child() noexcept override { mutex_.unlock(); }
-
-  DeviceAllocator& device_allocator_;
-  std::mutex mutex_;  // never held while calling the device allocator
+  DeviceAllocator& allocator_;
+  ForkSafeMutex mutex_;  // never held while calling allocator_
   std::unordered_map<Owner, Spaces> spaces_;
 };
 

@@ -1,7 +1,8 @@
-// The bytes live between a set of finished ops and the rest are a sum of weights: each op adds what
-// it writes, and a storage takes its size off again once all its readers are in the set. The set
-// must hold each member's predecessors, so the lightest one is a minimum closure, found by max
-// flow.
+// Finds which ops to run before a given op, so that the fewest bytes are live while it runs.
+//
+// The bytes live after a set of ops are a sum of weights: each op adds what it writes, and a
+// storage subtracts its size once all its readers are in the set. The set must hold each member's
+// predecessors, so the best one is a minimum closure, which max flow finds.
 
 #include <algorithm>
 
@@ -12,7 +13,7 @@ namespace {
 
 constexpr Bytes kInfinite = INT64_MAX;
 
-// Dinic's algorithm.
+// A flow network, solved with Dinic's algorithm.
 class Network {
  public:
   explicit Network(std::size_t node_count)
@@ -25,7 +26,7 @@ class Network {
     edges_.push_back({from, 0});
   }
 
-  // False if the effort ran out first.
+  // Pushes a maximum flow. Returns false if the effort ran out first.
   bool saturate(Effort& effort) {
     while (find_levels()) {
       effort.spend(edges_.size());
@@ -89,7 +90,8 @@ class Network {
 
 enum class Side { kFree, kBefore, kAfter };
 
-// The pivot counts as after: it has not finished while it runs.
+// For each op, whether dependencies force it before or after the pivot. The pivot itself counts as
+// after, since it has not finished while it runs.
 std::vector<Side> forced_sides(const Dataflow& graph, int pivot) {
   std::vector<Side> sides(graph.ops.size(), Side::kFree);
   sides[pivot] = Side::kAfter;

@@ -45,7 +45,7 @@ Dataflow::Profile Dataflow::profile(const Order& order) const {
   return result;
 }
 
-// Augmenting paths, found breadth first from each output in turn.
+// A maximum bipartite matching of inputs to outputs, by breadth-first augmenting paths.
 std::vector<InPlace> Dataflow::largest_matching(const std::vector<InPlace>& pairs) {
   std::map<int, std::vector<int>> inputs_of;
   for (const auto& [input, output] : pairs) inputs_of[output].push_back(input);

@@ -8,7 +8,8 @@ namespace memstow::order {
 
 using Bytes = std::int64_t;
 using Order = std::vector<int>;
-// A storage that an op reads, and one that it may write over it. They are of one size.
+// An (input, output) pair of storages of equal size, where the op may write the output over the
+// input.
 using InPlace = std::pair<int, int>;
 
 // A graph reduced to what decides its memory: ops, and the planned storages that they touch.
@@ -23,8 +24,8 @@ struct Dataflow {
   // Kept storages live to the end. All sizes together must stay below 2^62.
   Dataflow(std::vector<Op> all_ops, std::vector<Bytes> storage_sizes, const std::vector<int>& kept);
 
-  // The most pairs that can hold together, among those whose input `dies` at this op. Pairs link
-  // storages of one size, so the most pairs are also the most bytes.
+  // Chooses as many of an op's in-place pairs as can apply together, among those whose input `dies`
+  // at this op. A pair's storages are of equal size, so the most pairs also save the most bytes.
   template <typename Dies>
   void match_in_place(int op, Dies dies, std::vector<InPlace>& chosen) const {
     chosen.clear();
@@ -42,7 +43,7 @@ struct Dataflow {
     }
   }
 
-  // What running an op adds to live bytes while it runs, and for good.
+  // What an op adds to the live bytes while it runs, and after it has finished.
   struct Effect {
     Bytes during, after;
   };
@@ -56,7 +57,7 @@ struct Dataflow {
     return effect;
   }
 
-  // The memory of one order, step by step.
+  // The live bytes before and during each step of one order.
   struct Profile {
     std::vector<Bytes> before, during;
     std::vector<int> last_read;  // by storage: the step, or -1

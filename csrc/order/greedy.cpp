@@ -37,9 +37,9 @@ Order free_early(const Dataflow& graph, const Order& order) {
   Order result;
   Bytes live = 0;
   for (const int due : order) {
-    for (std::vector<int> hopefuls{due}; !hopefuls.empty();) {
-      const int op = hopefuls.back();
-      hopefuls.pop_back();
+    for (std::vector<int> candidates{due}; !candidates.empty();) {
+      const int op = candidates.back();
+      candidates.pop_back();
       if (done[op] || waiting_for[op] > 0) continue;
       const Dataflow::Effect effect = graph.effect_of(op, dies, chosen);
       if (op != due && (effect.after > 0 || live + effect.during > peak)) continue;
@@ -47,11 +47,11 @@ Order free_early(const Dataflow& graph, const Order& order) {
       live += effect.after;
       result.push_back(op);
       for (const int next : graph.successors[op]) {
-        if (--waiting_for[next] == 0) hopefuls.push_back(next);
+        if (--waiting_for[next] == 0) candidates.push_back(next);
       }
       for (const int storage : graph.ops[op].reads) {
         if (--readers_left[storage] != 1) continue;
-        hopefuls.push_back(
+        candidates.push_back(
             *std::ranges::find_if(graph.readers[storage], [&](int r) { return !done[r]; }));
       }
     }

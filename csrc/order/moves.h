@@ -8,7 +8,8 @@
 // Ways to propose a better order. Each result respects every dependency.
 namespace memstow::order {
 
-// Bounds a search by steps, so that it repeats exactly, and by the deadline as a last resort.
+// A work budget for a search. It counts steps, so that results are reproducible, and uses the
+// deadline only as a last resort.
 class Effort {
  public:
   Effort(std::int64_t steps, Deadline& deadline) : steps_left_(steps), deadline_(deadline) {}
@@ -21,7 +22,8 @@ class Effort {
   Deadline& deadline_;
 };
 
-// Runs each op only when an op that nothing depends on needs it, finishing one input at a time.
+// A depth-first order: each op runs only when a final op needs it, and one input is finished before
+// the next begins.
 Order depth_first(const Dataflow& graph);
 
 // Follows `order`, but runs at once any op that frees at least as much as it takes.
@@ -30,10 +32,10 @@ Order free_early(const Dataflow& graph, const Order& order);
 // Moves ops across the one at `step`, so that the fewest bytes are live around it.
 Order cut_at(const Dataflow& graph, const Order& order, int step, Effort& effort);
 
-inline constexpr int kMostWindowOps = 64;
+inline constexpr int kMaxWindowOps = 64;
 
-// Rearranges steps [first, end) so that each needs less than `ceiling`, if it finds a way. The
-// result is the best there is unless more than `beam_width` sets of ops tie up one level.
+// Reorders steps [first, end) by beam search, so that each needs less than `ceiling`. Empty if it
+// finds no way. The result is optimal unless some level has more than `beam_width` sets of ops.
 std::optional<Order> rearrange_window(const Dataflow& graph, const Order& order,
                                       const Dataflow::Profile& profile, int first, int end,
                                       Bytes ceiling, std::size_t beam_width, Effort& effort);

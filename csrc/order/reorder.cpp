@@ -8,12 +8,12 @@
 namespace memstow::order {
 namespace {
 
-// About a third of a second for each starting order, and more for a large graph.
+// The work budget for each starting order: about a third of a second, and more for a large graph.
 constexpr std::int64_t kSteps = 40'000'000, kStepsPerOp = 2'000;
 constexpr std::size_t kNarrowBeam = 256;
 constexpr std::size_t kWideBeam = 12'870;  // 16 choose 8
 
-// An order with its memory. One with fewer steps at the same peak is progress too.
+// An order and its memory profile. A lower peak is better, and then fewer steps at that peak.
 struct Candidate {
   Candidate(const Dataflow& graph, Order ops)
       : order(std::move(ops)),
@@ -55,9 +55,9 @@ bool improve(const Dataflow& graph, Candidate& best, Effort& effort) {
   if (accept(free_early(graph, cut)) || accept(cut)) return true;
   if (accept(window(16, 8, kWideBeam))) return true;
   for (const int lead : {32, 56, 8}) {
-    if (accept(window(kMostWindowOps, lead, kNarrowBeam))) return true;
+    if (accept(window(kMaxWindowOps, lead, kNarrowBeam))) return true;
   }
-  return accept(window(kMostWindowOps, 32, kWideBeam));
+  return accept(window(kMaxWindowOps, 32, kWideBeam));
 }
 
 }  // namespace

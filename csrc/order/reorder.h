@@ -5,7 +5,7 @@
 
 namespace memstow::order {
 
-// An order with as low a peak as it can find, and the listed order unless that peak is lower.
+// Returns the order with the lowest peak that it finds, or the listed order if none is lower.
 // With a thoroughness of 1, graphs of up to 16 ops always get the best order there is.
 Order reorder(const Dataflow& graph, Deadline& deadline, double thoroughness = 1);
 

@@ -1,5 +1,6 @@
-// Live bytes depend only on which ops have run, not on their order. So a window of up to 64 ops is
-// searched level by level over sets, each a bit mask that keeps its lowest peak so far.
+// A beam search over a window of up to 64 ops. Live bytes depend only on which ops have run, and
+// not on their order. So a state is a bit mask of finished ops, with the lowest peak that reaches
+// it.
 
 #include <algorithm>
 #include <bit>

@@ -7,7 +7,7 @@
 namespace memstow::pack {
 namespace {
 
-constexpr int kMostStalePasses = 30;
+constexpr int kMaxStalePasses = 30;
 
 }  // namespace
 
@@ -16,7 +16,7 @@ Booster::Booster(const Problem& problem)
       skyline_(problem),
       tie_order_(problem.items.size()),
       order_(problem.items.size()),
-      stale_passes_(kMostStalePasses) {
+      stale_passes_(kMaxStalePasses) {
   walk_.keys.resize(problem.items.size());
   walk_.offsets.resize(problem.items.size());
   std::iota(tie_order_.begin(), tie_order_.end(), 0);
@@ -34,7 +34,7 @@ const std::vector<Height>* Booster::next_pass(Deadline& deadline) {
   } else if (from_best) {
     variant_ = best_;
     boost(variant_);
-  } else if (stale_passes_ >= kMostStalePasses) {
+  } else if (stale_passes_ >= kMaxStalePasses) {
     std::ranges::sort(results_);
     use_ranking(results_[cycle_++ % kRankings].second);
     cycle_best_ = UINT64_MAX;
@@ -67,7 +67,7 @@ void Booster::use_ranking(int ranking) {
   }
 }
 
-// An item's length, with each section weighted by how near its load is to the highest.
+// Ranks items by their length, with each section weighted by how near its load is to the highest.
 void Booster::use_pressure_length(int power) {
   std::vector<double> before(problem_.loads.size() + 1);
   for (std::size_t s = 0; s < problem_.loads.size(); ++s) {
@@ -80,6 +80,8 @@ void Booster::use_pressure_length(int power) {
   }
 }
 
+// Raises, by a random factor, the key of each item that shares a section with an item which ended
+// above the lower bound.
 void Booster::boost(Attempt& attempt) {
   std::vector<int> offenders(problem_.loads.size() + 1), marked_before(offenders.size());
   for (std::size_t i = 0; i < attempt.keys.size(); ++i) {

@@ -6,16 +6,18 @@
 
 namespace memstow::pack {
 
-// Chooses the order for each skyline pass. It tries six rankings in turn. Then it cycles through
-// them, best first, each time promoting the items around wherever the last pass stood too high.
-// That walk can stray far, so every other pass starts from the best result so far instead.
+// Runs skyline passes, choosing the priority order of the items for each. It first tries six fixed
+// rankings. Then it cycles through them, best first, and after each pass boosts the priority of the
+// items where that pass stood too high. This walk can drift to poor orders, so every other pass
+// starts from the best result so far instead.
 class Booster {
  public:
   static constexpr int kRankings = 6;
 
   explicit Booster(const Problem& problem);
 
-  // The offsets of one more pass, or null if the deadline cut it short. The first is never cut.
+  // Runs one more pass and returns its offsets, or null if the deadline cut it short. The first
+  // pass always finishes.
   const std::vector<Height>* next_pass(Deadline& deadline);
 
  private:

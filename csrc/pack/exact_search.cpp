@@ -7,12 +7,12 @@
 namespace memstow::pack {
 namespace {
 
-constexpr std::size_t kMostItems = 2500;
+constexpr std::size_t kMaxItems = 2500;
 constexpr double kEdgeBonus = 1.5;
 
 }  // namespace
 
-bool ExactSearch::suits(const Problem& problem) { return problem.items.size() <= kMostItems; }
+bool ExactSearch::suits(const Problem& problem) { return problem.items.size() <= kMaxItems; }
 
 ExactSearch::ExactSearch(const Problem& problem, Deadline& deadline)
     : problem_(problem),
@@ -50,11 +50,12 @@ ExactSearch::Outcome ExactSearch::run(Height capacity, std::int64_t allowed_fail
   std::vector<int> all(items_.size());
   std::iota(all.begin(), all.end(), 0);
   if (!solve(all, capacity)) return failures_left_ > 0 ? Outcome::kImpossible : Outcome::kGaveUp;
-  settle();
+  compact();
   return Outcome::kFits;
 }
 
-// Parts that share no section are independent, so one failure fails all.
+// Places the unplaced items. It splits them into parts that share no section, and solves each
+// alone.
 bool ExactSearch::solve(std::span<const int> unplaced, Height capacity) {
   std::vector<std::pair<double, Part>> parts;
   for (std::size_t begin = 0, next = 0; begin < unplaced.size(); begin = next) {
@@ -72,7 +73,7 @@ bool ExactSearch::solve(std::span<const int> unplaced, Height capacity) {
                              [&](auto& entry) { return solve_part(entry.second, capacity); });
 }
 
-// Items that span the whole part can go to its top without loss.
+// Places one part. Items that span all of it go to the top first, which loses no solution.
 bool ExactSearch::solve_part(const Part& part, Height capacity) {
   const Height full_capacity = capacity;
   for (const int item : part.items) {
@@ -88,9 +89,10 @@ bool ExactSearch::solve_part(const Part& part, Height capacity) {
   return solve(rest, capacity);
 }
 
+// Tries an item on its floor. If that fails, it bars the item from there and tries another.
 bool ExactSearch::branch(const Part& part, Height capacity) {
   std::vector<int> rest(part.items.size() - 1);
-  while (failures_left_ > 0 && find_releases(part) && fits_above_releases(part, capacity)) {
+  while (failures_left_ > 0 && find_min_offsets(part) && fits_above_min_offsets(part, capacity)) {
     const int item = choose_item(part, capacity);
     const std::size_t trail_size = trail_.size();
     place(item);
@@ -102,7 +104,8 @@ bool ExactSearch::branch(const Part& part, Height capacity) {
   return false;
 }
 
-bool ExactSearch::find_releases(const Part& part) {
+// Computes the lowest offset that each item could still have. Returns false at a dead end.
+bool ExactSearch::find_min_offsets(const Part& part) {
   work_ += 200 + 40 * part.items.size();
   if (work_ >= next_clock_check_) {
     next_clock_check_ = work_ + 1'000'000;
@@ -117,9 +120,9 @@ bool ExactSearch::find_releases(const Part& part) {
     bases_[item] = is_barred(item) ? std::max(floors_[item], lowest_floor_) + 1 : floors_[item];
   }
 
-  releases_.clear();
+  min_offsets_.clear();
   for (const int item : part.items) {
-    Height release = floors_[item];
+    Height min_offset = floors_[item];
     if (is_barred(item)) {
       Height least_base = kNowhere, least_top = kNowhere;
       for (const int other : neighbours_[item]) {
@@ -130,23 +133,23 @@ bool ExactSearch::find_releases(const Part& part) {
       work_ += neighbours_[item].size();
       // If it fits below all that is to come, any solution would also hold with it on its floor.
       if (floors_[item] + items_[item].size <= least_base) return fail(items_[item].first);
-      release = std::max(release + 1, least_top);
+      min_offset = std::max(min_offset + 1, least_top);
     }
-    releases_.emplace_back(release, item);
+    min_offsets_.emplace_back(min_offset, item);
   }
   return true;
 }
 
-// In each section, all the items released at or above a height must fit above it.
-bool ExactSearch::fits_above_releases(const Part& part, Height capacity) {
-  std::sort(releases_.begin(), releases_.end(), std::greater{});
+// Checks that in each section, the items that cannot start below some height all fit above it.
+bool ExactSearch::fits_above_min_offsets(const Part& part, Height capacity) {
+  std::sort(min_offsets_.begin(), min_offsets_.end(), std::greater{});
   std::fill(totals_.begin() + part.first, totals_.begin() + part.end, 0);
   Height* const totals = totals_.data();
   Height* const levels = levels_.data();
-  for (const auto& [release, item] : releases_) {
+  for (const auto& [min_offset, item] : min_offsets_) {
     const int first = items_[item].first, end = items_[item].end;
-    if (release >= capacity) return fail(first);
-    const Height size = items_[item].size, room = capacity - release, level = release;
+    if (min_offset >= capacity) return fail(first);
+    const Height size = items_[item].size, room = capacity - min_offset, level = min_offset;
     // The top bit of a difference shows an overflow, in a form that vectorises.
     Height differences = 0;
     for (int s = first; s < end; ++s) {
@@ -164,8 +167,8 @@ bool ExactSearch::fits_above_releases(const Part& part, Height capacity) {
   return true;
 }
 
-// Branches where there is least choice: at the valley section with the fewest candidates, which are
-// the unbarred items whose floor is the level all along their span.
+// Picks the item to branch on, from the valley section that has the fewest candidates. A candidate
+// is an unbarred item whose floor equals the level all along its span.
 int ExactSearch::choose_item(const Part& part, Height capacity) {
   for (int s = part.end - 1; s >= part.first; --s) {
     run_ends_[s] = s + 1 < part.end && levels_[s + 1] == levels_[s] ? run_ends_[s + 1] : s + 1;
@@ -203,7 +206,8 @@ int ExactSearch::choose_item(const Part& part, Height capacity) {
   return best;
 }
 
-// Favours items that reach the valley's edges, and still more those that end level with them.
+// Picks a candidate that covers `section`. It favours items that reach the valley's edges, and
+// still more those whose top is level with an edge.
 int ExactSearch::choose_in_valley(const Part& part, int section) const {
   const int end = run_ends_[section];
   int first = section;
@@ -234,7 +238,8 @@ void ExactSearch::place(int item) {
   }
 }
 
-// Its twins would fail there just the same.
+// Bars an item from its floor, along with the items of the same span and size, which would fail
+// there too.
 void ExactSearch::bar(int item) {
   assign(barred_from_[item], floors_[item]);
   for (const int other : neighbours_[item]) {
@@ -245,7 +250,7 @@ void ExactSearch::bar(int item) {
 }
 
 // Lets every item drop as far as it can, lowest first.
-void ExactSearch::settle() {
+void ExactSearch::compact() {
   std::vector<int> order(items_.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](int item) { return offsets_[item]; });
@@ -258,12 +263,14 @@ void ExactSearch::settle() {
   }
 }
 
+// Counts a dead end against a section, and returns false.
 bool ExactSearch::fail(int section) {
   (*weights_)[section] += 1;
   --failures_left_;
   return false;
 }
 
+// Sets a value, and records the old one for undo_to().
 void ExactSearch::assign(Height& place, Height value) {
   trail_.emplace_back(&place, place);
   place = value;

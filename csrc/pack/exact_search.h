@@ -5,7 +5,7 @@
 
 namespace memstow::pack {
 
-// Decides, depth first, whether the items fit in a capacity.
+// A depth-first search that decides whether the items fit in a given capacity.
 //
 // Items are placed bottom up. An unplaced item's *floor* is the highest top among the placed items
 // that it meets in time. The search either puts an item on its floor, or *bars* it from there, and
@@ -14,7 +14,7 @@ class ExactSearch {
  public:
   enum class Outcome { kFits, kImpossible, kGaveUp };
 
-  // Whether a node of the search is cheap enough for it to be of use.
+  // Whether the problem is small enough for this search to be useful.
   static bool suits(const Problem& problem);
 
   ExactSearch(const Problem& problem, Deadline& deadline);
@@ -26,7 +26,7 @@ class ExactSearch {
 
   // After kFits.
   const std::vector<Height>& offsets() const { return offsets_; }
-  // Roughly nanoseconds, but the same on every run.
+  // The work done so far, in units of roughly a nanosecond. It is the same on every run.
   std::uint64_t work() const { return work_; }
 
  private:
@@ -41,13 +41,13 @@ class ExactSearch {
   bool solve(std::span<const int> unplaced, Height capacity);
   bool solve_part(const Part& part, Height capacity);
   bool branch(const Part& part, Height capacity);
-  bool find_releases(const Part& part);
-  bool fits_above_releases(const Part& part, Height capacity);
+  bool find_min_offsets(const Part& part);
+  bool fits_above_min_offsets(const Part& part, Height capacity);
   int choose_item(const Part& part, Height capacity);
   int choose_in_valley(const Part& part, int section) const;
   void place(int item);
   void bar(int item);
-  void settle();
+  void compact();
 
   bool is_barred(int item) const { return barred_from_[item] == floors_[item]; }
   bool is_placed(int item) const { return offsets_[item] != kNowhere; }
@@ -71,7 +71,7 @@ class ExactSearch {
   std::uint64_t work_ = 0, next_clock_check_ = 0;
 
   // Scratch of the current node.
-  std::vector<std::pair<Height, int>> releases_;  // the lowest offset that each item could have
+  std::vector<std::pair<Height, int>> min_offsets_;  // the lowest offset that each item could have
   std::vector<Height> bases_;
   std::vector<Height> totals_, levels_;  // for each section: unplaced size, and lowest release
   std::vector<int> run_ends_, candidate_counts_, candidates_;

@@ -9,19 +9,21 @@
 namespace memstow::pack {
 namespace {
 
-// Work is counted in rough nanoseconds, so that sharing it out needs no clock.
+// Work is counted in rough nanoseconds, so that dividing it between the two searches needs no
+// clock.
 constexpr std::uint64_t kSkylineWorkPerItem = 500;
 constexpr std::uint64_t kShortSearchWork = 400'000'000;
 constexpr std::int64_t kFailuresPerRestart = 50;
 // Up to this many items the exact search is the stronger, and gets most of the time.
 constexpr std::size_t kFewItems = 600;
 
-// 1, 1, 2, 1, 1, 2, 4, ... from index 1.
+// The Luby restart sequence, from index 1: 1, 1, 2, 1, 1, 2, 4, ...
 std::int64_t luby(std::uint64_t index) {
   while (!std::has_single_bit(index + 1)) index -= std::bit_floor(index) - 1;
   return static_cast<std::int64_t>((index + 1) / 2);
 }
 
+// Alternates skyline passes with restarts of the exact search, and keeps the lowest packing.
 class Search {
  public:
   Search(const Problem& problem, const Options& options, Deadline& deadline)
@@ -76,7 +78,8 @@ class Search {
     skyline_work_ += kSkylineWorkPerItem * problem_.items.size();
   }
 
-  // One lane aims at the bound, the other a little below the best so far.
+  // Restarts the exact search. Restarts alternate between two lanes: one aims at the lower bound,
+  // and the other a little below the best height so far.
   void exact_restart() {
     const bool aims_at_bound = lanes_[0].restarts == lanes_[1].restarts;
     Lane& lane = lanes_[aims_at_bound ? 0 : 1];

@@ -7,13 +7,13 @@ namespace memstow::pack {
 
 struct Options {
   std::int64_t alignment = 1;
-  // A height in bytes at which to stop, though it be above the bound.
+  // Stop at this height in bytes, even if it is above the lower bound.
   std::int64_t sufficient_height = 0;
   // After a short search, stop within this fraction above the bound.
   double tolerance = 0;
 };
 
-// Sizes count as padded to the alignment, in the height and in the bound.
+// The result of pack(). The height and the bound count sizes as padded to the alignment.
 struct Packing {
   std::vector<std::int64_t> offsets;
   std::int64_t height = 0;
@@ -21,8 +21,9 @@ struct Packing {
   bool optimal = false;          // proved, though the height may be above the bound
 };
 
-// The first pass runs to its end whatever the deadline. Only the deadline depends on the clock, so
-// a search that ends before it always gives the same result. Throws std::invalid_argument.
+// Gives each buffer an offset, so that buffers which are live together never overlap and the total
+// height is low. The first pass always finishes, whatever the deadline. A search that ends before
+// the deadline always gives the same result. Throws std::invalid_argument.
 Packing pack(const Buffers& buffers, const Options& options, Deadline& deadline);
 
 }  // namespace memstow::pack

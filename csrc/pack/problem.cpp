@@ -60,6 +60,7 @@ int assign_sections(const Buffers& buffers, std::vector<Item>& items) {
   return section;
 }
 
+// For each item, the highest load among its sections.
 std::vector<Height> highest_loads_of(const std::vector<Item>& items,
                                      const std::vector<Height>& loads) {
   // Sweeping backwards, this holds the sections higher than all between them and the sweep.

@@ -24,7 +24,8 @@ struct Item {
   int input_index;
 };
 
-// Time cut into sections, as few as keep every overlap. A section's load is its live size.
+// A packing problem. Time is cut into the fewest sections that keep every overlap, and a section's
+// load is the total size live in it.
 //
 //   offset
 //     3 |       [ c     ]       a and c never meet, so they could share offsets.
@@ -44,7 +45,8 @@ struct Problem {
   Height lower_bound = 0;             // the highest load
 };
 
-// The same draws on every platform, which the standard distributions do not promise.
+// Random numbers that are the same on every platform, which the standard distributions do not
+// promise.
 class Random {
  public:
   double uniform() { return static_cast<double>(engine_() >> 11) * 0x1p-53; }

@@ -49,7 +49,8 @@ void Skyline::set_segment(int first, int end, Height height) {
   pending_.push_back(first);
 }
 
-// Merges with level neighbours. Those that are now lower may have become valleys.
+// Sets a segment's height, and merges it with level neighbours. Lower neighbours are queued, as
+// they may have become valleys.
 void Skyline::raise(int first, int end, Height height) {
   if (left_of(first) == height) {
     end_of_[first] = kNoSegment;

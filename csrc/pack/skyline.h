@@ -5,9 +5,9 @@
 
 namespace memstow::pack {
 
-// One greedy pass. It takes any valley of the skyline (a level run of sections between higher
-// ones) and puts there the best-ranked item that lies wholly inside. If none does, it raises the
-// valley to its lower neighbour.
+// A greedy packer. The skyline is the top of what is placed so far, and a valley is a level run of
+// sections between higher ones. It takes any valley and puts there the best-ranked item that lies
+// wholly inside. If none does, it raises the valley to its lower neighbour.
 class Skyline {
  public:
   explicit Skyline(const Problem& problem);

@@ -16,7 +16,7 @@ class SpanTree {
 
   // Puts every item back. `order` lists them best first.
   void reset(const std::vector<int>& order);
-  // Removes the item and returns its rank, or kNone.
+  // Removes the best-ranked item inside sections [first, end), and returns its rank or kNone.
   int take_best_inside(int first, int end);
 
  private:

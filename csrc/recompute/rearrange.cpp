@@ -7,7 +7,8 @@
 namespace memstow::recompute {
 namespace {
 
-// Each step becomes an op, and each value a storage.
+// Converts a timeline to a graph for order::reorder. Each step becomes an op, and each value a
+// storage.
 order::Dataflow unroll(const Problem& problem, const Timeline& timeline) {
   std::vector<order::Dataflow::Op> steps(timeline.ops.size());
   std::vector<Bytes> sizes;

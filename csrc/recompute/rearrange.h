@@ -5,7 +5,7 @@
 
 namespace memstow::recompute {
 
-// The same runs in an order with as low a peak as order::reorder finds. None crosses the turn.
+// Reorders a timeline's steps for as low a peak as order::reorder finds. No step crosses the turn.
 Sequence rearrange(const Problem& problem, const Timeline& timeline, double thoroughness,
                    Deadline& deadline);
 

@@ -12,33 +12,29 @@ namespace memstow::recompute {
 namespace {
 
 // A sequence may grow to this many times its length, which bounds the time to find and to run it.
-constexpr std::size_t kMostGrowth = 8;
-// Splits that are worked out exactly before the best is taken, and before giving up.
-constexpr int kSplitsCompared = 4, kMostSplitsTried = 200;
-// In ops of sequences looked at: about a second, and about a minute.
-constexpr std::int64_t kPolishSteps = 25'000'000, kMostSteps = 2'000'000'000;
-constexpr int kMostFruitlessRounds = 150;
+constexpr std::size_t kMaxGrowth = 8;
+// How many useful splits are evaluated before the best is taken, and how many are tried at most.
+constexpr int kSplitsCompared = 4, kMaxSplitsTried = 200;
+// Work budgets, counted in ops of the sequences evaluated: about a second, and about a minute.
+constexpr std::int64_t kPolishSteps = 25'000'000, kMaxSteps = 2'000'000'000;
+constexpr int kMaxFruitlessRounds = 150;
 // The descent ends when it cannot gain this share of the peak.
 constexpr Bytes kFinestShareOfPeak = 512;
 constexpr double kQuickReorder = 0.05;
 
-Timeline timeline_of(const Problem& problem, const Sequence& sequence) {
-  Timeline timeline(problem);
-  if (!timeline.assign(sequence)) throw std::invalid_argument("an op reads what none has written");
-  return timeline;
-}
-
+// A local search that adds and removes remats to meet a target peak at a low cost. A remat
+// (rematerialization) is a second or later run of an op.
 class Search {
  public:
   Search(const Problem& problem, std::vector<double> costs, std::size_t listed_length,
          Deadline& deadline)
       : problem_(problem),
         costs_(std::move(costs)),
-        most_length_(kMostGrowth * listed_length),
+        most_length_(kMaxGrowth * listed_length),
         deadline_(deadline),
         trial_(problem),
         best_trial_(problem) {
-    // Nothing is free, or ratios would divide by zero.
+    // Give every op some cost, so that no ratio divides by zero.
     const double least = 1e-6 * std::max(std::ranges::max(costs_), 1e-9);
     for (double& cost : costs_) cost = std::max(cost, least);
     least_cost_ = least;
@@ -58,9 +54,9 @@ class Search {
     return true;
   }
 
-  // Drops every repeat that the target leaves room for, those that cost most for a byte first.
+  // Drops every remat that the target peak leaves room for, the costliest per byte first.
   void relax(Timeline& timeline, Bytes target) {
-    std::vector<int> steps = repeats_in(timeline);
+    std::vector<int> steps = remats_in(timeline);
     std::ranges::stable_sort(steps, std::greater(), [&](int step) {
       const int op = timeline.ops[step];
       return costs_[op] / static_cast<double>(1 + problem_.sizes[problem_.ops[op].writes.front()]);
@@ -78,18 +74,19 @@ class Search {
     }
   }
 
-  // Undoes some repeats and meets the target anew, for as long as that finds cheaper ways.
+  // Removes a few random remats and meets the target again, for as long as that finds cheaper
+  // sequences.
   void polish(Timeline& best, Bytes target) {
     const std::int64_t last_step = steps_taken_ + kPolishSteps;
-    for (int fruitless = 0; fruitless < kMostFruitlessRounds && steps_taken_ < last_step;) {
+    for (int fruitless = 0; fruitless < kMaxFruitlessRounds && steps_taken_ < last_step;) {
       ++fruitless;
-      const std::vector<int> repeats = repeats_in(best);
-      if (repeats.empty()) return;
+      const std::vector<int> remats = remats_in(best);
+      if (remats.empty()) return;
       Sequence marked = best.ops;
-      const std::size_t first = random_() % repeats.size();
-      const std::size_t end = std::min(repeats.size(), first + 1 + random_() % 16);
-      for (std::size_t i = first; i < end; ++i) marked[repeats[i]] = kNone;
-      if (!evaluate(remake_forgotten(problem_, without_gaps(marked)))) continue;
+      const std::size_t first = random_() % remats.size();
+      const std::size_t end = std::min(remats.size(), first + 1 + random_() % 16);
+      for (std::size_t i = first; i < end; ++i) marked[remats[i]] = kNone;
+      if (!evaluate(recompute_forgotten(problem_, without_gaps(marked)))) continue;
       Timeline attempt = trial_;
       if (!shrink(attempt, target, 0.5)) continue;
       relax(attempt, target);
@@ -97,7 +94,8 @@ class Search {
     }
   }
 
-  // Lowers the peak in ever finer strides. Its path is the same whatever is `enough`.
+  // Lowers the peak in ever smaller strides, until it is at most `enough`. That only decides where
+  // it stops, so every budget sees the same series of peaks.
   void descend(Timeline& best, Bytes enough) {
     for (Bytes share = 8; best.peak > enough && share <= kFinestShareOfPeak;) {
       const Bytes target = best.peak - best.peak / share - 1;
@@ -111,6 +109,7 @@ class Search {
     }
   }
 
+  // Like shrink(), but tries reordering whenever splitting gets stuck.
   bool shrink_and_rearrange(Timeline& timeline, Bytes target) {
     while (!shrink(timeline, target)) {
       const bool is_valid = evaluate(rearrange(problem_, timeline, kQuickReorder, deadline_));
@@ -126,19 +125,22 @@ class Search {
   }
 
  private:
+  // Loads a sequence into trial_. Returns false if it is invalid or too long, or the work budget is
+  // spent.
   bool evaluate(const Sequence& sequence) {
     deadline_.passed();
     steps_taken_ += std::ssize(sequence);
-    return steps_taken_ <= kMostSteps && sequence.size() <= most_length_ && trial_.assign(sequence);
+    return steps_taken_ <= kMaxSteps && sequence.size() <= most_length_ && trial_.assign(sequence);
   }
 
+  // Applies the split that removes the most excess for its cost. Returns false if none helps.
   bool split_once(Timeline& timeline, Bytes target, double noise) {
-    if (steps_taken_ > kMostSteps) return false;
+    if (steps_taken_ > kMaxSteps) return false;
     std::vector<Split> splits = propose_splits(problem_, costs_, timeline, target);
     steps_taken_ += 2 * timeline.length();
-    for (Split& split : splits) split.promise *= jitter(noise);
-    std::ranges::stable_sort(splits, std::greater(), &Split::promise);
-    if (splits.size() > kMostSplitsTried) splits.resize(kMostSplitsTried);
+    for (Split& split : splits) split.score *= jitter(noise);
+    std::ranges::stable_sort(splits, std::greater(), &Split::score);
+    if (splits.size() > kMaxSplitsTried) splits.resize(kMaxSplitsTried);
 
     const double excess = timeline.excess_over(target), cost = cost_of(timeline);
     double best_worth = 0;
@@ -155,8 +157,8 @@ class Search {
     return compared > 0;
   }
 
-  // Steps that write what has been written before.
-  std::vector<int> repeats_in(const Timeline& timeline) const {
+  // The steps that are remats: they write a storage that was written before.
+  std::vector<int> remats_in(const Timeline& timeline) const {
     std::vector<bool> is_written(problem_.sizes.size());
     std::vector<int> steps;
     for (const Timeline::Value& value : timeline.values) {
@@ -202,20 +204,20 @@ std::vector<double> bytes_touched(const Problem& problem) {
 
 Sequence without_budget(const Problem& problem, const Sequence& listed, bool reorder,
                         Deadline& deadline) {
-  const Timeline start = timeline_of(problem, remake_forgotten(problem, listed));
+  const Timeline start = timeline_of(problem, recompute_forgotten(problem, listed));
   return reorder ? rearrange(problem, start, 1, deadline) : start.ops;
 }
 
 Sequence within_budget(const Problem& problem, const Sequence& listed,
                        const std::vector<double>& costs, Bytes budget, Deadline& deadline) {
-  const Timeline start = timeline_of(problem, remake_forgotten(problem, listed));
+  const Timeline start = timeline_of(problem, recompute_forgotten(problem, listed));
   if (start.peak <= budget) return start.ops;
   const Timeline reordered = timeline_of(problem, rearrange(problem, start, 1, deadline));
   if (reordered.peak <= budget) return reordered.ops;
 
-  Search blind(problem, bytes_touched(problem), start.ops.size(), deadline);
+  Search by_bytes(problem, bytes_touched(problem), start.ops.size(), deadline);
   Timeline best = start;
-  blind.descend(best, budget);
+  by_bytes.descend(best, budget);
   if (reordered.peak < best.peak) best = reordered;
   const Timeline floor = best;
   const Bytes target = std::max(budget, floor.peak);
@@ -228,7 +230,8 @@ Sequence within_budget(const Problem& problem, const Sequence& listed,
     if (search.cost_of(attempt) < search.cost_of(best)) best = attempt;
   }
   search.polish(best, target);
-  // A peak that was reached by the luck of the costs could not be promised again.
+  // When the budget cannot be met, report the peak that does not depend on the costs. A lower one
+  // might not be reached again with other measurements.
   return budget < floor.peak && best.peak < floor.peak ? floor.ops : best.ops;
 }
 

@@ -3,11 +3,12 @@
 #include "recompute/timeline.h"
 #include "util/deadline.h"
 
-// `listed` runs each op once, in an order that works. Its last op is not pure, and stays last.
-// Searches count their steps and not the clock, so the deadline serves only to interrupt them.
+// Schedules that lower the peak by recomputing values. `listed` is a valid order that runs each op
+// once. Its last op is not pure, and stays last. The searches count steps and not time, so the
+// deadline serves only to interrupt them.
 namespace memstow::recompute {
 
-// Recomputes only what is forgotten. Reordering never raises the peak.
+// A sequence that recomputes only the forgotten storages. Reordering never raises the peak.
 Sequence without_budget(const Problem& problem, const Sequence& listed, bool reorder,
                         Deadline& deadline);
 

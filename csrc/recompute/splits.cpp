@@ -6,14 +6,15 @@
 namespace memstow::recompute {
 namespace {
 
-// A value is not worth a step of the search if it is small beside both the peak and the average.
-constexpr Bytes kLeastShareOfPeak = 4096, kLeastShareOfMean = 4;
-// How much of a split's gain an input may use up by being kept, before it is made again instead.
+// A value is not split if it is below both 1/4096 of the peak and 1/4 of the mean size.
+constexpr Bytes kMinShareOfPeak = 4096, kMinShareOfMean = 4;
+// An input is recomputed too if keeping it would use up more than this share of a split's gain.
+// Each share gives one variant of the split.
 constexpr double kKeepingShares[] = {0.02, 0.6};
 
-enum class Source { kThere, kRemake };
+enum class Source { kAvailable, kRecompute };
 
-// Appends the ops that make `wanted`, inputs first.
+// Appends the ops that recompute `wanted`, inputs first. Returns false if some input cannot be had.
 template <typename SourceOf, typename OnWrite>
 bool append_makers(const Problem& problem, int wanted, SourceOf source_of, OnWrite on_write,
                    Sequence& out) {
@@ -30,13 +31,14 @@ bool append_makers(const Problem& problem, int wanted, SourceOf source_of, OnWri
     }
     const int input = op.reads[inputs_seen++];
 
-    if (source_of(input) == Source::kThere) continue;
+    if (source_of(input) == Source::kAvailable) continue;
     if (problem.maker[input] == kNone) return false;
     path.emplace_back(problem.maker[input], 0);
   }
   return true;
 }
 
+// Builds the possible splits of one timeline, and estimates how much each would gain.
 class Proposer {
  public:
   Proposer(const Problem& problem, const std::vector<double>& costs, const Timeline& timeline,
@@ -47,7 +49,7 @@ class Proposer {
         earlier_value_(timeline.values.size()),
         last_value_(problem.sizes.size(), kNone),
         last_run_(problem.ops.size(), kNone),
-        settled_in_(problem.sizes.size()) {
+        available_in_(problem.sizes.size()) {
     for (int value = 0; value < std::ssize(timeline.values); ++value) {
       earlier_value_[value] = std::exchange(last_value_[timeline.values[value].storage], value);
     }
@@ -59,54 +61,55 @@ class Proposer {
     }
   }
 
-  // For a value that is idle strictly between the two steps.
+  // Appends the splits of a value that is unused strictly between the two steps.
   void propose(int storage, int last_use, int next_use, std::vector<Split>& splits) {
     const double gain =
-        std::min(burden(storage, last_use, next_use), area_[next_use] - area_[last_use + 1]);
+        std::min(holding_cost(storage, last_use, next_use), area_[next_use] - area_[last_use + 1]);
     Sequence previous;
     for (const double share : kKeepingShares) {
-      Sequence remake;
+      Sequence remat_ops;
       double loss = 0;
       ++attempt_;
       const auto source_of = [&](int input) { return choose(input, next_use, share * gain, loss); };
-      const auto on_write = [&](int output) { settled_in_[output] = attempt_; };
-      if (!append_makers(problem_, storage, source_of, on_write, remake)) continue;
-      if (loss >= gain || remake == previous) continue;
+      const auto on_write = [&](int output) { available_in_[output] = attempt_; };
+      if (!append_makers(problem_, storage, source_of, on_write, remat_ops)) continue;
+      if (loss >= gain || remat_ops == previous) continue;
       double cost = 0, unshared_cost = 0;
-      for (const int op : remake) {
+      for (const int op : remat_ops) {
         cost += costs_[op];
         if (last_run_[op] < next_use) unshared_cost += costs_[op];
       }
       if (unshared_cost < cost) {
-        const double least_cost = costs_[remake.back()];
+        const double least_cost = costs_[remat_ops.back()];
         splits.push_back(
-            {next_use, remake, true, (gain - loss) / std::max(unshared_cost, least_cost)});
+            {next_use, remat_ops, true, (gain - loss) / std::max(unshared_cost, least_cost)});
       }
-      splits.push_back({next_use, remake, false, (gain - loss) / cost});
-      previous = std::move(remake);
+      splits.push_back({next_use, remat_ops, false, (gain - loss) / cost});
+      previous = std::move(remat_ops);
     }
   }
 
  private:
   // What holding a storage between two steps adds to the excess, at most.
-  double burden(int storage, int from, int to) const {
+  double holding_cost(int storage, int from, int to) const {
     return static_cast<double>(problem_.sizes[storage]) * (steps_over_[to] - steps_over_[from + 1]);
   }
 
+  // Decides whether an input needed at `step` is kept or recomputed. Keeping it adds to `loss`.
   Source choose(int storage, int step, double allowance, double& loss) {
-    if (settled_in_[storage] == attempt_) return Source::kThere;
+    if (available_in_[storage] == attempt_) return Source::kAvailable;
     int index = last_value_[storage];
     while (index != kNone && timeline_.values[index].birth >= step) index = earlier_value_[index];
     if (index == kNone || !timeline_.may_read(timeline_.values[index], step)) {
-      return Source::kRemake;
+      return Source::kRecompute;
     }
     if (const int death = timeline_.values[index].death; death < step) {
-      const double keeping = burden(storage, death, step);
-      if (keeping > allowance && problem_.maker[storage] != kNone) return Source::kRemake;
+      const double keeping = holding_cost(storage, death, step);
+      if (keeping > allowance && problem_.maker[storage] != kNone) return Source::kRecompute;
       loss += keeping;
     }
-    settled_in_[storage] = attempt_;
-    return Source::kThere;
+    available_in_[storage] = attempt_;
+    return Source::kAvailable;
   }
 
   const Problem& problem_;
@@ -115,7 +118,7 @@ class Proposer {
   std::vector<int> earlier_value_;  // by value: the one before it in the same storage
   std::vector<int> last_value_;     // by storage
   std::vector<int> last_run_;       // by op
-  std::vector<int> settled_in_;     // by storage: the attempt that has it at hand
+  std::vector<int> available_in_;   // by storage: the attempt that has it at hand
   int attempt_ = 0;
   std::vector<int> steps_over_{0};  // running totals by step
   std::vector<double> area_{0};
@@ -131,7 +134,7 @@ std::vector<Split> propose_splits(const Problem& problem, const std::vector<doub
     last_use.push_back(value.birth);
     mean += problem.sizes[value.storage] / std::ssize(timeline.values);
   }
-  const Bytes negligible = std::min(timeline.peak / kLeastShareOfPeak, mean / kLeastShareOfMean);
+  const Bytes negligible = std::min(timeline.peak / kMinShareOfPeak, mean / kMinShareOfMean);
   Proposer proposer(problem, costs, timeline, target);
   std::vector<Split> splits;
   for (int step = 0; step < timeline.length(); ++step) {
@@ -150,8 +153,8 @@ std::vector<Split> propose_splits(const Problem& problem, const std::vector<doub
 
 Sequence with_split(const Split& split, const Sequence& sequence) {
   Sequence result(sequence.begin(), sequence.begin() + split.step);
-  result.insert(result.end(), split.remake.begin(), split.remake.end());
-  Sequence to_drop = split.replaces_later_runs ? split.remake : Sequence();
+  result.insert(result.end(), split.remat_ops.begin(), split.remat_ops.end());
+  Sequence to_drop = split.replaces_later_runs ? split.remat_ops : Sequence();
   std::ranges::sort(to_drop);
   for (const int op : std::span(sequence).subspan(split.step)) {
     const auto found = std::ranges::lower_bound(to_drop, op);
@@ -164,10 +167,10 @@ Sequence with_split(const Split& split, const Sequence& sequence) {
   return result;
 }
 
-Sequence remake_forgotten(const Problem& problem, const Sequence& sequence) {
+Sequence recompute_forgotten(const Problem& problem, const Sequence& sequence) {
   std::vector<bool> is_gone(problem.sizes.size());
   const auto source_of = [&](int storage) {
-    return is_gone[storage] ? Source::kRemake : Source::kThere;
+    return is_gone[storage] ? Source::kRecompute : Source::kAvailable;
   };
   const auto on_write = [&](int storage) { is_gone[storage] = false; };
   Sequence result;

@@ -10,11 +10,11 @@ namespace memstow::recompute {
 //
 // Each input of f is then either kept for longer or made again in the same way.
 struct Split {
-  int step;         // where the ops go in
-  Sequence remake;  // the ops
+  int step;            // where the ops go in
+  Sequence remat_ops;  // the ops
   // Also drops the next run of each of those ops, and holds its result instead.
   bool replaces_later_runs;
-  double promise;  // estimated excess removed for each unit of cost
+  double score;  // estimated excess removed for each unit of cost
 };
 
 // Every split that may lower the area above `target`, in several variants.
@@ -23,7 +23,8 @@ std::vector<Split> propose_splits(const Problem& problem, const std::vector<doub
 
 Sequence with_split(const Split& split, const Sequence& sequence);
 
-// Inserts ops so that nothing forgotten is read. Throws if that cannot be done.
-Sequence remake_forgotten(const Problem& problem, const Sequence& sequence);
+// Inserts the ops that recompute each forgotten storage before it is read. Throws if that cannot be
+// done.
+Sequence recompute_forgotten(const Problem& problem, const Sequence& sequence);
 
 }  // namespace memstow::recompute

@@ -1,6 +1,7 @@
 #include "recompute/timeline.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace memstow::recompute {
 
@@ -17,6 +18,7 @@ double Timeline::excess_over(Bytes target) const {
   return area;
 }
 
+// Copies the sequence to `ops`, without the pure ops whose results nothing reads.
 void Timeline::keep_what_is_needed(const Sequence& sequence) {
   std::vector<char> is_wanted(problem_->sizes.size());
   ops.clear();
@@ -31,6 +33,7 @@ void Timeline::keep_what_is_needed(const Sequence& sequence) {
   std::ranges::reverse(ops);
 }
 
+// Finds the value that each read sees, and from that each value's lifetime.
 bool Timeline::bind_reads() {
   values.clear();
   reads_.clear();
@@ -79,6 +82,12 @@ void Timeline::count_bytes() {
     }
     if (during[step] > peak) peak = during[step], peak_step = step;
   }
+}
+
+Timeline timeline_of(const Problem& problem, const Sequence& sequence) {
+  Timeline timeline(problem);
+  if (!timeline.assign(sequence)) throw std::invalid_argument("an op reads what none has written");
+  return timeline;
 }
 
 }  // namespace memstow::recompute

@@ -14,6 +14,7 @@ using Sequence = std::vector<int>;
 
 inline constexpr int kNone = -1;
 
+// A forward and backward graph, reduced to what decides which values to recompute.
 struct Problem {
   struct Op {
     std::vector<int> after;  // ops that are not pure, and must run earlier
@@ -27,14 +28,16 @@ struct Problem {
   std::vector<Bytes> sizes;
   // By storage: the pure op that can write it again, or kNone.
   std::vector<int> maker;
-  // The op between forward and backward, or kNone. What it reads is the caller's from then on: it
-  // lives to the end and is never overwritten.
+  // The op that separates forward from backward, or kNone. What it reads is returned to the caller,
+  // and so lives to the end and is never overwritten.
   int turn = kNone;
-  // By storage: what was written before the turn may not be read after it.
+  // By storage: whether its forward value is dropped at the turn, so that backward must recompute
+  // it.
   std::vector<bool> is_forgotten;
 };
 
-// What one sequence does to memory. Reusing one for many sequences saves its allocations.
+// The lifetimes and live bytes that one sequence of ops produces. Reusing a Timeline for many
+// sequences avoids allocations.
 class Timeline {
  public:
   // One write of a storage. `death` is the step of its last read.
@@ -44,11 +47,12 @@ class Timeline {
 
   explicit Timeline(const Problem& problem) : problem_(&problem) {}
 
-  // Takes the sequence less its pure ops that nothing needs. False if a read finds no value.
+  // Evaluates a sequence, without the pure ops that nothing needs. Returns false if a read finds no
+  // value.
   bool assign(const Sequence& sequence);
 
   int length() const { return static_cast<int>(ops.size()); }
-  // Values, in the order of the op's reads.
+  // The indices of the values that a step reads, in the order of the op's reads.
   std::span<const int> reads_at(int step) const {
     return {reads_.begin() + first_read_[step], reads_.begin() + first_read_[step + 1]};
   }
@@ -74,5 +78,8 @@ class Timeline {
   const Problem* problem_;
   std::vector<int> reads_, first_read_, latest_;
 };
+
+// The timeline of a sequence. Throws std::invalid_argument if a read finds no value.
+Timeline timeline_of(const Problem& problem, const Sequence& sequence);
 
 }  // namespace memstow::recompute

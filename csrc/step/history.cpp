@@ -1,17 +1,16 @@
 #include "step/history.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdio>
 
+#include "device/host_memory.h"
 #include "step/recording.h"
 #include "util/bytes.h"
 
 namespace memstow::step {
 namespace {
 
-constexpr std::size_t kMostSamples = 4096;
+constexpr std::size_t kMaxSamples = 4096;
 
 std::size_t resident_bytes() {
   std::size_t pages = 0;
@@ -19,7 +18,7 @@ std::size_t resident_bytes() {
     if (std::fscanf(file, "%*u %zu", &pages) != 1) pages = 0;
     std::fclose(file);
   }
-  return pages * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  return pages * system_page_bytes();
 }
 
 History::Sample higher(const History::Sample& a, const History::Sample& b) {
@@ -39,7 +38,7 @@ void History::start(OriginReader read_origin, std::uint64_t reach) {
 }
 
 void History::count_allocation(void* block, std::size_t bytes) noexcept try {
-  if (bytes < kLeastRecordedBytes) return;
+  if (bytes < kMinRecordedBytes) return;
   const std::string place = read_origin_ ? read_origin_() : "";
   {
     const std::lock_guard lock(mutex_);
@@ -49,12 +48,12 @@ void History::count_allocation(void* block, std::size_t bytes) noexcept try {
   }
   sample(false);
 } catch (const std::bad_alloc&) {
-  // The report does without this block.
+  // The block is left out of the report.
 }
 
 void History::count_free(void* block) noexcept try {
   if (heap_.is_small(block)) return;
-  // Before the count falls, since this is when a block's pages have been written.
+  // Sample before the live bytes fall, since by now the block's pages have been written.
   sample(false);
   const std::lock_guard lock(mutex_);
   const auto entry = live_.extract(block);
@@ -62,13 +61,14 @@ void History::count_free(void* block) noexcept try {
   live_bytes_ -= entry.mapped().size;
   entry.mapped().upper = time_++;
   freed_.push_back(entry.mapped());
-  if (freed_.size() > 4 * reach_) forget_the_distant();
+  if (freed_.size() > 4 * reach_) drop_far_from_peak();
 } catch (const std::bad_alloc&) {
-  // As above.
+  // The block is left out of the report.
 }
 
-// Keeps what ended around the peak or spans it, and what may lie around a peak still to come.
-void History::forget_the_distant() {
+// Drops freed blocks, except those that were live near the peak, and recent ones that may be near a
+// later peak.
+void History::drop_far_from_peak() {
   std::erase_if(freed_, [&](const Block& block) {
     const bool is_near_peak =
         block.upper + reach_ > peak_time_ && block.lower < peak_time_ + reach_;
@@ -76,6 +76,7 @@ void History::forget_the_distant() {
   });
 }
 
+// Takes a sample if one is due. When the list is full, it merges pairs and halves the rate.
 void History::sample(bool is_forced) {
   const Clock::time_point now = Clock::now();
   std::size_t fall = 0;
@@ -85,16 +86,16 @@ void History::sample(bool is_forced) {
     next_sample_ = now + interval_;
     fall = subtract_or_zero(std::exchange(recent_peak_bytes_, live_bytes_), live_bytes_);
   }
-  const AllocatorStats stats = counted_();
+  const AllocatorStats stats = read_stats_();
   const Sample sample{std::chrono::duration<double>(now - start_).count(), stats.live_bytes + fall,
                       stats.reserved_bytes, resident_bytes()};
   const std::lock_guard lock(mutex_);
   samples_.push_back(sample);
-  if (samples_.size() < kMostSamples) return;
-  for (std::size_t i = 0; i < kMostSamples / 2; ++i) {
+  if (samples_.size() < kMaxSamples) return;
+  for (std::size_t i = 0; i < kMaxSamples / 2; ++i) {
     samples_[i] = higher(samples_[2 * i], samples_[2 * i + 1]);
   }
-  samples_.resize(kMostSamples / 2);
+  samples_.resize(kMaxSamples / 2);
   interval_ *= 2;
 }
 

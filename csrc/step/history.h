@@ -9,10 +9,11 @@
 
 namespace memstow::step {
 
-// Watches a whole run in bounded memory: the large blocks around its peak, and samples throughout.
+// Records a whole run for the report, in bounded memory. It keeps the large blocks around the peak,
+// and samples of memory use throughout.
 class History final : private ForkAware {
  public:
-  // Time counts allocations and frees.
+  // A large block's lifetime, on a clock that counts allocations and frees.
   struct Block {
     std::size_t size;
     std::uint64_t lower, upper;
@@ -30,14 +31,15 @@ class History final : private ForkAware {
     std::vector<Sample> samples;
   };
 
-  // `counted` gives the samples' figures.
-  History(Heap& heap, std::function<AllocatorStats()> counted)
-      : heap_(heap), counted_(std::move(counted)), running_(heap.detours()) {
+  // `read_stats` supplies the figures of each sample.
+  History(Heap& heap, std::function<AllocatorStats()> read_stats)
+      : heap_(heap), read_stats_(std::move(read_stats)), running_(heap.slow_path_count()) {
     watch_forks(*this);
   }
   ~History() { stop_watching_forks(*this); }
 
-  // Once. It keeps `reach` events on either side of the peak.
+  // Starts recording, and may be called only once. It keeps `reach` events on either side of the
+  // peak.
   void start(OriginReader read_origin, std::uint64_t reach = 100'000);
   Summary finish();
 
@@ -46,7 +48,7 @@ class History final : private ForkAware {
   void count_free(void* block) noexcept;
 
  private:
-  void forget_the_distant();
+  void drop_far_from_peak();
   void sample(bool is_forced);
 
   void before_fork() noexcept override { mutex_.lock(); }
@@ -54,8 +56,8 @@ class History final : private ForkAware {
   void after_fork_in_child() noexcept override;
 
   const Heap& heap_;
-  const std::function<AllocatorStats()> counted_;
-  Detour running_;
+  const std::function<AllocatorStats()> read_stats_;
+  SlowPathFlag running_;
   OriginReader read_origin_ = nullptr;
   std::uint64_t reach_ = 0;
   std::mutex mutex_;  // never held while calling the heap

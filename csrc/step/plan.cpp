@@ -9,6 +9,7 @@
 namespace memstow::step {
 namespace {
 
+// Packing stops once it is within 1/500 of the lower bound.
 constexpr std::size_t kShareAboveBound = 500;
 
 }  // namespace

@@ -6,7 +6,8 @@
 
 namespace memstow::step {
 
-// Where each temporary of a recording goes. It is only advice: the heap refuses a range in use.
+// The arena offset of each temporary of a recording. If a planned range is in use, the block is
+// allocated normally.
 struct Plan {
   explicit Plan(Recording recording);
 
@@ -19,7 +20,8 @@ struct Plan {
   std::uint64_t last_used = 0;
 };
 
-// Stops near the bound, or after `seconds`. Empty if the check fails.
+// Packs a recording, stopping near the lower bound or after `seconds`. Empty if the result fails
+// the collision check.
 std::optional<Plan> make_plan(Recording recording, double seconds);
 
 }  // namespace memstow::step

@@ -21,7 +21,7 @@ std::size_t lower_bound_of(const Recording& recording) {
   return peak;
 }
 
-bool have_one_structure(const Recording& a, const Recording& b) {
+bool have_same_lifetimes(const Recording& a, const Recording& b) {
   return std::ranges::equal(a, b, {}, &Block::death, &Block::death);
 }
 

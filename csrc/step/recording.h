@@ -7,10 +7,12 @@
 
 namespace memstow::step {
 
-// Smaller blocks come from a thread's own cache, which no plan could beat.
-inline constexpr std::size_t kLeastRecordedBytes = kSmallLimit;
+// The smallest block that a step records. Smaller ones come from the thread's cache, which is
+// faster than any plan.
+inline constexpr std::size_t kMinRecordedBytes = kSmallLimit;
 
-// Time counts recorded allocations. Block i is live from i up to, but not including, its death.
+// One recorded allocation. Time counts recorded allocations, so block i is live from time i up to,
+// but not including, its death. A "temporary" is a block that is freed within the call.
 struct Block {
   static constexpr std::uint32_t kSurvives = UINT32_MAX;
 
@@ -25,9 +27,10 @@ using Recording = std::vector<Block>;
 
 // The most bytes of temporaries that are live at once, each padded to the heap's alignment.
 std::size_t lower_bound_of(const Recording& recording);
-// The same number of blocks, with the same lifetimes.
-bool have_one_structure(const Recording& a, const Recording& b);
-// These two take recordings of one structure.
+// Whether two recordings have the same number of blocks, with the same lifetimes.
+bool have_same_lifetimes(const Recording& a, const Recording& b);
+// These two take recordings with the same lifetimes. covers() says whether each temporary of
+// `smaller` fits its slot in `larger`, and merged() takes the larger size of each block.
 bool covers(const Recording& larger, const Recording& smaller);
 Recording merged(Recording a, const Recording& b);
 

@@ -14,40 +14,45 @@ enum class State {
   kPlanned,        // none did, and one was made
   kNothingToPlan,  // it had no temporaries
   kObstructed,     // a plan covered it, but its ranges were not free, or another plan was followed
-  kOutOfTime,      // planning has used up its allowance
-  kResting,        // plans kept missing, so it ran on the heap alone
-  kTooLong,
-  kFailed,
-  kJoined,  // it ran inside another step
-  kInterrupted,
-  kOffHeap,  // some of its blocks came from another allocator
-  kTaken,    // another thread had the arena
+  kOutOfTime,      // planning has used up its time allowance
+  kResting,        // plans kept missing, so the step is backing off and ran without one
+  kTooLong,        // it had too many blocks to record
+  kFailed,         // it raised an exception
+  kJoined,         // it ran inside another step
+  kInterrupted,    // see Stepper::interrupt()
+  kOffHeap,        // some of its blocks came from another allocator
+  kTaken,          // another thread had the arena
 };
 
-// What a call did.
+// The record of one finished call.
 struct Outcome {
   Recording recording;
-  std::size_t planned_bytes = 0;  // of its temporaries
+  std::size_t planned_bytes = 0;  // the bytes of temporaries that got their planned offset
   double seconds = 0;
 };
 
-// One function's plans, and what it has learned about which comes when. Not thread-safe.
+// The plans of one repeatedly called function, and a predictor of which plan its next call will
+// need. Not thread-safe.
 class Step {
  public:
-  static constexpr std::size_t kMostPlans = 32;
-  static constexpr std::size_t kMostBlocks = std::size_t{1} << 17;  // in one recording
+  static constexpr std::size_t kMaxPlans = 32;
+  static constexpr std::size_t kMaxBlocks = std::size_t{1} << 17;  // in one recording
 
-  // Counts a call. False if it should run on the heap alone.
+  // Counts a call. Returns false if the step is backing off, and the call should run without a
+  // plan.
   bool begin();
-  void conclude(Outcome outcome);
-  // For a call that gave no recording.
-  void conclude(State state);
+  // Ends a call, and makes a plan for its recording if none covers it.
+  void finish_call(Outcome outcome);
+  // Ends a call that gave no recording.
+  void finish_call(State state);
 
   const std::vector<Plan>& plans() const { return plans_; }
-  // The place among plans() of the one that calls which began like this have needed.
+  // The index in plans() of the plan that a call is predicted to need, given its first block's
+  // size.
   std::optional<std::size_t> expected_plan(std::size_t first_size) const;
-  // The one that sets the arena's size, if there is any.
+  // The plan that needs the largest arena, or null if there is none.
   const Plan* largest_plan() const;
+  // Adds a plan, and evicts the least recently used ones if there are too many.
   void adopt(Plan plan);
 
   std::uint64_t calls() const { return calls_; }
@@ -70,7 +75,7 @@ class Step {
   double hit_rate_ = 0;
   double allowance_seconds_ = 2;
   int misses_ = 0;
-  std::uint64_t rest_left_ = 0, next_rest_ = 0;
+  std::uint64_t backoff_calls_left_ = 0, next_backoff_ = 0;
 };
 
 }  // namespace memstow::step

@@ -5,7 +5,7 @@
 
 namespace memstow {
 
-// Tells a long search when to stop, and lets its caller break in.
+// A time limit for a long search, through which the caller can also interrupt it.
 class Deadline {
  public:
   // `poll` is called some twenty times a second, and may throw to abandon the search.

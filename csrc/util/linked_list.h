@@ -2,7 +2,8 @@
 
 namespace memstow {
 
-// Links nodes through their own `previous` and `next`, so that freeing never allocates.
+// An intrusive doubly linked list. It uses the nodes' own `previous` and `next`, so it never
+// allocates.
 template <typename Node>
 class LinkedList {
  public:

@@ -24,7 +24,8 @@ Run first_run(Run within, Matches matches) {
   return {first, end};
 }
 
-// Lets neighbouring pages share one system call.
+// Calls visit(run) for each maximal run of matching indices, so that neighbouring pages can share
+// one system call.
 template <typename Matches, typename Visit>
 void for_each_run(Run within, Matches matches, Visit visit) {
   for (Run run = first_run(within, matches); !run.empty();

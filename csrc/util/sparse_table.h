@@ -6,7 +6,7 @@
 
 namespace memstow {
 
-// A vast array that costs memory only where it is used. Entries never move.
+// A very large array whose chunks are allocated only where it is used. Entries never move.
 // One thread at a time may call prepare(); find() is safe beside it.
 template <typename Entry, std::size_t kChunkEntries>
 class SparseTable {

@@ -7,7 +7,9 @@ add_executable(core_tests
   test_host.cpp
   test_manager.cpp
   test_meter.cpp
+  test_placement_policy.cpp
   test_planning.cpp
-  test_steps.cpp)
+  test_steps.cpp
+  test_usage.cpp)
 target_link_libraries(core_tests PRIVATE memstow_core)
 memstow_warnings(core_tests)

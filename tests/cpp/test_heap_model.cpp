@@ -35,7 +35,7 @@ class FlakyRange : public AddressRange {
   }
   bool offers_huge_pages() const noexcept override { return real_->offers_huge_pages(); }
   std::size_t idle_allowance() const noexcept override { return 24 * MiB; }
-  void tidy() noexcept override { real_->tidy(); }
+  void finish_unmapping() noexcept override { real_->finish_unmapping(); }
 
  private:
   bool fails() { return random_() % one_in_ == 0; }
@@ -81,7 +81,7 @@ class Model {
       } else {
         free_one();
       }
-      // Reading the counters also settles them, so most steps go unread.
+      // Reading the counters also merges the thread tallies, so most steps skip it.
       if (random_() % 8 == 0) check_counters();
     }
     CHECK(heap_.stats().page_moves > 0);

@@ -21,45 +21,44 @@ struct Solid {
 };
 
 // What NumPy does: malloc, calloc, realloc and free, with every byte checked.
-void use_as_numpy_does(DeviceAllocator& device_allocator, Kind kind, unsigned seed, int rounds,
+void use_as_numpy_does(DeviceAllocator& allocator, Kind kind, unsigned seed, int rounds,
                        std::size_t bits) {
   std::mt19937_64 random(seed);
   std::vector<Solid> live;
   for (int round = 0; round < rounds; ++round) {
     std::size_t bytes = random_size(random, bits);
     void* data = nullptr;
-    if (random() % 50 == 0) device_allocator.release();
+    if (random() % 50 == 0) allocator.release();
     if (live.size() > random() % 12) {
       std::swap(live[random() % live.size()], live.back());
       const Solid old = live.back();
       live.pop_back();
       CHECK(holds_only(old.data, old.bytes, old.mark));
       if (random() % 2 == 0) {
-        CHECK(device_allocator.try_deallocate(old.data) || device_allocator.deallocate(old.data));
+        CHECK(allocator.try_deallocate(old.data) || allocator.deallocate(old.data));
         continue;
       }
       if (random() % 2 == 0) bytes = old.bytes / 2 + 1 + random() % old.bytes;
-      data = device_allocator.reallocate(kind, old.data, {bytes, 64, Use::kDense});
+      data = allocator.reallocate(kind, old.data, {bytes, 64, Use::kDense});
       CHECK(holds_only(data, std::min(bytes, old.bytes), old.mark));
     } else if (random() % 2 == 0) {
-      data = device_allocator.allocate(kind, {bytes, 64, Use::kDense, true}, Source::kNumpy);
+      data = allocator.allocate(kind, {bytes, 64, Use::kDense, true}, Source::kNumpy);
       CHECK(holds_only(data, bytes, 0));
-    } else if (!(data = device_allocator.try_allocate(kind, bytes))) {
-      data = device_allocator.allocate(kind, bytes, Source::kNumpy);
+    } else if (!(data = allocator.try_allocate(kind, bytes))) {
+      data = allocator.allocate(kind, bytes, Source::kNumpy);
     }
-    CHECK(device_allocator.allocator(kind).size_of(data) == bytes);
+    CHECK(allocator.of_kind(kind).size_of(data) == bytes);
     live.push_back({data, bytes, static_cast<unsigned char>(1 + random() % 255)});
     std::memset(data, live.back().mark, bytes);
   }
   for (const Solid& block : live) {
-    CHECK(holds_only(block.data, block.bytes, block.mark) &&
-          device_allocator.deallocate(block.data));
+    CHECK(holds_only(block.data, block.bytes, block.mark) && allocator.deallocate(block.data));
   }
 }
 
-void check_nothing_is_left(DeviceAllocator& device_allocator) {
-  device_allocator.release();
-  CHECK(device_allocator.stats().live_bytes == 0 && device_allocator.stats().reserved_bytes == 0);
+void check_nothing_is_left(DeviceAllocator& allocator) {
+  allocator.release();
+  CHECK(allocator.stats().live_bytes == 0 && allocator.stats().reserved_bytes == 0);
 }
 
 }  // namespace
@@ -67,31 +66,31 @@ void check_nothing_is_left(DeviceAllocator& device_allocator) {
 TEST(every_kind_zeroes_and_resizes_without_a_wrong_byte) {
   for (const Kind kind : kEveryKind) {
     SmallHost device;
-    DeviceAllocator device_allocator(device);
-    use_as_numpy_does(device_allocator, kind, 1, kind == Kind::kHeap ? 900 : 200, 23);
-    use_as_numpy_does(device_allocator, kind, 2, kind == Kind::kHeap ? 150 : 30, 26);
-    check_nothing_is_left(device_allocator);
+    DeviceAllocator allocator(device);
+    use_as_numpy_does(allocator, kind, 1, kind == Kind::kHeap ? 900 : 200, 23);
+    use_as_numpy_does(allocator, kind, 2, kind == Kind::kHeap ? 150 : 30, 26);
+    check_nothing_is_left(allocator);
   }
 }
 
 TEST(threads_share_a_device_allocator_while_it_is_watched) {
   SmallHost device;
-  DeviceAllocator device_allocator(device);
+  DeviceAllocator allocator(device);
   {
     std::vector<std::jthread> threads;
     for (unsigned i = 0; i < 8; ++i) {
       threads.emplace_back([&, i] {
-        const Memory scratch = device_allocator.workspaces().lend(&threads + i, 100);
-        use_as_numpy_does(device_allocator, kEveryKind[i % 4], i, 500, 18);
-        device_allocator.workspaces().retire(&threads + i);
+        const Memory scratch = allocator.workspaces().lend(&threads + i, 100);
+        use_as_numpy_does(allocator, kEveryKind[i % 4], i, 500, 18);
+        allocator.workspaces().retire(&threads + i);
       });
     }
     for (int round = 0; round < 20; ++round) {
-      device_allocator.leak_watch().survivors_since(device_allocator.leak_watch().open(nullptr));
-      device_allocator.leak_watch().close();
+      allocator.leak_watch().survivors_since(allocator.leak_watch().open(nullptr));
+      allocator.leak_watch().close();
     }
   }
-  check_nothing_is_left(device_allocator);
+  check_nothing_is_left(allocator);
 }
 
 TEST(a_growing_block_stays_in_place_and_fresh_zeros_stay_untouched) {

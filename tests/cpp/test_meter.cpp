@@ -10,9 +10,9 @@ thread_local bool is_busy_elsewhere = false;
 
 }  // namespace
 
-TEST(the_meter_sums_workers_peaks_and_ignores_bystanders) {
-  DetourCount detours;
-  Meter meter(detours);
+TEST(the_meter_sums_workers_peaks_and_ignores_unrelated_threads) {
+  SlowPathCount slow_path_count;
+  Meter meter(slow_path_count);
   char blocks[5];
   const auto use = [&](char& block, std::size_t bytes) {
     for (int round = 0; round < 1000; ++round) {
@@ -20,21 +20,21 @@ TEST(the_meter_sums_workers_peaks_and_ignores_bystanders) {
       meter.count_free(&block);
     }
   };
-  const Meter::Id id = meter.start({.is_bystander = [] { return is_busy_elsewhere; }});
+  const Meter::Id id = meter.start({.is_unrelated_thread = [] { return is_busy_elsewhere; }});
   meter.count_free(&blocks[4]);  // from before the start
   {
     const std::jthread worker([&] { use(blocks[0], 10); });
-    const std::jthread bystander([&] { is_busy_elsewhere = true, use(blocks[1], 1000); });
+    const std::jthread unrelated([&] { is_busy_elsewhere = true, use(blocks[1], 1000); });
     meter.count_allocation(&blocks[2], 100);
     use(blocks[3], 1);
   }
   CHECK(meter.stop(id).peak_bytes == 111);
-  CHECK(meter.stop(meter.start({})).peak_bytes == 0 && detours == 0);
+  CHECK(meter.stop(meter.start({})).peak_bytes == 0 && slow_path_count == 0);
 }
 
 TEST(a_cap_refuses_and_a_private_measurement_is_hidden) {
-  DetourCount detours;
-  Meter meter(detours);
+  SlowPathCount slow_path_count;
+  Meter meter(slow_path_count);
   char blocks[3];
   const auto take = [&](char& block, std::size_t bytes) {
     try {

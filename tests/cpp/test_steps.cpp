@@ -20,7 +20,7 @@ Recording random_recording(std::mt19937_64& random, std::size_t count) {
   for (std::size_t i = 0; i < count; ++i) {
     const auto death =
         static_cast<std::uint32_t>(i + 1 + random() % std::min<size_t>(count - i, 9));
-    recording.push_back({kLeastRecordedBytes + random_size(random, 18), death});
+    recording.push_back({kMinRecordedBytes + random_size(random, 18), death});
   }
   return recording;
 }
@@ -103,12 +103,12 @@ TEST(a_step_that_never_repeats_rests_and_keeps_few_plans) {
   int rests = 0;
   for (std::size_t call = 0; call < 150; ++call) {
     Recording recording = random_recording(random, 12);
-    for (Block& block : recording) block.size = kLeastRecordedBytes + call * KiB;
+    for (Block& block : recording) block.size = kMinRecordedBytes + call * KiB;
     play(f.stepper, f.step, recording);
     rests += f.step->state() == State::kResting;
   }
   CHECK(rests > 40);
-  CHECK(f.step->plans().size() <= Step::kMostPlans);
+  CHECK(f.step->plans().size() <= Step::kMaxPlans);
 }
 
 TEST(steps_on_several_threads_share_the_arena_safely) {

@@ -7,7 +7,7 @@ namespace memstow {
 Extents::Extents(Run offsets, std::size_t unit) : offsets_(offsets), unit_(unit) {
   Extent& all = extents_[offsets.first];
   all.size = offsets.size();
-  all.listed = free_.emplace(offsets.size(), offsets.first).first;
+  all.free_entry = free_.emplace(offsets.size(), offsets.first).first;
 }
 
 std::optional<Run> Extents::take(std::size_t bytes, std::size_t alignment) {
@@ -31,16 +31,17 @@ std::size_t Extents::top() const {
   return last.is_free() ? first : offsets_.end;
 }
 
+// Takes `bytes` at offset `first` out of a free extent, and leaves the rest of the extent free.
 Run Extents::carve(ExtentMap::iterator extent, std::size_t first, std::size_t bytes) {
   const std::size_t size = round_up(bytes, unit_);
   try {
     if (first > extent->first) extent = split(extent, first);
     if (extent->second.size > size) split(extent, first + size);
   } catch (const std::bad_alloc&) {
-    coalesce(extent, free_.extract(extent->second.listed));
+    coalesce(extent, free_.extract(extent->second.free_entry));
     throw;
   }
-  extent->second.parked = free_.extract(extent->second.listed);
+  extent->second.spare_node = free_.extract(extent->second.free_entry);
   extent->second.requested_bytes = bytes;
   return Run{first, first + size};
 }
@@ -48,7 +49,7 @@ Run Extents::carve(ExtentMap::iterator extent, std::size_t first, std::size_t by
 std::optional<Extents::Taken> Extents::find(std::size_t offset) const noexcept {
   const auto extent = extents_.find(offset);
   if (extent == extents_.end() || extent->second.is_free()) return std::nullopt;
-  return Taken{{offset, offset + extent->second.size}, extent->second.requested_bytes};
+  return describe(*extent);
 }
 
 std::optional<Run> Extents::resized(std::size_t offset, std::size_t bytes) const noexcept {
@@ -65,7 +66,7 @@ void Extents::resize(std::size_t offset, std::size_t bytes) {
   const std::size_t end = offset + extent->second.size, new_end = offset + round_up(bytes, unit_);
   if (new_end != end && above != extents_.end() && above->second.is_free()) {
     // The free neighbour's nodes are reused, so nothing is allocated.
-    FreeSet::node_type listing = free_.extract(above->second.listed);
+    FreeSet::node_type listing = free_.extract(above->second.free_entry);
     ExtentMap::node_type neighbour = extents_.extract(above);
     neighbour.mapped().size = end + neighbour.mapped().size - new_end;
     neighbour.key() = new_end;
@@ -82,15 +83,15 @@ void Extents::resize(std::size_t offset, std::size_t bytes) {
 std::optional<Extents::Taken> Extents::give_back(std::size_t offset) noexcept {
   const auto extent = extents_.find(offset);
   if (extent == extents_.end() || extent->second.is_free()) return std::nullopt;
-  const Taken returned{{offset, offset + extent->second.size}, extent->second.requested_bytes};
-  coalesce(extent, std::move(extent->second.parked));
+  const Taken returned = describe(*extent);
+  coalesce(extent, std::move(extent->second.spare_node));
   return returned;
 }
 
 Extents::ExtentMap::iterator Extents::add_free(ExtentMap::iterator next, Run offsets) {
   const auto extent = extents_.try_emplace(next, offsets.first);
   try {
-    extent->second.listed = free_.emplace(offsets.size(), offsets.first).first;
+    extent->second.free_entry = free_.emplace(offsets.size(), offsets.first).first;
   } catch (const std::bad_alloc&) {
     extents_.erase(extent);
     throw;
@@ -103,25 +104,26 @@ Extents::ExtentMap::iterator Extents::add_free(ExtentMap::iterator next, Run off
 Extents::ExtentMap::iterator Extents::split(ExtentMap::iterator whole, std::size_t at) {
   const auto upper = add_free(std::next(whole), {at, whole->first + whole->second.size});
   whole->second.size -= upper->second.size;
-  list_as_free(whole, free_.extract(whole->second.listed));
+  list_as_free(whole, free_.extract(whole->second.free_entry));
   return upper;
 }
 
 void Extents::list_as_free(ExtentMap::iterator extent, FreeSet::node_type node) {
   node.value() = {extent->second.size, extent->first};
-  extent->second.listed = free_.insert(std::move(node)).position;
+  extent->second.free_entry = free_.insert(std::move(node)).position;
 }
 
+// Merges an extent with its free neighbours, and lists the result as free.
 void Extents::coalesce(ExtentMap::iterator extent, FreeSet::node_type node) {
   if (const auto above = std::next(extent); above != extents_.end() && above->second.is_free()) {
     extent->second.size += above->second.size;
-    free_.erase(above->second.listed);
+    free_.erase(above->second.free_entry);
     extents_.erase(above);
   }
   if (extent != extents_.begin()) {
     if (const auto below = std::prev(extent); below->second.is_free()) {
       below->second.size += extent->second.size;
-      free_.erase(below->second.listed);
+      free_.erase(below->second.free_entry);
       extents_.erase(extent);
       extent = below;
     }

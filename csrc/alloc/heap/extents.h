@@ -9,7 +9,8 @@
 
 namespace memstow {
 
-// Best fit with coalescing over plain offsets; it knows nothing of memory. Not thread-safe.
+// A best-fit allocator of offset ranges ("extents"), which merges free neighbours. It handles only
+// numbers, and never touches memory. Not thread-safe.
 class Extents {
  public:
   // Extents start and end on multiples of `unit`.
@@ -17,10 +18,11 @@ class Extents {
 
   bool covers(std::size_t offset) const { return offset - offsets_.first < offsets_.size(); }
 
-  // The smallest free extent that fits, lowest first. May throw std::bad_alloc, changing nothing.
+  // Takes the smallest free extent that fits, and the lowest among equals. May throw
+  // std::bad_alloc, changing nothing.
   std::optional<Run> take(std::size_t bytes, std::size_t alignment);
 
-  // The same for a given place. Empty unless all of it is free.
+  // Takes the extent at a given offset. Returns nothing unless all of it is free.
   std::optional<Run> take_at(std::size_t offset, std::size_t bytes);
   // Where the highest taken extent ends, or the start if there is none.
   std::size_t top() const;
@@ -33,9 +35,10 @@ class Extents {
   std::optional<Taken> find(std::size_t offset) const noexcept;
   std::optional<Taken> give_back(std::size_t offset) noexcept;
 
-  // What a taken extent would become, if it can have `bytes` where it is.
+  // The extent that a taken one would become at size `bytes`. Empty if it cannot grow in place.
   std::optional<Run> resized(std::size_t offset, std::size_t bytes) const noexcept;
-  // For what resized() allowed. May throw std::bad_alloc when shrinking, changing nothing.
+  // Applies a size that resized() has allowed. May throw std::bad_alloc when shrinking, changing
+  // nothing.
   void resize(std::size_t offset, std::size_t bytes);
 
   template <typename Visit>
@@ -51,13 +54,17 @@ class Extents {
     std::size_t size = 0;
     std::size_t requested_bytes = 0;
     // A taken extent keeps its node of the free set, so that giving it back never allocates.
-    FreeSet::node_type parked;
-    FreeSet::iterator listed;  // valid while free
+    FreeSet::node_type spare_node;
+    FreeSet::iterator free_entry;  // valid while free
 
-    bool is_free() const { return parked.empty(); }
+    bool is_free() const { return spare_node.empty(); }
   };
   using ExtentMap = std::map<std::size_t, Extent>;
 
+  static Taken describe(const ExtentMap::value_type& entry) {
+    const auto& [offset, extent] = entry;
+    return {{offset, offset + extent.size}, extent.requested_bytes};
+  }
   Run carve(ExtentMap::iterator extent, std::size_t first, std::size_t bytes);
   ExtentMap::iterator add_free(ExtentMap::iterator next, Run offsets);
   ExtentMap::iterator split(ExtentMap::iterator whole, std::size_t at);

@@ -7,11 +7,13 @@
 namespace memstow {
 namespace {
 
-// Holes cost addresses alone, so there are many more addresses than memory.
+// The size of the heap's address range. Holes between blocks use up addresses but no memory, so it
+// is many times the device's capacity.
 std::size_t wanted_address_bytes(const Device& device) {
   return 16 * std::clamp(device.capacity_bytes(), 4 * GiB, kUnlimited / 16);
 }
 
+// The offset that lies `count` eighths of the way through the pool's addresses.
 std::size_t eighths(const PagePool& pool, std::size_t count) {
   return round_down(pool.address_bytes() / 8, kPageBytes) * count;
 }
@@ -31,7 +33,7 @@ Heap::Heap(Device& device)
   if (const int error = pthread_key_create(&cache_key_, &Heap::on_thread_exit)) {
     throw std::system_error(error, std::generic_category(), "cannot create a thread key");
   }
-  lacks_free_fence_.set(!fence_.is_light_free());
+  needs_full_fence_.set(!fence_.has_membarrier());
   watch_forks(*this);
 }
 
@@ -39,7 +41,7 @@ Heap::~Heap() {
   stop_watching_forks(*this);
   ticker_.reset();
   pthread_key_delete(cache_key_);
-  while (caches_.front()) retire(caches_.front());
+  while (caches_.front()) destroy_cache(caches_.front());
 }
 
 void Heap::configure(const HeapSettings& settings) {
@@ -74,20 +76,21 @@ void* Heap::allocate_slowly(Request request) {
   request.check();
   if (request.bytes == 0) return nullptr;
   std::unique_lock lock(mutex_);
-  ThreadCache* cache = enter();
+  ThreadCache* cache = prepare_thread();
   void* data = nullptr;
   Shortage shortage = place(request, cache, data);
   if (shortage != Shortage::kNone) {
     release_all();
     shortage = place(request, cache, data);
   }
-  if (shortage == Shortage::kNone) return finish(request, data, std::move(lock));
+  if (shortage == Shortage::kNone) return zero_if_requested(request, data, std::move(lock));
   release_all();
   throw OutOfMemory(shortage, request.bytes, gather_stats(), pool_.effective_limit(), device_);
 }
 
-// Zeroes a block that was just placed, if that is wanted, without keeping others waiting.
-void* Heap::finish(Request request, void* data, std::unique_lock<std::mutex> lock) noexcept {
+// Zeroes a new block if the request asks for that. It unlocks first, so that others need not wait.
+void* Heap::zero_if_requested(Request request, void* data,
+                              std::unique_lock<std::mutex> lock) noexcept {
   if (!request.zeroed) return data;
   const Run block{offset_of(data), offset_of(data) + request.bytes};
   const Run clean = is_small(data) ? Run{block.first, block.first} : pool_.prepare_zeroing(block);
@@ -97,6 +100,7 @@ void* Heap::finish(Request request, void* data, std::unique_lock<std::mutex> loc
   return data;
 }
 
+// Allocates from a zone or a slab. For a small block it also refills the thread's cache.
 Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept {
   const std::size_t bytes = request.bytes;
   if (bytes >= kSmallLimit || request.alignment > alignment_) {
@@ -134,29 +138,29 @@ void Heap::close_arena() {
 
 void* Heap::allocate_in_arena(std::size_t offset, Request request) noexcept {
   std::unique_lock lock(mutex_);
-  enter();
-  // Not before, since a call that has no plan to follow repeats no places.
+  prepare_thread();
+  // The steady state begins here and not in open_arena(), because a step may have no plan yet.
   pool_.begin_steady_state(arena_opened_at_);
   const auto [shortage, place] = arena_.take_at(arena_start_ + offset, request.bytes);
   if (shortage != Shortage::kNone) return nullptr;
   tally_.count_allocation(request.bytes);
-  return finish(request, reinterpret_cast<void*>(base_ + place), std::move(lock));
+  return zero_if_requested(request, reinterpret_cast<void*>(base_ + place), std::move(lock));
 }
 
 void Heap::deallocate_small_slowly(SmallBlock block, std::size_t size_class) noexcept {
   const std::lock_guard lock(mutex_);
-  ThreadCache* cache = enter();
+  ThreadCache* cache = prepare_thread();
   tally_.count_free(*block.requested_bytes);
   if (!cache) return slabs_.give_back(block.data);
-  if (!cache->has_room(size_class)) shed(*cache, size_class, (cache->count(size_class) + 1) / 2);
-  // Still full, so other classes hold the space.
+  if (!cache->has_room(size_class)) flush(*cache, size_class, (cache->count(size_class) + 1) / 2);
+  // If the cache is still full, other size classes are using up its bytes.
   for (std::size_t other = kClassCount; !cache->has_room(size_class) && other-- > 0;) {
-    shed(*cache, other, cache->count(other));
+    flush(*cache, other, cache->count(other));
   }
   cache->push(size_class, block);
 }
 
-// The large zone, for an offset that is in none.
+// The zone that covers an offset. Returns the large zone if none does, so callers check covers().
 Zone& Heap::zone_at(std::size_t offset) {
   return medium_.covers(offset) ? medium_ : arena_.covers(offset) ? arena_ : large_;
 }
@@ -177,11 +181,26 @@ std::size_t Heap::size_of(void* data) noexcept {
   return zone.size_at(offset_of(data));
 }
 
+std::size_t Heap::checked_size_of(void* data) noexcept {
+  if (!slabs_.covers(data)) return size_of(data);
+  // The lock keeps the slab from being dropped, and freezing keeps blocks from changing hands.
+  const std::lock_guard lock(mutex_);
+  if (!slabs_.is_taken(data)) return 0;
+  const Slabs::Unit& unit = *slabs_.find(data);
+  freeze_caches();
+  std::size_t bytes = *unit.block_at(data).requested_bytes;
+  for (const ThreadCache* cache = caches_.front(); cache; cache = cache->next) {
+    if (cache->contains(unit.size_class, data)) bytes = 0;
+  }
+  unfreeze_caches();
+  return bytes;
+}
+
 void* Heap::resize(void* data, std::size_t bytes) noexcept {
   Zone& zone = zone_for(bytes);
   if (bytes < kSmallLimit || !zone.covers(offset_of(data))) return nullptr;
   const std::lock_guard lock(mutex_);
-  enter();
+  prepare_thread();
   const std::size_t old_bytes = zone.size_at(offset_of(data));
   if (!zone.resize(offset_of(data), bytes)) return nullptr;
   tally_.count_free(old_bytes);
@@ -194,35 +213,37 @@ bool Heap::deallocate_extent(void* data) noexcept {
   Zone& zone = zone_at(offset);
   if (!zone.covers(offset)) return data == nullptr;
   const std::lock_guard lock(mutex_);
-  enter();
+  prepare_thread();
   const std::size_t bytes = zone.give_back(offset);
   tally_.count_free(bytes);
   return bytes > 0;
 }
 
-// Brings the counters up to date with this thread, and returns its cache if it can have one.
-ThreadCache* Heap::enter() noexcept {
+// Starts a slow-path call: merges this thread's tally into the heap's, and returns the thread's
+// cache. The cache is made on first use, and is null if that fails.
+ThreadCache* Heap::prepare_thread() noexcept {
   start_ticker();
   ThreadCache* cache = own_cache();
   if (cache) {
-    tally_.append(std::exchange(cache->tally, {}));
+    merge_tally(*cache);
     return cache;
   }
   std::unique_ptr<ThreadCache> made(new (std::nothrow) ThreadCache(*this));
   if (!made || pthread_setspecific(cache_key_, made.get()) != 0) return nullptr;
   caches_.push_back(made.get());
-  if (Seat& seat = own_seat(); !seat.thread) {
-    seat.cache = made.get();
-    seat.thread = __builtin_thread_pointer();
+  if (LookupEntry& entry = own_lookup_entry(); !entry.thread) {
+    entry.cache = made.get();
+    entry.thread = __builtin_thread_pointer();
   }
   return made.release();
 }
 
-// Until they thaw, other threads take the slow path, and so wait for the lock.
+// Gives this thread sole use of every thread's cache. Until unfreeze_caches(), other threads take
+// the slow path, where they wait for the lock.
 void Heap::freeze_caches() noexcept {
   frozen_.set(true);
   fence_.heavy();
-  lacks_free_fence_.set(!fence_.is_light_free());
+  needs_full_fence_.set(!fence_.has_membarrier());
   for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) {
     while (cache->busy.load(std::memory_order_acquire)) std::this_thread::yield();
   }
@@ -232,22 +253,22 @@ void Heap::on_thread_exit(void* value) {
   auto* cache = static_cast<ThreadCache*>(value);
   Heap& heap = cache->heap;
   const std::lock_guard lock(heap.mutex_);
-  heap.retire(cache);
+  heap.destroy_cache(cache);
 }
 
-void Heap::shed(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept {
-  cache.shed(size_class, count, [&](void* data) { slabs_.give_back(data); });
+void Heap::flush(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept {
+  cache.flush(size_class, count, [&](void* data) { slabs_.give_back(data); });
 }
 
-void Heap::drain(ThreadCache& cache) noexcept {
-  tally_.append(std::exchange(cache.tally, {}));
-  for (std::size_t i = 0; i < kClassCount; ++i) shed(cache, i, cache.count(i));
+void Heap::flush_all(ThreadCache& cache) noexcept {
+  merge_tally(cache);
+  for (std::size_t i = 0; i < kClassCount; ++i) flush(cache, i, cache.count(i));
 }
 
-void Heap::retire(ThreadCache* cache) noexcept {
-  drain(*cache);
-  for (Seat& seat : seats_) {
-    if (seat.thread && seat.cache == cache) seat.thread = nullptr;
+void Heap::destroy_cache(ThreadCache* cache) noexcept {
+  flush_all(*cache);
+  for (LookupEntry& entry : cache_lookup_) {
+    if (entry.thread && entry.cache == cache) entry.thread = nullptr;
   }
   caches_.remove(cache);
   delete cache;
@@ -262,8 +283,8 @@ std::size_t Heap::release() {
 
 void Heap::release_all() noexcept {
   freeze_caches();
-  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) drain(*cache);
-  thaw_caches();
+  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) flush_all(*cache);
+  unfreeze_caches();
   slabs_.drop_empty_slabs();
   pool_.release_idle();
   slabs_.trim();
@@ -279,10 +300,8 @@ AllocatorStats Heap::stats() {
 
 AllocatorStats Heap::gather_stats() {
   freeze_caches();
-  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) {
-    tally_.append(std::exchange(cache->tally, {}));
-  }
-  thaw_caches();
+  for (ThreadCache* cache = caches_.front(); cache; cache = cache->next) merge_tally(*cache);
+  unfreeze_caches();
   AllocatorStats stats;
   stats.live_bytes = static_cast<std::size_t>(tally_.live_bytes);
   stats.peak_live_bytes = live_peak_.read(static_cast<std::size_t>(tally_.peak_live_bytes));
@@ -310,12 +329,13 @@ std::size_t Heap::restart_peak() {
 
 void Heap::start_ticker() noexcept {
   if (!ticker_ && idle_time_) {
-    ticker_ = Ticker::try_start(mutex_, [this] { return release_what_is_due(); });
+    ticker_ = Ticker::try_start(mutex_, [this] { return release_expired(); });
   }
 }
 
-// Returns how long to wait before the next look.
-Clock::duration Heap::release_what_is_due() {
+// The ticker's callback, which releases memory that has been idle too long. Returns the time until
+// the next tick.
+Clock::duration Heap::release_expired() {
   if (!idle_time_) return Ticker::interval_for(idle_time_);
   const Clock::time_point now = Clock::now();
   pool_.release_idle(now - *idle_time_);
@@ -324,7 +344,7 @@ Clock::duration Heap::release_what_is_due() {
   if (std::exchange(last_activity_, activity) != activity) {
     quiet_since_ = now;
   } else if (quiet_since_ && now - *quiet_since_ >= *idle_time_) {
-    // The whole heap is at rest, so its caches and holes can go too.
+    // Nothing has used the heap for a whole idle time, so release its caches and holes too.
     release_all();
     quiet_since_.reset();
   }
@@ -339,7 +359,7 @@ void Heap::before_fork() noexcept {
 
 void Heap::after_fork_in_parent() noexcept {
   pool_.after_fork_in_parent();
-  thaw_caches();
+  unfreeze_caches();
   mutex_.unlock();
 }
 
@@ -347,11 +367,10 @@ void Heap::after_fork_in_child() noexcept {
   pool_.after_fork_in_child();
   for (ThreadCache *cache = caches_.front(), *next = nullptr; cache; cache = next) {
     next = cache->next;
-    if (cache != own_cache()) retire(cache);
+    if (cache != own_cache()) destroy_cache(cache);
   }
-  thaw_caches();
-  // Its thread did not come along, so it can be neither joined nor destroyed.
-  static_cast<void>(ticker_.release());
+  unfreeze_caches();
+  Ticker::abandon_after_fork(ticker_);
   mutex_.unlock();
 }
 

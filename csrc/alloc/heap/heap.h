@@ -6,12 +6,12 @@
 #include <optional>
 
 #include "alloc/allocator.h"
-#include "alloc/detour.h"
 #include "alloc/fork_aware.h"
-#include "alloc/heap/lopsided_fence.h"
+#include "alloc/heap/asymmetric_fence.h"
 #include "alloc/heap/slabs.h"
 #include "alloc/heap/thread_cache.h"
 #include "alloc/shared_peak.h"
+#include "alloc/slow_path_flag.h"
 #include "alloc/ticker.h"
 
 namespace memstow {
@@ -22,8 +22,9 @@ struct HeapSettings {
   std::optional<Clock::duration> idle_time;
 };
 
-// The general allocator. Four zones share one pool of pages, so that a small survivor never pins
-// the pages of a big block:
+// The general-purpose allocator. It divides one address range into four zones by block size, so
+// that a long-lived small block never pins the pages of a large one. The zones share one pool of
+// pages.
 //
 //   | small: slabs, below 64 KiB | medium: below 2 MiB | large ...  | arena: planned blocks |
 //
@@ -38,17 +39,17 @@ class Heap final : public Allocator, private ForkAware {
   void* allocate(Request request) override;
   bool deallocate(void* data) noexcept override;
 
-  // The usual case of the two above, which calls nothing: a small block, from or to the thread's
-  // own cache. They give null or false for any other, and while there is a detour. For the host
-  // alone.
+  // The fast path of allocate() and deallocate(), for host memory only. It moves a small block from
+  // or to the thread's own cache, and makes no function call. It returns null or false for any
+  // other block, and while a SlowPathFlag is on.
   void* try_allocate(std::size_t bytes) noexcept {
-    ThreadCache* const cache = seated_cache();
+    ThreadCache* const cache = lookup_cache();
     if (!cache) [[unlikely]]
       return nullptr;
     return take_cached<true>(*cache, bytes);
   }
   bool try_deallocate(void* data) noexcept {
-    ThreadCache* const cache = seated_cache();
+    ThreadCache* const cache = lookup_cache();
     const Slabs::Unit* const unit = slabs_.find(data);
     if (!cache || !unit) [[unlikely]]
       return false;
@@ -56,30 +57,36 @@ class Heap final : public Allocator, private ForkAware {
   }
 
   std::size_t alignment() const { return alignment_; }
-  DetourCount& detours() { return detours_; }
+  SlowPathCount& slow_path_count() { return slow_path_count_; }
 
   bool deallocate_directly(void* data) noexcept override;
   std::size_t size_of(void* data) noexcept override;
-  // Only a block of 64 KiB or more, outside the arena, that stays in its zone.
+  // Like size_of(), but slower and safe for any address. Returns 0 unless a live block starts
+  // there.
+  std::size_t checked_size_of(void* data) noexcept;
+  // Resizes only a block of 64 KiB or more that is outside the arena and stays in its zone.
   void* resize(void* data, std::size_t bytes) noexcept override;
 
   bool is_small(void* data) const noexcept { return slabs_.find(data) != nullptr; }
 
-  // For one step at a time. Returns where its plan should start, past any block left behind.
+  // Gives the arena to one step. Returns the offset at which its plan should start, which is above
+  // any block that an earlier step left there.
   std::size_t open_arena();
   void close_arena();
-  // Null unless that range of the arena is free and memory can be had for it.
+  // Allocates at a planned offset. Returns null if that range is in use, or memory is short.
   void* allocate_in_arena(std::size_t offset, Request request) noexcept;
 
   std::size_t release() override;
-  // Exact, but for peak_live_bytes when several threads allocate: it may be off by 4 MiB a thread.
+  // The counters are exact, except that peak_live_bytes may be off by 4 MiB for each thread when
+  // several threads allocate.
   AllocatorStats stats() override;
   void reset_peak() override;
   LiveUsage take_usage() override;
 
  private:
-  // A thread marks its cache busy and then looks at frozen_; a freezer sets frozen_ and then looks
-  // at the marks. With a fence between the two steps, at least one of them sees the other.
+  // Marks a thread's cache as in use for one operation. The owner sets `busy` and then reads
+  // frozen_, while freeze_caches() sets frozen_ and then reads `busy`. With a fence between the two
+  // steps, at least one of them sees the other.
   struct Busy {
     explicit Busy(ThreadCache& cache) : flag(cache.busy) {
       flag.store(true, std::memory_order_relaxed);
@@ -87,58 +94,63 @@ class Heap final : public Allocator, private ForkAware {
     ~Busy() { flag.store(false, std::memory_order_release); }
     std::atomic<bool>& flag;
   };
-  template <bool kIsSeated>
+  // Whether the caches are not frozen. The fast path can skip the fence, because a SlowPathFlag is
+  // on whenever the light fence would need an instruction.
+  template <bool kIsFastPath>
   bool may_use_cache() const {
-    if constexpr (kIsSeated) {
+    if constexpr (kIsFastPath) {
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      return detours_.load(std::memory_order_acquire) == 0;
+      return slow_path_count_.load(std::memory_order_acquire) == 0;
     }
     fence_.light();
     return !frozen_.is_on();
   }
 
-  template <bool kIsSeated>
+  template <bool kIsFastPath>
   void* take_cached(ThreadCache& cache, std::size_t bytes) noexcept {
     if (bytes - 1 >= kSmallLimit - 1) [[unlikely]]
       return nullptr;
-    const std::size_t size_class = kIsSeated ? size_class_of(bytes) : class_for(bytes);
+    const std::size_t size_class = kIsFastPath ? size_class_of(bytes) : class_for(bytes);
     const Busy busy(cache);
-    if (!may_use_cache<kIsSeated>() || cache.is_empty(size_class)) [[unlikely]]
+    if (!may_use_cache<kIsFastPath>() || cache.is_empty(size_class)) [[unlikely]]
       return nullptr;
     return hand_out(cache.pop(size_class), bytes, cache.tally);
   }
-  template <bool kIsSeated>
+  template <bool kIsFastPath>
   bool put_cached(ThreadCache& cache, const Slabs::Unit& unit, void* data) noexcept {
     const SmallBlock block = unit.block_at(data);
     const std::size_t size_class = unit.size_class;
     const Busy busy(cache);
-    if (!may_use_cache<kIsSeated>() || !cache.has_room(size_class)) [[unlikely]]
+    if (!may_use_cache<kIsFastPath>() || !cache.has_room(size_class)) [[unlikely]]
       return false;
     cache.tally.count_free(*block.requested_bytes);
     cache.push(size_class, block);
     return true;
   }
 
-  // A thread finds its cache at a seat picked by its thread pointer, which saves a call into the C
-  // library. It has none if another sits there.
-  struct Seat {
+  // An entry of a hash table from thread pointer to cache, which is faster than
+  // pthread_getspecific(). A thread whose entry another thread holds never takes the fast path.
+  struct LookupEntry {
     std::atomic<void*> thread = nullptr;
     ThreadCache* cache = nullptr;
   };
-  static constexpr std::size_t kSeats = 512;
-  Seat& own_seat() {
-    return seats_[(reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer()) >> 12) % kSeats];
+  static constexpr std::size_t kLookupEntries = 512;
+  LookupEntry& own_lookup_entry() {
+    return cache_lookup_[(reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer()) >> 12) %
+                         kLookupEntries];
   }
-  ThreadCache* seated_cache() {
-    const Seat& seat = own_seat();
-    const bool is_ours = seat.thread.load(std::memory_order_relaxed) == __builtin_thread_pointer();
-    return is_ours ? seat.cache : nullptr;
+  ThreadCache* lookup_cache() {
+    const LookupEntry& entry = own_lookup_entry();
+    const bool is_ours = entry.thread.load(std::memory_order_relaxed) == __builtin_thread_pointer();
+    return is_ours ? entry.cache : nullptr;
   }
 
-  // A multiple of the alignment falls in a class whose size is one too.
+  // The size class for `bytes` after rounding up to the device's alignment. The class's size is
+  // then a multiple of that alignment too.
   std::size_t class_for(std::size_t bytes) const {
     return size_class_of(((bytes - 1) | (alignment_ - 1)) + 1);
   }
+  // Records a small block's requested size, counts it, and returns its address.
   static void* hand_out(SmallBlock block, std::size_t bytes, Tally& tally) {
     *block.requested_bytes = static_cast<std::uint16_t>(bytes);
     tally.count_allocation(bytes);
@@ -148,7 +160,7 @@ class Heap final : public Allocator, private ForkAware {
     return static_cast<ThreadCache*>(pthread_getspecific(cache_key_));
   }
   void* allocate_slowly(Request request);
-  void* finish(Request request, void* data, std::unique_lock<std::mutex> lock) noexcept;
+  void* zero_if_requested(Request request, void* data, std::unique_lock<std::mutex> lock) noexcept;
   std::size_t offset_of(void* data) const { return reinterpret_cast<std::uintptr_t>(data) - base_; }
   Zone& zone_at(std::size_t offset);
   Zone& zone_for(std::size_t bytes) { return bytes < kPageBytes ? medium_ : large_; }
@@ -157,19 +169,20 @@ class Heap final : public Allocator, private ForkAware {
   static void on_thread_exit(void* cache);
 
   // These need mutex_.
-  ThreadCache* enter() noexcept;
+  ThreadCache* prepare_thread() noexcept;
   void freeze_caches() noexcept;
-  void thaw_caches() noexcept { frozen_.set(false); }
+  void unfreeze_caches() noexcept { frozen_.set(false); }
   Shortage place(Request request, ThreadCache* cache, void*& data) noexcept;
-  void shed(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept;
-  void drain(ThreadCache& cache) noexcept;
-  void retire(ThreadCache* cache) noexcept;
+  void merge_tally(ThreadCache& cache) noexcept { tally_.append(std::exchange(cache.tally, {})); }
+  void flush(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept;
+  void flush_all(ThreadCache& cache) noexcept;
+  void destroy_cache(ThreadCache* cache) noexcept;
   AllocatorStats gather_stats();
   // Starts the running peak again from the live bytes, and returns what it was.
   std::size_t restart_peak();
   void release_all() noexcept;
   void start_ticker() noexcept;
-  Clock::duration release_what_is_due();
+  Clock::duration release_expired();
 
   void before_fork() noexcept override;
   void after_fork_in_parent() noexcept override;
@@ -185,10 +198,10 @@ class Heap final : public Allocator, private ForkAware {
   Zone arena_;
   const std::uintptr_t base_;
   pthread_key_t cache_key_{};
-  LopsidedFence fence_;
-  DetourCount detours_ = 0;
-  Detour frozen_{detours_}, lacks_free_fence_{detours_};
-  std::array<Seat, kSeats> seats_;
+  AsymmetricFence fence_;
+  SlowPathCount slow_path_count_ = 0;
+  SlowPathFlag frozen_{slow_path_count_}, needs_full_fence_{slow_path_count_};
+  std::array<LookupEntry, kLookupEntries> cache_lookup_;
 
   alignas(64) std::mutex mutex_;
   LinkedList<ThreadCache> caches_;
@@ -198,7 +211,8 @@ class Heap final : public Allocator, private ForkAware {
 
   std::optional<Clock::duration> idle_time_;
   std::unique_ptr<Ticker> ticker_;
-  // What the last tick saw, and since when it has not changed. Empty once that spell is dealt with.
+  // The allocation count and live bytes at the last tick, and when they last changed. quiet_since_
+  // is empty once everything has been released for this quiet period.
   std::pair<std::uint64_t, std::size_t> last_activity_;
   std::optional<Clock::time_point> quiet_since_;
 };

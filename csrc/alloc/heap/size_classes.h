@@ -13,7 +13,8 @@ namespace memstow {
 inline constexpr std::size_t kSmallLimit = 64 * KiB;
 inline constexpr std::size_t kClassCount = 64;
 
-// Classes rise by 64 bytes to 1 KiB, then by eight steps to each doubling: at most 12.5% is waste.
+// The size class of a small block. Classes are 64 bytes apart up to 1 KiB. Above that each doubling
+// has eight classes, so rounding wastes at most 12.5%.
 constexpr std::size_t compute_size_class(std::size_t bytes) {
   const std::size_t last = bytes - 1;
   const std::size_t shift = static_cast<std::size_t>(std::bit_width(last | 512)) - 4;
@@ -42,7 +43,7 @@ inline constexpr std::array<std::uint32_t, kClassCount> kClassBytes = [] {
 
 static_assert(size_class_of(1) == 0 && size_class_of(kSmallLimit - 1) == kClassCount - 1);
 
-// A slot in a slab.
+// One slot of a slab, and the place where its requested size is stored.
 struct SmallBlock {
   void* data;
   std::uint16_t* requested_bytes;  // kept outside the block, which may be on another device

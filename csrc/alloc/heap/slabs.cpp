@@ -5,8 +5,8 @@
 namespace memstow {
 namespace {
 
-// Empty slabs are kept up to this, so that a burst of small tensors need not cut new ones.
-constexpr std::size_t kMostEmptyBytes = 2 * MiB;
+// Empty slabs are kept up to this total, so that a burst of small tensors need not make new ones.
+constexpr std::size_t kMaxEmptyBytes = 2 * MiB;
 
 }  // namespace
 
@@ -17,7 +17,7 @@ Slabs::Slabs(PagePool& pool, std::size_t address_bytes)
       slabs_(address_bytes / kUnitBytes),
       zone_(pool, {0, address_bytes}, kUnitBytes) {}
 
-// The least that holds four blocks and wastes at most a sixteenth.
+// The size of a class's slabs: the smallest that holds four blocks and wastes at most a sixteenth.
 std::size_t Slabs::slab_bytes(std::size_t size_class) {
   static constexpr auto kSizes = [] {
     std::array<std::size_t, kClassCount> sizes{};
@@ -71,14 +71,25 @@ SmallBlock Slabs::take(std::size_t size_class) noexcept {
           &slab->slots[slot]};
 }
 
+bool Slabs::is_taken(const void* data) const noexcept {
+  const Unit* const unit = find(data);
+  if (!unit) return false;
+  const std::size_t offset = offset_of(data);
+  const Slab& slab = *slabs_[offset / kUnitBytes - unit->index];
+  const std::size_t block_bytes = kClassBytes[slab.size_class];
+  const std::size_t slot = (offset - slab.offset) / block_bytes;
+  if (slot >= slab.capacity || offset != slab.offset + slot * block_bytes) return false;
+  return std::count(slab.free_slots(), slab.free_slots() + slab.free_count, slot) == 0;
+}
+
 void Slabs::give_back(void* data) noexcept {
-  const std::size_t unit = (reinterpret_cast<std::uintptr_t>(data) - base_) / kUnitBytes;
+  const std::size_t unit = offset_of(data) / kUnitBytes;
   Slab* slab = slabs_[unit - units_[unit].index].get();
   if (slab->free_count == 0) with_room_[slab->size_class].push_back(slab);
   slab->free_slots()[slab->free_count++] = units_[unit].slot_of(data);
   if (slab->free_count < slab->capacity) return;
   empty_bytes_ += slab_bytes(slab->size_class);
-  if (empty_bytes_ > kMostEmptyBytes) drop(slab);
+  if (empty_bytes_ > kMaxEmptyBytes) drop(slab);
 }
 
 void Slabs::drop_empty_slabs() noexcept {

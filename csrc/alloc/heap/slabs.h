@@ -7,7 +7,8 @@
 
 namespace memstow {
 
-// Cuts a zone into slabs, each holding small blocks of one class. Only find() is thread-safe.
+// The allocator of small blocks. It divides a zone into slabs, and each slab into equal slots of
+// one size class. Only covers() and find() may be called without the heap's lock.
 class Slabs {
  public:
   // The zone is the first `address_bytes` of the pool.
@@ -25,7 +26,8 @@ class Slabs {
     std::uint16_t* free_slots() const { return slots.get() + capacity; }
   };
 
-  // All that freeing needs to know of 16 KiB of a slab, so that it takes a single load.
+  // The lookup entry for 16 KiB of a slab. It holds all that freeing a block needs, so that the
+  // fast path never reads the Slab.
   struct Unit {
     std::uint16_t* requested_bytes;  // of the slab's slots; null where there is no slab
     std::uint32_t inverse_size;      // turns a division into a multiplication
@@ -40,18 +42,22 @@ class Slabs {
     SmallBlock block_at(void* data) const { return {data, requested_bytes + slot_of(data)}; }
   };
 
-  // The unit that holds a live block; null for any other allocator's pointer.
+  bool covers(const void* data) const { return offset_of(data) < address_bytes_; }
+
+  // The unit that holds a live block, or null for another allocator's pointer. Any other address
+  // needs the heap's lock, since its slab may be dropped at any time.
   const Unit* find(const void* data) const {
-    const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) - base_;
-    const Unit* unit = offset < address_bytes_ ? units_.find(offset / kUnitBytes) : nullptr;
+    const Unit* unit = covers(data) ? units_.find(offset_of(data) / kUnitBytes) : nullptr;
     return unit && unit->requested_bytes ? unit : nullptr;
   }
 
   bool has_room(std::size_t size_class) const { return with_room_[size_class].back() != nullptr; }
   Shortage add_slab(std::size_t size_class) noexcept;
-  // The class must have room.
+  // Takes a free slot. The class must have room.
   SmallBlock take(std::size_t size_class) noexcept;
   void give_back(void* data) noexcept;
+  // Whether a slot starts at `data` and has been taken, by the program or by a thread's cache.
+  bool is_taken(const void* data) const noexcept;
 
   void drop_empty_slabs() noexcept;
   void trim() noexcept { zone_.trim(); }
@@ -59,6 +65,9 @@ class Slabs {
  private:
   static constexpr std::size_t kUnitBytes = 16 * KiB;
 
+  std::size_t offset_of(const void* data) const {
+    return reinterpret_cast<std::uintptr_t>(data) - base_;
+  }
   static std::size_t slab_bytes(std::size_t size_class);
   void drop(Slab* slab) noexcept;
 

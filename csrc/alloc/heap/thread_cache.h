@@ -10,7 +10,8 @@ namespace memstow {
 
 class Heap;
 
-// Changes to the heap's counters that one thread has not yet reported.
+// Allocation counters. Each thread keeps its own changes in one, and the slow path appends them to
+// the heap's.
 struct Tally {
   std::int64_t live_bytes = 0;
   std::int64_t peak_live_bytes = 0;  // the highest that live_bytes has been
@@ -30,21 +31,21 @@ struct Tally {
   }
 };
 
-// One thread's free small blocks.
+// One thread's cache of free small blocks, with a stack for each size class.
 //
-// Its own thread uses it while `busy` or under the heap's lock. Any other thread must first freeze
-// the heap's caches, which is how release() empties the cache of a thread that is asleep.
+// Its own thread may use it while `busy` is set, or under the heap's lock. Any other thread must
+// first freeze the heap's caches. That is how release() empties the cache of a sleeping thread.
 class alignas(64) ThreadCache {
  public:
   explicit ThreadCache(Heap& owner) : heap(owner) {
     for (std::size_t i = 0; i < kClassCount; ++i) {
-      stacks_[i] = {blocks_[i], blocks_[i], blocks_[i] + kMostBlocks, kClassBytes[i]};
+      stacks_[i] = {blocks_[i], blocks_[i], blocks_[i] + kMaxBlocks, kClassBytes[i]};
     }
   }
 
   // How many blocks of a class to fetch from the slabs, or hand back, at once.
   static std::size_t batch_size(std::size_t size_class) {
-    return std::clamp<std::size_t>(64 * KiB / kClassBytes[size_class], 2, kMostBlocks / 2);
+    return std::clamp<std::size_t>(64 * KiB / kClassBytes[size_class], 2, kMaxBlocks / 2);
   }
 
   std::size_t count(std::size_t size_class) const {
@@ -52,6 +53,10 @@ class alignas(64) ThreadCache {
   }
   bool is_empty(std::size_t size_class) const {
     return stacks_[size_class].top == stacks_[size_class].bottom;
+  }
+  bool contains(std::size_t size_class, const void* data) const {
+    const Stack& stack = stacks_[size_class];
+    return std::ranges::find(stack.bottom, stack.top, data, &SmallBlock::data) != stack.top;
   }
   bool has_room(std::size_t size_class) const {
     const Stack& stack = stacks_[size_class];
@@ -66,9 +71,9 @@ class alignas(64) ThreadCache {
     return *--stacks_[size_class].top;
   }
 
-  // Passes the `wanted` least recently freed blocks of a class to `take`.
+  // Removes the `wanted` oldest blocks of a class, and passes each to `take`.
   template <typename Take>
-  void shed(std::size_t size_class, std::size_t wanted, Take take) {
+  void flush(std::size_t size_class, std::size_t wanted, Take take) {
     Stack& stack = stacks_[size_class];
     for (std::size_t i = 0; i < wanted; ++i) take(stack.bottom[i].data);
     if (wanted > 0) stack.top = std::copy(stack.bottom + wanted, stack.top, stack.bottom);
@@ -82,18 +87,19 @@ class alignas(64) ThreadCache {
   std::atomic<bool> busy = false;
 
  private:
-  static constexpr std::size_t kMostBlocks = 64;
-  static constexpr std::size_t kMostBytes = 4 * MiB;
+  static constexpr std::size_t kMaxBlocks = 64;
+  static constexpr std::size_t kMaxBytes = 4 * MiB;
 
   struct Stack {
     SmallBlock *top, *bottom, *ceiling;
     std::size_t block_bytes;
   };
 
-  std::size_t spare_bytes_ = kMostBytes;
+  std::size_t spare_bytes_ = kMaxBytes;
   alignas(32) Stack stacks_[kClassCount];
-  // One spare entry a class keeps the stacks' tops out of each other's processor cache sets.
-  SmallBlock blocks_[kClassCount][kMostBlocks + 1];
+  // The extra entry in each row staggers the stacks, so that their tops do not compete for the same
+  // sets of the processor's cache.
+  SmallBlock blocks_[kClassCount][kMaxBlocks + 1];
 };
 
 }  // namespace memstow

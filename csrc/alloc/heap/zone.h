@@ -5,7 +5,8 @@
 
 namespace memstow {
 
-// A part of the pool's addresses, given to blocks of like size. Not thread-safe.
+// A part of the heap's addresses that holds blocks of similar size. Extents chooses each block's
+// offset, and the PagePool gives it memory. Not thread-safe.
 class Zone {
  public:
   Zone(PagePool& pool, Run offsets, std::size_t unit) : pool_(pool), extents_(offsets, unit) {}
@@ -26,7 +27,7 @@ class Zone {
   }
   std::size_t top() const { return extents_.top(); }
 
-  // These two give the bytes that were requested, or 0 if no block starts at `offset`.
+  // These two return the block's requested bytes, or 0 if no block starts at `offset`.
   std::size_t size_at(std::size_t offset) const noexcept {
     const auto taken = extents_.find(offset);
     return taken ? taken->requested_bytes : 0;
@@ -51,12 +52,14 @@ class Zone {
     return false;
   }
 
-  // Returns the holes between blocks that are worth a system call.
+  // Releases the memory of those holes between blocks that are large enough to be worth a system
+  // call.
   void trim() noexcept {
     extents_.for_each_free(64 * KiB, [&](Run hole) { pool_.trim(hole); });
   }
 
  private:
+  // Gets an extent from `take`, and puts memory behind it. On failure the extent is given back.
   template <typename Take>
   Placement back(Take take, Use use) noexcept {
     std::optional<Run> block;
@@ -65,7 +68,7 @@ class Zone {
       block = take();
       if (block) shortage = pool_.acquire(*block, use);
     } catch (const std::bad_alloc&) {
-      // No memory for bookkeeping is a shortage like any other.
+      // Failing to allocate the bookkeeping counts as running out of memory.
     }
     if (shortage == Shortage::kNone) return {shortage, block->first};
     if (block) extents_.give_back(block->first);

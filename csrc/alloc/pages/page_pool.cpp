@@ -173,7 +173,7 @@ void PagePool::release_idle(Clock::time_point cutoff) noexcept {
     table_.unmap_idle(table_.idle_run_from(table_.oldest_idle(), cutoff));
   }
   if (table_.idle_pages() == idle_before && cutoff != Clock::time_point::max()) return;
-  table_.range().tidy();
+  table_.range().finish_unmapping();
   lazy_blocks_.reset_peak();
 }
 

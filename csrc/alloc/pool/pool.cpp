@@ -6,9 +6,10 @@
 namespace memstow {
 namespace {
 
-// No device has this much, and below it no rounding can overflow.
-constexpr std::size_t kMostPooledBytes = std::size_t{1} << 62;
-constexpr std::size_t kLeastCacheCap = 32 * MiB;
+// The largest block that a pool will try to get. No device has this much, and rounding a smaller
+// size cannot overflow.
+constexpr std::size_t kMaxPooledBytes = std::size_t{1} << 62;
+constexpr std::size_t kMinCacheCap = 32 * MiB;
 
 }  // namespace
 
@@ -33,8 +34,9 @@ void Pool::configure(const PoolSettings& settings) {
   if (cached_bytes_ > 0) start_ticker();
 }
 
+// The size of the block that this kind of pool uses for a request of `bytes`.
 std::size_t Pool::rounded(std::size_t bytes) const {
-  if (kind_ == Kind::kNaive || bytes > kMostPooledBytes) return bytes;
+  if (kind_ == Kind::kNaive || bytes > kMaxPooledBytes) return bytes;
   if (kind_ == Kind::kPooled) {
     const std::size_t size = round_up(bytes, settings_.page_bytes);
     return size > settings_.large_bytes ? round_up(size, settings_.large_bytes) : size;
@@ -52,7 +54,7 @@ void* Pool::allocate(Request request) {
   Entry* const cached = take_cached(size, request.alignment);
   Entry& entry = cached ? *cached : take_fresh(request, size);
   entry.requested_bytes = request.bytes;
-  entry.is_seen_written &= !request.zeroed;
+  entry.seen_resident &= !request.zeroed;
   ++stats_.allocations;
   stats_.peak_live_bytes = std::max(stats_.peak_live_bytes, stats_.live_bytes += request.bytes);
   most_in_use_bytes_ = std::max(most_in_use_bytes_, stats_.reserved_bytes - cached_bytes_);
@@ -74,6 +76,8 @@ Pool::Entry* Pool::take_cached(std::size_t size, std::size_t alignment) {
   return nullptr;
 }
 
+// Gets a new block from the device, emptying the cache first if memory is short. Throws
+// OutOfMemory.
 Pool::Entry& Pool::take_fresh(Request request, std::size_t size) {
   if (device_bytes_ == 0 || cached_bytes_ > 0) {
     const auto [free_bytes, total_bytes] = device_.recent_memory_info();
@@ -91,15 +95,15 @@ Pool::Entry& Pool::take_fresh(Request request, std::size_t size) {
   throw OutOfMemory(shortage, request.bytes, stats_, effective_limit(), device_);
 }
 
-Shortage Pool::admit(std::size_t growth) {
-  if (growth > kMostPooledBytes) return Shortage::kDevice;
+Shortage Pool::check_limit(std::size_t growth) {
+  if (growth > kMaxPooledBytes) return Shortage::kDevice;
   if (stats_.reserved_bytes + growth > settings_.memory.limit_bytes) return Shortage::kLimit;
   const bool lacks_headroom = settings_.memory.heed_headroom && growth > headroom(growth);
   return lacks_headroom ? Shortage::kHeadroom : Shortage::kNone;
 }
 
 Shortage Pool::try_fresh(std::size_t size, std::size_t alignment, Entry*& entry) {
-  if (const Shortage shortage = admit(size); shortage != Shortage::kNone) return shortage;
+  if (const Shortage shortage = check_limit(size); shortage != Shortage::kNone) return shortage;
   void* const data = device_.allocate(size, alignment, settings_.memory.huge_pages);
   if (!data) return Shortage::kDevice;
   try {
@@ -119,21 +123,20 @@ Shortage Pool::try_fresh(std::size_t size, std::size_t alignment, Entry*& entry)
   return Shortage::kNone;
 }
 
-// As the heap's: blocks that are promised but unwritten come off what the system reports.
+// How many more bytes the device can give. As in PagePool::headroom(), the unwritten parts of our
+// blocks are subtracted, and looked for only when the answer depends on them.
 std::size_t Pool::headroom(std::size_t wanted_bytes) {
-  const auto spare = [](MemoryInfo info, std::size_t promised) {
-    return subtract_or_zero(info.free_bytes, info.safety_margin() + promised);
-  };
   const MemoryInfo info = wanted_bytes < MiB ? device_.recent_memory_info() : device_.memory_info();
-  if (spare(info, stats_.reserved_bytes) >= wanted_bytes) return spare(info, stats_.reserved_bytes);
+  if (const std::size_t at_least = info.headroom(stats_.reserved_bytes); at_least >= wanted_bytes) {
+    return at_least;
+  }
   std::size_t untouched = 0;
   for (auto& [data, entry] : entries_) {
-    const std::size_t bytes =
-        entry.is_seen_written ? 0 : device_.untouched_bytes(data, entry.size());
-    entry.is_seen_written = bytes == 0;
+    const std::size_t bytes = entry.seen_resident ? 0 : device_.untouched_bytes(data, entry.size());
+    entry.seen_resident = bytes == 0;
     untouched += bytes;
   }
-  return spare(device_.memory_info(), untouched);
+  return device_.memory_info().headroom(untouched);
 }
 
 std::size_t Pool::effective_limit() {
@@ -141,10 +144,11 @@ std::size_t Pool::effective_limit() {
   return std::min(settings_.memory.limit_bytes, stats_.reserved_bytes + headroom(kUnlimited));
 }
 
-// A program that repeats itself can reuse about as much as it ever has in use.
+// The cap on cached bytes. By default it follows the peak in use, since a program that repeats its
+// work can reuse about that much.
 std::size_t Pool::most_cached_bytes() const {
   return settings_.most_cached_bytes.value_or(
-      std::max(kLeastCacheCap, std::min(most_in_use_bytes_, device_bytes_ / 2)));
+      std::max(kMinCacheCap, std::min(most_in_use_bytes_, device_bytes_ / 2)));
 }
 
 Pool::Entry* Pool::find_live(void* block) {
@@ -192,25 +196,26 @@ void* Pool::resize(void* block, std::size_t bytes) noexcept try {
   return nullptr;
 }
 
+// Has the device resize a block without copying it. Returns null if it cannot.
 Pool::Entry* Pool::remap(Entry& entry, std::size_t size) {
   const std::size_t old_size = entry.size();
-  if (size > old_size && admit(size - old_size) != Shortage::kNone) return nullptr;
+  if (size > old_size && check_limit(size - old_size) != Shortage::kNone) return nullptr;
   const auto bucket = buckets_.try_emplace({size, kMinAlignment}).first;
   ++bucket->second.blocks;
   void* const data = device_.remap(entry.data, old_size, size);
-  leave(data ? std::exchange(entry.bucket, bucket) : bucket);
+  remove_from_bucket(data ? std::exchange(entry.bucket, bucket) : bucket);
   if (!data) return nullptr;
   // The table keeps its size, so this allocates nothing.
   auto node = entries_.extract(std::exchange(entry.data, data));
   node.key() = data;
-  node.mapped().is_seen_written = false;
+  node.mapped().seen_resident = false;
   ++stats_.device_calls;
   stats_.reserved_bytes += size - old_size;
   stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, stats_.reserved_bytes);
   return &entries_.insert(std::move(node)).position->second;
 }
 
-void Pool::leave(Buckets::iterator bucket) noexcept {
+void Pool::remove_from_bucket(Buckets::iterator bucket) noexcept {
   if (--bucket->second.blocks == 0) buckets_.erase(bucket);
 }
 
@@ -225,7 +230,7 @@ void Pool::discard(Entry& entry) noexcept {
   device_.deallocate(data, entry.size());
   ++stats_.device_calls;
   stats_.reserved_bytes -= entry.size();
-  leave(entry.bucket);
+  remove_from_bucket(entry.bucket);
   entries_.erase(data);
 }
 
@@ -266,12 +271,13 @@ void Pool::reset_peak() {
 
 void Pool::start_ticker() noexcept {
   if (!ticker_ && settings_.idle_time) {
-    ticker_ = Ticker::try_start(mutex_, [this] { return release_what_is_due(); });
+    ticker_ = Ticker::try_start(mutex_, [this] { return release_expired(); });
   }
 }
 
-// Returns how long to wait before the next look.
-Clock::duration Pool::release_what_is_due() {
+// The ticker's callback, which frees blocks that have been cached too long. Returns the time until
+// the next tick.
+Clock::duration Pool::release_expired() {
   const std::optional<Clock::duration> idle_time = settings_.idle_time;
   while (idle_time && by_age_.front() &&
          Clock::now() - by_age_.front()->entry->cached_since >= *idle_time) {
@@ -281,10 +287,9 @@ Clock::duration Pool::release_what_is_due() {
 }
 
 void Pool::after_fork_in_child() noexcept {
-  // The parent's next writes would turn these into copies that the child holds for nothing.
+  // Once the parent reused its cached blocks, the child would hold useless copies of them.
   shrink_cache_to(0);
-  // Its thread did not come along, so it can be neither joined nor destroyed.
-  static_cast<void>(ticker_.release());
+  Ticker::abandon_after_fork(ticker_);
   mutex_.unlock();
 }
 

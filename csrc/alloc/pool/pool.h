@@ -13,6 +13,7 @@
 
 namespace memstow {
 
+// The kinds of allocator: the heap, and three pools that differ in how they round and cache.
 enum class Kind : std::uint8_t { kHeap, kNaive, kPooled, kRounded };
 
 struct PoolSettings {
@@ -22,12 +23,13 @@ struct PoolSettings {
   std::size_t page_bytes = 4 * KiB;
   std::size_t large_bytes = 2 * MiB;    // pooled: sizes above this round up to its multiples
   std::size_t cutoff_bytes = 16 * MiB;  // rounded: powers of two up to this, then its multiples
-  double reserve_share = 0.05;  // of the device; a miss that would touch it empties the cache
+  double reserve_share = 0.05;  // a miss that leaves less than this share free empties the cache
   std::optional<std::size_t> most_cached_bytes;  // empty follows the peak of bytes in use
 };
 
-// Takes each block from the device by itself. A freed block is kept for the next request that
-// rounds to the same size, the last freed first. The naive kind neither rounds nor keeps.
+// A caching allocator that gets each block from the device separately. It keeps a freed block for
+// the next request that rounds to the same size, and reuses the last freed first. The naive kind
+// neither rounds nor caches.
 //
 // Destroying a pool frees its blocks, so it must outlive them.
 class Pool final : public Allocator, private ForkAware {
@@ -54,7 +56,8 @@ class Pool final : public Allocator, private ForkAware {
     Link* next;
     Entry* entry;
   };
-  // It lasts as long as any block of its size and alignment, so that freeing never allocates.
+  // The cached blocks of one size and alignment. A bucket exists as long as any such block does,
+  // live or cached, so that freeing never allocates.
   struct Bucket {
     LinkedList<Link> cached;
     std::size_t blocks = 0;
@@ -66,7 +69,7 @@ class Pool final : public Allocator, private ForkAware {
     Buckets::iterator bucket;
     Link in_bucket, by_age;
     Clock::time_point cached_since;
-    bool is_seen_written;  // all of it is known to count against the headroom
+    bool seen_resident;  // all of it is known to be resident
 
     std::size_t size() const { return bucket->first.first; }
   };
@@ -79,17 +82,17 @@ class Pool final : public Allocator, private ForkAware {
   Entry* take_cached(std::size_t size, std::size_t alignment);
   Entry& take_fresh(Request request, std::size_t size);
   Shortage try_fresh(std::size_t size, std::size_t alignment, Entry*& entry);
-  Shortage admit(std::size_t growth);
+  Shortage check_limit(std::size_t growth);
   Entry* remap(Entry& entry, std::size_t size);
   std::size_t headroom(std::size_t wanted_bytes);
   std::size_t effective_limit();
   std::size_t most_cached_bytes() const;
-  void leave(Buckets::iterator bucket) noexcept;
+  void remove_from_bucket(Buckets::iterator bucket) noexcept;
   void uncache(Entry& entry) noexcept;
   void discard(Entry& entry) noexcept;
   void shrink_cache_to(std::size_t bytes) noexcept;
   void start_ticker() noexcept;
-  Clock::duration release_what_is_due();
+  Clock::duration release_expired();
 
   void before_fork() noexcept override { mutex_.lock(); }
   void after_fork_in_parent() noexcept override { mutex_.unlock(); }
@@ -97,7 +100,7 @@ class Pool final : public Allocator, private ForkAware {
 
   Device& device_;
   const Kind kind_;
-  // Lets a pool that holds nothing turn a pointer down without taking the lock.
+  // Whether the pool has ever had a block. If not, it rejects a pointer without taking the lock.
   std::atomic<bool> is_used_ = false;
 
   std::mutex mutex_;

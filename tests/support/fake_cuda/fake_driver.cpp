@@ -23,7 +23,7 @@ constexpr std::size_t kGranularity = 2 << 20;
 constexpr int kGpus = 3;  // the last has no virtual memory
 
 struct Queue;
-// For each stream, how much of its work comes before.
+// A vector clock: for each stream, how much of its work is known to come earlier.
 using Clock = std::map<Queue*, std::uint64_t>;
 
 struct Work {
@@ -89,7 +89,7 @@ struct State {
   std::string violations, reported;
 };
 State& state = *new State;
-// Plain, since the driver is still called while a thread's other state is destroyed.
+// These have no destructor, since the driver is still called while a thread's other state ends.
 thread_local int contexts[64], depth = 0;
 
 CUresult violate(const std::string& what, CUresult result = CUDA_ERROR_INVALID_VALUE) {
@@ -201,7 +201,7 @@ bool is_plain(const CUmemAllocationProp& properties) {
          properties.location.id < kGpus - 1 && !properties.win32HandleMetaData;
 }
 
-// memstow declares the API itself. Here its declarations meet NVIDIA's.
+// memstow declares the driver API itself. These checks compare its declarations with NVIDIA's.
 namespace ours = memstow::cuda;
 
 template <typename A, typename B>
@@ -484,7 +484,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return CUDA_SUCCESS;
 }
 
-// The tests' side.
+// The functions through which tests control and inspect the fake driver.
 
 CUstream fake_driver_stream(int gpu) {
   const std::lock_guard lock(state.mutex);

@@ -10,8 +10,9 @@
 
 namespace memstow {
 
-// What one place in the program has done with its big blocks. Kernels often ask for a worst-case
-// workspace and use part of it. A wrong forecast costs memory or time, never data.
+// A record of how much of their pages the large blocks from one call site have written. Kernels
+// often ask for a worst-case workspace and use only part of it. A wrong forecast costs memory or
+// time, but never loses data.
 class SiteHistory {
  public:
   struct Outcome {
@@ -31,14 +32,16 @@ class SiteHistory {
 
   bool writes_everything() const { return written_share_ > 0.9f; }
   bool scatters() const { return scatters_; }
-  // A program's peak comes with its largest shapes.
+  // Whether a block is clearly smaller than this site's largest. Such a block is unlikely to be
+  // live at the program's peak, which comes with its largest shapes.
   bool is_well_below_its_largest(std::size_t pages) const {
     return static_cast<float>(pages) < 0.85f * most_pages_;
   }
-  // Until a block has been seen, all of them.
+  // How many of a block's pages it is forecast to write. With no history, all of them.
   std::size_t expected_pages(std::size_t pages) const {
     return most_pages_ > 0 ? share_of(pages, written_share_) : pages;
   }
+  // How many pages at a block's start it is forecast to write early.
   std::size_t leading_pages(std::size_t pages) const { return share_of(pages, leading_share_); }
 
  private:
@@ -52,10 +55,12 @@ class SiteHistory {
   bool scatters_ = false;
 };
 
+// A table of SiteHistory by call site.
 class WriteForecast {
  public:
-  // The depth of the stack tells call paths apart nearly as well as a backtrace, and costs nothing.
-  // A thread's descriptor lies at the top of its stack, so threads agree on it.
+  // The history of the caller's call site. A site is identified by the depth of the stack, which
+  // separates call paths nearly as well as a backtrace and costs nothing. Depth is measured from
+  // the thread's descriptor, at the top of its stack, so it is the same on every thread.
   [[gnu::always_inline]] SiteHistory& current_site() {
     const auto frame = reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0));
     return sites_[(std::uintptr_t{pthread_self()} - frame) / 16 % sites_.size()];

@@ -6,22 +6,24 @@
 
 namespace memstow::step {
 
-// Picks the plan for a call while it runs, since only its allocations show which one it is. It
-// keeps to one plan until the call contradicts it, and then turns to another that still fits.
-class Follower {
+// Matches a running call against a step's plans, since only the call's allocations show which plan
+// applies. It follows one plan until the call contradicts it, and then switches to another that
+// still fits.
+class PlanMatcher {
  public:
-  Follower() = default;
-  explicit Follower(const Step& step) : step_(&step) {
+  PlanMatcher() = default;
+  explicit PlanMatcher(const Step& step) : step_(&step) {
     for (std::size_t i = 0; i < step.plans().size(); ++i) fitting_.set(i);
   }
 
-  struct Advice {
+  struct Match {
     std::size_t offset;
     std::uint32_t origin;  // 0 unless the call has matched the plan so far
   };
 
-  // For the block that is allocated at `time`.
-  std::optional<Advice> place(std::size_t time, std::size_t size) {
+  // The planned offset of the block that is allocated at `time`. Empty if the plan has no slot for
+  // it.
+  std::optional<Match> place(std::size_t time, std::size_t size) {
     const std::vector<Plan>& plans = step_->plans();
     rule_out([&](const Plan& plan) {
       return time >= plan.slots.size() || plan.freed_before[time] != freed_ ||
@@ -32,7 +34,7 @@ class Follower {
     if (!current_ || time >= plans[*current_].slots.size()) return std::nullopt;
     const Block& slot = plans[*current_].slots[time];
     if (!slot.is_temporary() || slot.size < size) return std::nullopt;
-    return Advice{plans[*current_].offsets[time], fitting_[*current_] ? slot.origin : 0};
+    return Match{plans[*current_].offsets[time], fitting_[*current_] ? slot.origin : 0};
   }
 
   void note_free(std::size_t block, std::size_t time) {
@@ -49,6 +51,7 @@ class Follower {
     }
   }
 
+  // The fitting plan with the smallest slot at `time`, and the most recently used among equals.
   std::size_t tightest(std::size_t time) const {
     const std::vector<Plan>& plans = step_->plans();
     const auto rank = [&](std::size_t i) {
@@ -62,7 +65,7 @@ class Follower {
   }
 
   const Step* step_ = nullptr;
-  std::bitset<Step::kMostPlans> fitting_;
+  std::bitset<Step::kMaxPlans> fitting_;
   std::optional<std::size_t> current_;
   std::uint32_t freed_ = 0;
 };

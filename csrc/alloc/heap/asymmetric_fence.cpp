@@ -1,4 +1,4 @@
-#include "alloc/heap/lopsided_fence.h"
+#include "alloc/heap/asymmetric_fence.h"
 
 #include <linux/membarrier.h>
 #include <sys/syscall.h>
@@ -14,19 +14,20 @@ bool membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0) == 
 
 }  // namespace
 
-LopsidedFence::LopsidedFence()
-    : kernel_helps_(membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)) {}
+AsymmetricFence::AsymmetricFence()
+    : has_membarrier_(membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)) {}
 
-void LopsidedFence::heavy() {
-  if (kernel_helps_ && !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
-    // A sandbox has forbidden the call since. Give light fences under way ample time to land.
-    kernel_helps_ = false;
+void AsymmetricFence::heavy() {
+  if (has_membarrier_ && !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
+    // A sandbox has forbidden the call since it was registered. Sleep, so that threads which have
+    // just used a light fence have ample time to make their writes visible.
+    has_membarrier_ = false;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
   full();
 }
 
-void LopsidedFence::full() {
+void AsymmetricFence::full() {
 #ifdef __SANITIZE_THREAD__
   __sync_synchronize();  // ThreadSanitizer refuses the standard spelling
 #else
