@@ -16,7 +16,7 @@ from typing import Any
 
 WARM_UP_TURNS = 2
 # Waiting for its turn must not count as being idle.
-PATIENT = {"idle_seconds": 3600}
+KEEP_IDLE_PAGES = {"idle_seconds": 3600}
 
 _SETTLE_SECONDS = 0.03  # OpenMP threads spin for a moment after their last job
 

@@ -4,12 +4,12 @@ import argparse
 from dataclasses import replace
 from importlib.metadata import version
 
-from benchmarks.contest import PATIENT, Contender, Contest
+from benchmarks.contest import KEEP_IDLE_PAGES, Contender, Contest
 from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.ratios import speed_ratios, with_interval
 from benchmarks.terminal import MiB, describe_machine, table
 
-_STOCK = Contender(install_options=PATIENT, is_exact=False)
+_STOCK = Contender(install_options=KEEP_IDLE_PAGES, is_exact=False)
 _TUNED = replace(_STOCK, convolutions="tuned")
 PEERS = {"stock": _STOCK, "channels-last": replace(_STOCK, convolutions="channels-last")}
 OURS = {"tuned": _TUNED, "and compiled": replace(_TUNED, compile_options={"backend": "memstow"})}

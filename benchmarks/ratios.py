@@ -23,9 +23,9 @@ def speed_ratios(contests: Sequence[Contest], name: str, reference: str) -> list
 
 def with_interval(samples: Sequence[Sequence[float]]) -> str:
     """The geometric mean of the samples' medians, with its 90% bootstrap interval."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     estimates = sorted(
-        geometric_mean(median(chance.choices(sample, k=len(sample))) for sample in samples)
+        geometric_mean(median(rng.choices(sample, k=len(sample))) for sample in samples)
         for _ in range(_RESAMPLES)
     )
     low, high = estimates[_RESAMPLES // 20], estimates[-_RESAMPLES // 20]

@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
@@ -12,6 +11,7 @@ from statistics import median
 from subprocess import run
 
 import memstow
+from benchmarks.planner.corpus import timed
 from benchmarks.terminal import MiB, describe_machine, table
 
 _BUFFERS = 500_000  # each is two events
@@ -48,12 +48,7 @@ def repeated(trace: memstow.Trace) -> memstow.Trace:
 
 
 def seconds_of(work: Callable[[], object]) -> str:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return f"{median(once() for _ in range(3)):.2f}"
+    return f"{median(timed(work)[1] for _ in range(3)):.2f}"
 
 
 def timings(traces: list[memstow.Trace]) -> str:

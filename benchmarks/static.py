@@ -7,7 +7,7 @@ from importlib.metadata import version
 from statistics import mean
 
 import memstow
-from benchmarks.contest import PATIENT, Contender, Contest
+from benchmarks.contest import KEEP_IDLE_PAGES, Contender, Contest
 from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.ratios import speed_ratios, with_interval
 from benchmarks.terminal import MiB, describe_machine, table
@@ -15,8 +15,8 @@ from benchmarks.workloads import IRREGULAR, LSTM_BUCKETS, MODELS, lstm_training
 
 HEAP, STATIC = "install", "static"
 CONTENDERS = {
-    HEAP: Contender(install_options=PATIENT),
-    STATIC: Contender(install_options=PATIENT, is_static=True),
+    HEAP: Contender(install_options=KEEP_IDLE_PAGES),
+    STATIC: Contender(install_options=KEEP_IDLE_PAGES, is_static=True),
 }
 # A step records its first call, and its second may differ. Then the pages settle.
 WARM_UP_TURNS = 5

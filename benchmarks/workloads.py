@@ -52,7 +52,10 @@ def _pretrained(class_name: str, name: str) -> Any:
 
 def _training(model: nn.Module, loss_of: Step) -> Step:
     model.train()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    return _optimizing(torch.optim.SGD(model.parameters(), lr=1e-4), loss_of)
+
+
+def _optimizing(optimizer: torch.optim.Optimizer, loss_of: Step) -> Step:
 
     def step(number: int) -> Tensor:
         loss = loss_of(number)
@@ -125,18 +128,14 @@ def neural_style(compile: Compile, adapt: Adapt = _unchanged) -> Step:
         pairs = zip(features(image), targets, strict=True)
         return torch.stack([functional.mse_loss(*pair) for pair in pairs]).sum()
 
-    loss_of: Callable[[Tensor], Tensor] = compile(style_loss)
+    compiled: Callable[[Tensor], Tensor] = compile(style_loss)
 
-    def step(number: int) -> Tensor:
+    def loss_of(number: int) -> Tensor:
         if not targets:
             targets.extend(features(torch.rand_like(image)))
-        loss = loss_of(image)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+        return compiled(image)
 
-    return step
+    return _optimizing(optimizer, loss_of)
 
 
 def resnet50(

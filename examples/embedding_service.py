@@ -62,7 +62,7 @@ def main(is_short: bool) -> None:
     for worker in workers:
         worker.start()
 
-    chance, digest, url = (
+    rng, digest, url = (
         random.Random(0),
         hashlib.sha256(),
         f"http://127.0.0.1:{server.server_port}",
@@ -71,8 +71,8 @@ def main(is_short: bool) -> None:
     for clients in (1, 4) if is_short else (1, 6, 2, 8, 1, 4):
         requests = [
             [
-                " ".join(chance.choices(WORDS, k=chance.randint(3, longest)))
-                for _ in range(chance.randint(1, most_texts))
+                " ".join(rng.choices(WORDS, k=rng.randint(3, longest)))
+                for _ in range(rng.randint(1, most_texts))
             ]
             for _ in range(2 * clients)
         ]

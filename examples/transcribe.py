@@ -19,9 +19,9 @@ def main(is_short: bool) -> None:
     torch.ones(1).sqrt()
     processor: Any = transformers.WhisperProcessor.from_pretrained(MODEL)
     model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(MODEL)
-    chance, digest = np.random.default_rng(0), hashlib.sha256()
+    rng, digest = np.random.default_rng(0), hashlib.sha256()
     for count in (1,) if is_short else (2, 8, 1, 5, 3, 8):
-        pitches = [chance.uniform(0.03, 0.2, chance.integers(10, 100)) for _ in range(count)]
+        pitches = [rng.uniform(0.03, 0.2, rng.integers(10, 100)) for _ in range(count)]
         clips = [np.sin(np.cumsum(each.repeat(RATE // 4))) for each in pitches]
         inputs = processor(
             clips, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True

@@ -4,7 +4,7 @@ import argparse
 from importlib.metadata import version
 
 from benchmarks.arrays.workloads import LARGE, SMALL
-from benchmarks.contest import PATIENT, WARM_UP_TURNS, Contender
+from benchmarks.contest import KEEP_IDLE_PAGES, WARM_UP_TURNS, Contender
 from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.ratios import speed_ratios, with_interval
 from benchmarks.terminal import MiB, describe_machine, table
@@ -12,7 +12,7 @@ from benchmarks.terminal import MiB, describe_machine, table
 CONTENDERS = {
     "NumPy": Contender(),
     "tcmalloc": Contender("tcmalloc_minimal"),
-    "memstow": Contender(install_options=PATIENT),
+    "memstow": Contender(install_options=KEEP_IDLE_PAGES),
 }
 PEERS = ("NumPy", "tcmalloc")
 # Where a process's code and data happen to lie moves a 150 ns call by several percent.

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from benchmarks.contest import PATIENT, Contender
+from benchmarks.contest import KEEP_IDLE_PAGES, Contender
 
 EAGER, INDUCTOR, MEMSTOW = "eager", "Inductor", "memstow"
 
 
 def eager() -> dict[str, Contender]:
-    return {EAGER: Contender(install_options=PATIENT)}
+    return {EAGER: Contender(install_options=KEEP_IDLE_PAGES)}
 
 
 def inductor(shares: Iterable[float] = ()) -> dict[str, Contender]:
@@ -16,7 +16,7 @@ def inductor(shares: Iterable[float] = ()) -> dict[str, Contender]:
     settings = {INDUCTOR: 1.0} | {f"{INDUCTOR}, {share}": share for share in shares}
     return {
         name: Contender(
-            install_options=PATIENT,
+            install_options=KEEP_IDLE_PAGES,
             compile_options={"activation_memory_budget": share},
             is_exact=False,
         )
@@ -29,7 +29,7 @@ def memstow(budgets: Iterable[str] = ()) -> dict[str, Contender]:
     settings = {MEMSTOW: None, **{f"{MEMSTOW}, {budget}": budget for budget in budgets}}
     return {
         name: Contender(
-            install_options=PATIENT,
+            install_options=KEEP_IDLE_PAGES,
             compile_options={"backend": "memstow", "options": {"budget": budget}},
         )
         for name, budget in settings.items()

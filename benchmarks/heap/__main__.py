@@ -3,7 +3,7 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks.contest import PATIENT, WARM_UP_TURNS, Contender
+from benchmarks.contest import KEEP_IDLE_PAGES, WARM_UP_TURNS, Contender
 from benchmarks.heap import plot, small_tensors, summary
 from benchmarks.heap.contenders import CONTENDERS
 from benchmarks.logbook import Logbook, add_logbook_options
@@ -14,7 +14,7 @@ PARTS = ("models", "small", "images", "kernels")
 # These three are close, so they meet again in new processes, whose pages lie elsewhere.
 FASTEST = {name: CONTENDERS[name] for name in ("jemalloc tuned", "tcmalloc", "memstow")}
 KERNEL_CACHES = {
-    "uncapped": Contender(install_options={**PATIENT, "kernel_cache": None}),
+    "uncapped": Contender(install_options={**KEEP_IDLE_PAGES, "kernel_cache": None}),
     "capped": CONTENDERS["memstow"],
 }
 

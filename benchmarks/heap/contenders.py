@@ -1,6 +1,6 @@
 """The allocators that are compared."""
 
-from benchmarks.contest import PATIENT, Contender
+from benchmarks.contest import KEEP_IDLE_PAGES, Contender
 
 CONTENDERS = {
     "glibc": Contender(),
@@ -11,5 +11,5 @@ CONTENDERS = {
     ),
     "tcmalloc": Contender("tcmalloc_minimal"),
     "mimalloc": Contender("mimalloc"),
-    "memstow": Contender(install_options=PATIENT),
+    "memstow": Contender(install_options=KEEP_IDLE_PAGES),
 }

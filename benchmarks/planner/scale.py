@@ -13,18 +13,18 @@ _COUNT = 1_000_000
 
 # Each gives a lifetime, in a run as long as there are buffers.
 _LIFETIMES: dict[str, Callable[[random.Random, int], int]] = {
-    "Short, up to 1,000": lambda chance, _: chance.randint(1, 1000),
-    "Heavy-tailed": lambda chance, count: min(count, int(10 * chance.paretovariate(0.8))),
-    "Any length": lambda chance, count: chance.randint(1, count),
+    "Short, up to 1,000": lambda rng, _: rng.randint(1, 1000),
+    "Heavy-tailed": lambda rng, count: min(count, int(10 * rng.paretovariate(0.8))),
+    "Any length": lambda rng, count: rng.randint(1, count),
 }
 
 
 def _random_buffers(distribution: str, count: int) -> list[memstow.Buffer]:
     """Sizes run from 64 bytes to 4 MiB, evenly by logarithm."""
-    chance, lifetime = random.Random(0), _LIFETIMES[distribution]
-    lowers = (chance.randrange(count) for _ in range(count))
+    rng, lifetime = random.Random(0), _LIFETIMES[distribution]
+    lowers = (rng.randrange(count) for _ in range(count))
     return [
-        memstow.Buffer(int(2 ** chance.uniform(6, 22)), lower, lower + lifetime(chance, count))
+        memstow.Buffer(int(2 ** rng.uniform(6, 22)), lower, lower + lifetime(rng, count))
         for lower in lowers
     ]
 

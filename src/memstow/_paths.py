@@ -13,7 +13,7 @@ FilePath = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def blaming(path: FilePath) -> Iterator[None]:
+def naming_file(path: FilePath) -> Iterator[None]:
     """Makes any error inside one line that starts with the file's name."""
     name = os.fspath(path)
     try:
@@ -26,9 +26,9 @@ def blaming(path: FilePath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[IO[str]]:
+def atomic_write(path: FilePath) -> Iterator[IO[str]]:
     """Text written here takes the file's place only once it is complete."""
-    with blaming(path):
+    with naming_file(path):
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as device:
                 yield device

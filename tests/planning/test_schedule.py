@@ -22,7 +22,7 @@ def chain(length):
 
 
 def random_training_graph(chance):
-    sizes, ops, repeats, effects = {"x": 8}, [], {}, []
+    sizes, ops, remat_ops, effects = {"x": 8}, [], {}, []
     count = chance.randint(4, 24)
     for index in range(count):
         if index == count // 2:
@@ -33,17 +33,17 @@ def random_training_graph(chance):
         inplace = [(name, outputs[0]) for name in inputs if sizes[name] == sizes[outputs[0]]]
         op = Op(f"n{index}", f"kind{index}", inputs, outputs, inplace=inplace)
         if chance.random() < 0.75:
-            repeats[op.name] = op
+            remat_ops[op.name] = op
         else:
             if chance.random() < 0.5:
-                repeats[op.name] = replace(op, name=f"{op.name} again")
+                remat_ops[op.name] = replace(op, name=f"{op.name} again")
             op = replace(op, after=effects[-1:])
             effects.append(op.name)
         ops.append(op)
     ops.append(Op("end", "", list(sizes)[-2:]))
-    remakeable = [name for op in repeats.values() for name in op.outputs]
+    remakeable = [name for op in remat_ops.values() for name in op.outputs]
     forgotten = {name for name in remakeable if chance.random() < 0.2}
-    return Graph(sizes, ops, inputs=["x"]), Rules(repeats, "turn", forgotten)
+    return Graph(sizes, ops, inputs=["x"]), Rules(remat_ops, "turn", forgotten)
 
 
 def execute(steps):

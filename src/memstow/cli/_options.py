@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 
 from memstow._errors import ArgumentError
 from memstow._text import quoted
@@ -46,3 +48,12 @@ def check_output(output: str, inputs: list[str]) -> None:
         os.path.exists(p) and os.path.samefile(p, output) for p in inputs
     ):
         raise ArgumentError(f"{output}: that would overwrite the input; choose another name")
+
+
+@contextlib.contextmanager
+def naming_input(name: str) -> Iterator[None]:
+    """Puts the name of the input file in front of an ArgumentError that the body raises."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None

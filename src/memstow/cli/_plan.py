@@ -4,8 +4,13 @@ import argparse
 import itertools
 import sys
 
-from memstow._errors import ArgumentError
-from memstow.cli._options import FILE_KINDS, add_source_options, check_output, parse_dims
+from memstow.cli._options import (
+    FILE_KINDS,
+    add_source_options,
+    check_output,
+    naming_input,
+    parse_dims,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +52,12 @@ def execute(options: argparse.Namespace) -> int:
         sources |= {key: graph.without_inplace() for key, graph in graphs.items()}
     arguments = options.reorder, options.strategy, options.alignment or (64 if graphs else 1)
     plan: memstow.Plan | memstow.BucketPlan
-    try:
+    with naming_input(", ".join(options.files)):
         if len(sources) == 1:
             [source] = sources.values()
             plan = memstow.plan(source, *arguments, timeout=options.timeout)
         else:
             plan = memstow.plan_buckets(sources, *arguments, timeout=options.timeout)
-    except ArgumentError as error:
-        raise ArgumentError(f"{', '.join(options.files)}: {error}") from None
     if options.output:
         memstow.save_plan(plan, options.output)
     if options.json:

@@ -6,7 +6,7 @@ import json
 
 from memstow._errors import ArgumentError
 from memstow._sizes import parse_size
-from memstow.cli._options import add_device_option
+from memstow.cli._options import add_device_option, naming_input
 from memstow.runtime._settings import KINDS
 
 
@@ -39,9 +39,7 @@ def execute(options: argparse.Namespace) -> int:
     if not isinstance(trace, memstow.Trace):
         raise ArgumentError(f"{options.trace}: it is a graph, not a trace; try `memstow plan`")
     kinds = options.allocator or (*KINDS, "static")
-    try:
+    with naming_input(options.trace):
         result = memstow.replay(trace, kinds, capacity, timeout=options.timeout)
-    except ArgumentError as error:
-        raise ArgumentError(f"{options.trace}: {error}") from None
     print(json.dumps(dataclasses.asdict(result)) if options.json else result)
     return 0

@@ -4,7 +4,13 @@ import argparse
 
 from memstow._errors import ArgumentError
 from memstow._text import printable, quoted
-from memstow.cli._options import FILE_KINDS, add_source_options, check_output, parse_dims
+from memstow.cli._options import (
+    FILE_KINDS,
+    add_source_options,
+    check_output,
+    naming_input,
+    parse_dims,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +30,7 @@ def execute(options: argparse.Namespace) -> int:
             raise ArgumentError(f"a report is for one shape, but {quoted(name)} has several values")
         dims[name] = value
     source = memstow.load(options.file, dims, device=options.device)
-    try:
+    with naming_input(options.file):
         memstow.save_report(source, options.output, timeout=options.timeout)
-    except ArgumentError as error:
-        raise ArgumentError(f"{options.file}: {error}") from None
     print(f"wrote {printable(options.output)}")
     return 0

@@ -10,7 +10,7 @@ from itertools import islice, repeat
 from memstow._errors import FormatError
 from memstow._sizes import parse_size
 from memstow._text import quoted
-from memstow.formats._csv_cells import parse_size_cell, parse_whole_number, unprotect
+from memstow.formats._csv_cells import parse_size_cell, parse_whole_number, unescape_formula
 from memstow.planning._trace import Buffer, Columns, Trace, are_sound, buffers_of, check_buffer
 
 _DELIMITERS = ",;\t| "
@@ -197,7 +197,7 @@ def _read_row(row: list[str], header: _Header, index: int) -> Buffer | None:
         )
     if len(row) > len(header.cells) and "".join(row[len(header.cells) :]).strip():
         raise ValueError(f"{len(row)} cells, but the header has {len(header.cells)}")
-    name = unprotect(_cell(row, columns["id"]).strip()) if "id" in columns else ""
+    name = unescape_formula(_cell(row, columns["id"]).strip()) if "id" in columns else ""
     buffer = Buffer(size, lower, upper + (last == "end"), name or str(index))
     check_buffer(buffer.size, buffer.lower, buffer.upper)
     return buffer

@@ -13,7 +13,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.' _’])\d{3}(?:(?P=mark)\d{3})*
 _SCIENTIFIC = re.compile(r"\d+(?:[.,]\d+)?e\+?\d{1,3}", re.IGNORECASE)
 
 
-def protect(name: str) -> str:
+def escape_formula(name: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the text as a formula.
 
     It also keeps a row that starts with # from passing for a comment.
@@ -21,7 +21,7 @@ def protect(name: str) -> str:
     return f"'{name}" if _FORMULA.match(name) else name
 
 
-def unprotect(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 

@@ -43,6 +43,12 @@ def open_seekable(path: FilePath) -> IO[bytes]:
         raise FormatError(f"the gzip data is cut off or damaged ({error})") from None
 
 
+def read_text(path: FilePath) -> str:
+    """Reads a whole file as text, whatever its compression and encoding."""
+    with open_seekable(path) as file:
+        return decode(read_limited(file))
+
+
 def size_limit() -> int:
     return parse_size(os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT, _LIMIT_VARIABLE)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from memstow._errors import ArgumentError, FormatError, InputWarning
-from memstow._paths import FilePath, blaming
+from memstow._paths import FilePath, naming_file
 from memstow._text import listed, quoted
 from memstow.formats import _buffer_csv, _chrome_trace, _files, _graph_json, _snapshot, _trace_json
 from memstow.formats._plan_writer import BUCKET_FORMAT, PLAN_FORMAT
@@ -38,7 +38,7 @@ def load(
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path must be text or a Path; got {quoted(path)}")
     values = _parse_dims({} if dims is None else dims)
-    with blaming(path), _files.open_seekable(path) as file, _without_collections():
+    with naming_file(path), _files.open_seekable(path) as file, _gc_disabled():
         try:
             source = _read(file, name_of(path), values, None if device is None else str(device))
         except ArgumentError as error:
@@ -50,7 +50,7 @@ def load(
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """A large file is millions of objects that all survive. Scanning them doubles the time."""
     was_enabled = gc.isenabled()
     gc.disable()

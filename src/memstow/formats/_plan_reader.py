@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memstow._errors import ArgumentError, FormatError
-from memstow._paths import FilePath, blaming
+from memstow._paths import FilePath, naming_file
 from memstow._text import listed, quoted
 from memstow.formats import _files
 from memstow.formats._buffer_csv import Table, read_table
-from memstow.formats._csv_cells import parse_whole_number, unprotect
+from memstow.formats._csv_cells import parse_whole_number, unescape_formula
 from memstow.formats._load import name_of
 from memstow.formats._plan_writer import BUCKET_FORMAT, PLAN_FORMAT, VERSION
 from memstow.planning._graph import Graph
@@ -48,8 +48,8 @@ def select_plans(
     path: FilePath, bucket: object, source: str, dims: Mapping[str, int]
 ) -> list[StoredPlan]:
     """The file's only plan, or the named bucket, or else the buckets made from this source."""
-    with blaming(path):
-        text = _read_text(path)
+    with naming_file(path):
+        text = _files.read_text(path)
         if _files.is_json(text):
             plans = _read_json(_files.parse_json(text))
         else:
@@ -84,18 +84,13 @@ def _made_from(
 
 def read_solved_table(path: FilePath) -> tuple[Trace, Layout]:
     """A CSV file with offsets, which can be checked by itself."""
-    with blaming(path):
-        text = _read_text(path)
+    with naming_file(path):
+        text = _files.read_text(path)
         if _files.is_json(text):
             raise FormatError("only CSV can be checked alone; try `memstow check GRAPH PLAN`")
         table = read_table(text, name_of(path), ["offset"])
         names = (buffer.name for buffer in table.trace.buffers)
         return table.trace, Layout(dict(zip(names, _offsets(table), strict=True)))
-
-
-def _read_text(path: FilePath) -> str:
-    with _files.open_seekable(path) as file:
-        return _files.decode(_files.read_limited(file))
 
 
 def _read_json(document: Any) -> dict[str, StoredPlan]:
@@ -158,7 +153,7 @@ def _read_csv(table: Table) -> dict[str, StoredPlan]:
     buckets: dict[str, tuple[dict[str, int], list[str]]] = {}
     for index in sorted(range(len(buffers)), key=lambda i: buffers[i].lower):
         row = {key: column[index] for key, column in table.cells.items()}
-        label = unprotect(row.get("bucket", ""))
+        label = unescape_formula(row.get("bucket", ""))
         placed, order = buckets.setdefault(label, ({}, []))
         name = buffers[index].name.removeprefix(f"{label}/" if label else "")
         placed.update(dict.fromkeys(_listed_names(row, "tensors") or [name], offsets[index]))

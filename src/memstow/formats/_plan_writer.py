@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from memstow._errors import ArgumentError
-from memstow._paths import FilePath, replacing
+from memstow._paths import FilePath, atomic_write
 from memstow._text import quoted
-from memstow.formats._csv_cells import protect
+from memstow.formats._csv_cells import escape_formula
 from memstow.planning._graph import Graph
 from memstow.planning._plan import BucketPlan, Plan
 
@@ -22,7 +22,7 @@ def save_plan(plan: Plan | BucketPlan, path: FilePath) -> None:
     """Write CSV if the path ends in .csv, and JSON otherwise. A failed write changes nothing."""
     if not isinstance(plan, Plan | BucketPlan) or not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"expected a plan and a path; got {quoted(plan)} and {quoted(path)}")
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         if os.fspath(path).lower().endswith(".csv"):
             _write_csv(plan, file)
         else:
@@ -88,7 +88,7 @@ def _write_csv(plan: Plan | BucketPlan, file: IO[str]) -> None:
         end = max((buffer.upper + shift for buffer in buffers), default=end)
         for row in _rows(each, shift):
             name = f"{label}/{row['id']}" if isinstance(plan, BucketPlan) else row["id"]
-            writer.writerow(row | {"id": protect(name), "bucket": protect(label)})
+            writer.writerow(row | {"id": escape_formula(name), "bucket": escape_formula(label)})
 
 
 def _rows(plan: Plan, shift: int) -> Iterator[dict[str, Any]]:

@@ -84,7 +84,7 @@ class Plan:
             contents += f", {len(self.slot_bytes):,} slots"
         lines = [
             f"{describe_source(self.source)}: {contents}, aligned to {self.alignment}",
-            _total("Arena", self.arena_bytes, _verdict(self)),
+            _total("Arena", self.arena_bytes, describe_gap(self)),
             _total("Lower bound", self.lower_bound),
             _total("Without sharing", self.unshared_bytes),
             f"Peak at {when}: {format_size(self.peak_live_bytes)} live. The largest there:",
@@ -109,9 +109,13 @@ class Plan:
         name = ([n for n in names if self._writers[n][0] <= self._peak[1]] or names[:1])[-1]
         return name, self._writers[name][1]
 
-    def _largest_at_peak(self) -> list[str]:
+    def _live_at_peak(self) -> list[int]:
+        """The indices of the buffers that are live at the peak."""
         buffers, moment = self._lifetimes.buffers, self._peak[1]
-        live = [i for i, buffer in enumerate(buffers) if buffer.lower <= moment < buffer.upper]
+        return [i for i, buffer in enumerate(buffers) if buffer.lower <= moment < buffer.upper]
+
+    def _largest_at_peak(self) -> list[str]:
+        buffers, live = self._lifetimes.buffers, self._live_at_peak()
         lines = []
         for index in heapq.nlargest(_LARGEST_SHOWN, live, key=lambda i: buffers[i].size):
             name, origin = self._label(index)
@@ -159,7 +163,7 @@ def _total(label: str, count: int, remark: str = "") -> str:
     return f"  {label:16}{format_size(count):>12}{count:>20,} bytes  {remark}".rstrip()
 
 
-def _verdict(plan: Plan) -> str:
+def describe_gap(plan: Plan) -> str:
     if plan.arena_bytes == plan.lower_bound:
         return "at the bound"
     if plan.lower_bound == 0:

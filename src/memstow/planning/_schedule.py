@@ -16,7 +16,7 @@ _NONE = -1
 
 @dataclass(frozen=True)
 class Rules:
-    repeats: Mapping[str, Op] = field(default_factory=dict)
+    remat_ops: Mapping[str, Op] = field(default_factory=dict)
     """By op, what may run to write its outputs again. If that is the op itself, it is pure and may
     run any number of times. Every other op of the graph runs exactly once."""
     turn: str | None = None
@@ -38,16 +38,16 @@ class Schedule:
 
 class Scheduler:
     def __init__(self, graph: Graph, rules: Rules) -> None:
-        stand_ins = [op for name, op in rules.repeats.items() if op.name != name]
-        self._ops = [*graph.ops, *stand_ins]
+        remat_only_ops = [op for name, op in rules.remat_ops.items() if op.name != name]
+        self._ops = [*graph.ops, *remat_only_ops]
         self._listed = range(len(graph.ops))
         self._position = {op.name: index for index, op in enumerate(self._ops)}
         callers = set(graph.inputs)
         self._tensors = [name for name in graph.tensors if name not in callers]
         storage = {name: index for index, name in enumerate(self._tensors)}
-        pure = {op.name for op in rules.repeats.values()}
+        pure = {op.name for op in rules.remat_ops.values()}
         maker = {
-            name: self._position[op.name] for op in rules.repeats.values() for name in op.outputs
+            name: self._position[op.name] for op in rules.remat_ops.values() for name in op.outputs
         }
         self._problem = _core.RecomputeProblem(
             [

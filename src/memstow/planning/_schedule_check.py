@@ -30,7 +30,7 @@ def check_schedule(graph: Graph, rules: Rules, schedule: Schedule) -> None:
 
 
 def _check_runs(graph: Graph, rules: Rules, schedule: Schedule) -> None:
-    allowed = {op.name: op for op in (*graph.ops, *rules.repeats.values())}
+    allowed = {op.name: op for op in (*graph.ops, *rules.remat_ops.values())}
     runs: Counter[str] = Counter()
     for op, _ in schedule.steps:
         if allowed.get(op.name) != op:
@@ -38,7 +38,7 @@ def _check_runs(graph: Graph, rules: Rules, schedule: Schedule) -> None:
         if early := [name for name in op.after if not runs[name]]:
             raise PlanError(f"{op.name} runs before {early[0]}")
         runs[op.name] += 1
-    pure = {op.name for op in rules.repeats.values()}
+    pure = {op.name for op in rules.remat_ops.values()}
     for op in graph.ops:
         if op.name not in pure and runs[op.name] != 1:
             raise PlanError(f"{op.name} must run once, and runs {runs[op.name]} times")

@@ -10,7 +10,7 @@ from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 from memstow._errors import ArgumentError
-from memstow._paths import replacing
+from memstow._paths import atomic_write
 from memstow._sizes import MAX_BYTES, parse_alignment, parse_size
 from memstow._text import quoted
 
@@ -172,7 +172,7 @@ class Trace:
         origins = [[origin] for origin in self.origins] or [[]] * len(self.buffers)
         pairs = zip(self.buffers, origins, strict=True)
         rows = (json.dumps([*row, *origin]) for row, origin in pairs)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             # A line for each buffer, so that the file can be read and compared.
             file.write(json.dumps(header)[:-1] + ', "buffers": [\n' + ",\n".join(rows) + "\n]}\n")
 

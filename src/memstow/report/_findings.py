@@ -31,11 +31,11 @@ def groups_at_peak(plan: Plan) -> list[Group]:
     """By what made them, largest first. A buffer of unknown origin stands alone, under its name."""
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
-    for index, buffer in enumerate(plan._lifetimes.buffers):
-        if buffer.lower <= plan._peak[1] < buffer.upper:
-            name, origin = plan._label(index)
-            counts[origin or f"buffer {name}"] += 1
-            sizes[origin or f"buffer {name}"] += buffer.size
+    for index in plan._live_at_peak():
+        name, origin = plan._label(index)
+        label = origin or f"buffer {name}"
+        counts[label] += 1
+        sizes[label] += plan._lifetimes.buffers[index].size
     groups = [Group(origin, counts[origin], nbytes) for origin, nbytes in sizes.most_common()]
     shown, rest = groups[:_GROUPS_SHOWN], groups[_GROUPS_SHOWN:]
     if rest:
@@ -90,7 +90,7 @@ def _from_arena(plan: Plan, trace: Trace, samples: Sequence[Sample]) -> Saving:
 
 def _avoidable_bytes(plan: Plan) -> int:
     """The temporaries at the peak, but for the largest, which some kernel must hold."""
-    buffers, moment = plan._lifetimes.buffers, plan._peak[1]
+    buffers = plan._lifetimes.buffers
     end = max((buffer.upper for buffer in buffers), default=0)
-    sizes = [buffer.size for buffer in buffers if buffer.lower <= moment < buffer.upper < end]
+    sizes = [buffers[index].size for index in plan._live_at_peak() if buffers[index].upper < end]
     return sum(sizes) - max(sizes, default=0)

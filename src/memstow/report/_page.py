@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from memstow._errors import ArgumentError
-from memstow._paths import FilePath, replacing
+from memstow._paths import FilePath, atomic_write
 from memstow._sizes import format_size
 from memstow._text import printable, quoted
 from memstow.planning._graph import Graph
-from memstow.planning._plan import Plan, _verdict, describe_source
+from memstow.planning._plan import Plan, describe_gap, describe_source
 from memstow.planning._planner import plan as make_plan
 from memstow.planning._trace import Trace
 from memstow.report._findings import groups_at_peak, savings
@@ -51,7 +51,7 @@ def _write(plan: Plan, samples: Sequence[Sample], path: FilePath, timeout: float
     page = environment.get_template("page.html").render(
         title=describe_source(plan.source),
         plan=plan,
-        verdict=_verdict(plan),
+        verdict=describe_gap(plan),
         trace=plan.source if isinstance(plan.source, Trace) else None,
         samples=samples,
         groups=groups_at_peak(plan),
@@ -59,7 +59,7 @@ def _write(plan: Plan, samples: Sequence[Sample], path: FilePath, timeout: float
         data=_chart_data(plan, samples),
         plotly=get_plotlyjs(),
     )
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(page)
 
 

@@ -50,7 +50,7 @@ def inspect_system() -> System:
         torch=version,
         compiler=shlex.join(compiler) if compiler else None,
         cache=str(build.cache_folder()),
-        hook=str(hook) if hook and build.is_whole(hook) else None,
+        hook=str(hook) if hook and build.is_intact(hook) else None,
     )
 
 

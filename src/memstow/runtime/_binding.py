@@ -20,7 +20,7 @@ class Viewable(Protocol):
     def view(self, offset: Size, shape: ShapeLike, dtype: object) -> Any: ...
 
 
-def needs_of(plan: object) -> tuple[int, int]:
+def size_and_alignment(plan: object) -> tuple[int, int]:
     """The size and alignment of a block that can hold it."""
     if not isinstance(plan, Plan | BucketPlan):
         raise ArgumentError(f"expected the result of plan or plan_buckets; got {quoted(plan)}")
@@ -30,7 +30,7 @@ def needs_of(plan: object) -> tuple[int, int]:
 
 
 def bind(block: Viewable, plan: Plan | BucketPlan) -> dict[Any, Any]:
-    nbytes, alignment = needs_of(plan)
+    nbytes, alignment = size_and_alignment(plan)
     if block.ptr % alignment:
         raise ArgumentError(f"the plan needs a block that was made with alignment={alignment}")
     if block.nbytes < nbytes:

@@ -19,7 +19,7 @@ from memstow.runtime._streams import parse_stream
 if TYPE_CHECKING:
     from memstow.planning._plan import BucketPlan, Plan
 
-_MOST_ALIGNMENT = 2 * 1024**2
+MOST_ALIGNMENT = 2 * 1024**2
 
 
 class Allocator:
@@ -51,7 +51,7 @@ class Allocator:
         Raises `memstow.OutOfMemoryError` if releasing what is cached does not make room.
         """
         count, boundary = parse_size(nbytes, "nbytes"), parse_size(alignment, "alignment")
-        if boundary.bit_count() != 1 or boundary > _MOST_ALIGNMENT:
+        if boundary.bit_count() != 1 or boundary > MOST_ALIGNMENT:
             raise ArgumentError(
                 f"alignment must be a power of two, at most 2 MiB; got {quoted(alignment)}"
             )
@@ -72,9 +72,9 @@ class Allocator:
     def bind(self, plan: "BucketPlan") -> dict[Any, dict[str, Tensor]]: ...
     def bind(self, plan: Any) -> Any:
         """As `Block.bind`, in a new block of the plan's size and alignment."""
-        from memstow.runtime._binding import needs_of
+        from memstow.runtime._binding import size_and_alignment
 
-        return self.alloc(*needs_of(plan)).bind(plan)
+        return self.alloc(*size_and_alignment(plan)).bind(plan)
 
     def stats(self) -> Stats:
         return with_rss(self._device.device_allocator.stats(self._kind))

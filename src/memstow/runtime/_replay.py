@@ -14,6 +14,7 @@ from memstow.planning._pack import checked_packing, deadline_after
 from memstow.planning._trace import Trace
 from memstow.runtime import _settings
 from memstow.runtime._layouts import Size
+from memstow.runtime._manager import MOST_ALIGNMENT
 
 STATIC = "static"
 CHOICES = (*_settings.KINDS, STATIC)
@@ -21,7 +22,7 @@ CHOICES = (*_settings.KINDS, STATIC)
 _MOST_LIVE_BYTES = 4 * 1024**4
 # With no capacity, the device is this many times the live peak, which nothing comes near.
 _AMPLE_FACTOR = 2**16
-_LEAST_ALIGNMENT, _MOST_ALIGNMENT = 64, 2 * 1024**2
+_LEAST_ALIGNMENT = 64
 _STATIC_TOLERANCE = 0.001
 
 
@@ -104,15 +105,15 @@ def replay(
     if events.peak_live_bytes() > _MOST_LIVE_BYTES:
         raise ArgumentError("more than 4 TiB is live at once, which is too much to simulate")
     alignment = max(trace.alignment & -trace.alignment, _LEAST_ALIGNMENT)
-    if alignment > _MOST_ALIGNMENT:
+    if alignment > MOST_ALIGNMENT:
         raise ArgumentError(f"an allocator aligns to 2 MiB at most, not to {trace.alignment}")
 
     outcomes = {}
-    with ThreadPoolExecutor(len(kinds)) as beside, contextlib.ExitStack() as stack:
+    with ThreadPoolExecutor(len(kinds)) as executor, contextlib.ExitStack() as stack:
         # Or Ctrl-C would wait for them.
         stack.callback(events.abandon)
         runs = {
-            kind: beside.submit(_run, trace, events, kind, capacity_bytes, alignment)
+            kind: executor.submit(_run, trace, events, kind, capacity_bytes, alignment)
             for kind in kinds
             if kind != STATIC
         }
@@ -143,8 +144,8 @@ def _parse_kinds(allocators: Any) -> list[str]:
 def _run(
     trace: Trace, events: _core.Replay, kind: str, capacity: int | None, alignment: int
 ) -> ReplayOutcome:
-    unhurried = {"limit": None, "idle_seconds": None, "huge_pages": False}
-    settings = _settings.to_native(_settings.resolve(kind, unhurried))
+    deterministic = {"limit": None, "idle_seconds": None, "huge_pages": False}
+    settings = _settings.to_native(_settings.resolve(kind, deterministic))
     ample = max(events.peak_live_bytes(), 2**30) * _AMPLE_FACTOR
     counters, refused = events.run(
         _core.Kind[kind], settings, ample if capacity is None else capacity, alignment

@@ -6,6 +6,7 @@ from memstow import _core
 from memstow._errors import BlockError
 from memstow._sizes import parse_size
 from memstow.runtime._blocks import Block
+from memstow.runtime._caches import make_room
 from memstow.runtime._devices import Device, find_device
 from memstow.runtime._layouts import Size
 from memstow.runtime._manager import allocator
@@ -23,8 +24,7 @@ class _Scratches(threading.local):
         key = device.name, parse_stream(stream, device)
         if key not in self.kept:
             allocator("heap", device.name)
-            if len(self.kept) >= _MOST_SCRATCHES:
-                del self.kept[next(iter(self.kept))]
+            make_room(self.kept, _MOST_SCRATCHES)
             self.kept[key] = _core.Scratch(device.device_allocator, key[1])
         return self.kept[key]
 

@@ -11,23 +11,23 @@ from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory, ranking
 from memstow.tune._trials import Attempt, Task
 
 # After running out of memory, this many calls go straight to the algorithm that stood in.
-_CALLS_IN_RETREAT = 64
+_OOM_FALLBACK_CALLS = 64
 
 
 @dataclass
-class Verdict:
+class Decision:
     """What all the choices for one key share."""
 
     names: list[str]
     """Best first."""
     trials: Sequence[Trial] = ()
-    excuse: str = ""
+    untimed_reason: str = ""
     """Why nothing was timed."""
     oom_fallback: str = ""
-    calls_in_retreat: int = 0
+    fallback_calls_left: int = 0
 
     @classmethod
-    def of(cls, trials: Sequence[Trial]) -> "Verdict":
+    def of(cls, trials: Sequence[Trial]) -> "Decision":
         return cls([trial.name for trial in ranking(trials)], trials)
 
     def trial_of(self, name: str) -> Trial | None:
@@ -40,9 +40,9 @@ class Choice:
     If it runs out of memory, one with less scratch runs in its place.
     """
 
-    def __init__(self, task: Task, verdict: Verdict) -> None:
+    def __init__(self, task: Task, decision: Decision) -> None:
         self._task = task
-        self._verdict = verdict
+        self._decision = decision
 
     @property
     def key(self) -> str:
@@ -50,42 +50,42 @@ class Choice:
 
     @property
     def name(self) -> str:
-        return self._verdict.names[0]
+        return self._decision.names[0]
 
     @property
     def trials(self) -> tuple[Trial, ...]:
-        return tuple(self._verdict.trials)
+        return tuple(self._decision.trials)
 
     @property
     def seconds(self) -> float | None:
         """None if it was not timed."""
-        trial = self._verdict.trial_of(self.name)
-        return None if self._verdict.excuse or trial is None else trial.seconds
+        trial = self._decision.trial_of(self.name)
+        return None if self._decision.untimed_reason or trial is None else trial.seconds
 
     @property
     def scratch_bytes(self) -> int | None:
         """None until it has run."""
-        trial = self._verdict.trial_of(self.name)
+        trial = self._decision.trial_of(self.name)
         return trial.scratch_bytes if trial else None
 
     @property
     def reason(self) -> str:
-        verdict = self._verdict
-        rivals = [] if verdict.excuse else ranking(verdict.trials)[1:]
-        first_listed = [trial for trial in rivals[1:] if trial is verdict.trials[0]]
-        ruled_out = [trial for trial in verdict.trials if trial.outcome != "ran"]
-        parts = [verdict.excuse, *map(str, [*rivals[:1], *first_listed, *ruled_out])]
-        if verdict.oom_fallback:
-            parts.append(f"{verdict.oom_fallback} stood in when memory ran out")
+        decision = self._decision
+        runners_up = [] if decision.untimed_reason else ranking(decision.trials)[1:]
+        first_listed = [trial for trial in runners_up[1:] if trial is decision.trials[0]]
+        ruled_out = [trial for trial in decision.trials if trial.outcome != "ran"]
+        parts = [decision.untimed_reason, *map(str, [*runners_up[:1], *first_listed, *ruled_out])]
+        if decision.oom_fallback:
+            parts.append(f"{decision.oom_fallback} stood in when memory ran out")
         return "; ".join(filter(None, parts)) or "the only one tried"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        verdict = self._verdict
-        name = verdict.names[0]
-        if verdict.calls_in_retreat > 0 and verdict.oom_fallback in self._task.algorithms:
-            verdict.calls_in_retreat -= 1
-            name = verdict.oom_fallback
-        if verdict.excuse and not verdict.trials:
+        decision = self._decision
+        name = decision.names[0]
+        if decision.fallback_calls_left > 0 and decision.oom_fallback in self._task.algorithms:
+            decision.fallback_calls_left -= 1
+            name = decision.oom_fallback
+        if decision.untimed_reason and not decision.trials:
             return self._first_call(args, kwargs)
         try:
             return self._task.algorithms[name].run(*args, **kwargs)
@@ -94,25 +94,28 @@ class Choice:
                 raise
             failed = Attempt(Trial(name, "out of memory"), error=error.with_traceback(None))
         attempts = self._try_in_turn(self._smaller_than(name), args, kwargs, [failed])
-        verdict.oom_fallback, verdict.calls_in_retreat = attempts[-1].trial.name, _CALLS_IN_RETREAT
+        decision.oom_fallback, decision.fallback_calls_left = (
+            attempts[-1].trial.name,
+            _OOM_FALLBACK_CALLS,
+        )
         return attempts[-1].result
 
     def _first_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Nothing was measured, so this call itself runs under the cap."""
-        verdict, algorithms = self._verdict, self._task.algorithms
-        in_turn = [algorithms[name] for name in verdict.names if name in algorithms]
+        decision, algorithms = self._decision, self._task.algorithms
+        in_turn = [algorithms[name] for name in decision.names if name in algorithms]
         attempts = self._try_in_turn(in_turn, args, kwargs, [])
-        verdict.names = list(dict.fromkeys([attempts[-1].trial.name, *verdict.names]))
-        verdict.trials = [attempt.trial for attempt in attempts]
+        decision.names = list(dict.fromkeys([attempts[-1].trial.name, *decision.names]))
+        decision.trials = [attempt.trial for attempt in attempts]
         return attempts[-1].result
 
     def _smaller_than(self, name: str) -> list[Algorithm]:
         """Those known to take less, fastest first, and then those that might."""
-        verdict, algorithms = self._verdict, self._task.algorithms
-        failed = verdict.trial_of(name)
+        decision, algorithms = self._decision, self._task.algorithms
+        failed = decision.trial_of(name)
         most = failed.scratch_bytes if failed and failed.outcome == "ran" else 0
-        smaller = [trial.name for trial in ranking(verdict.trials) if trial.scratch_bytes < most]
-        settled = {trial.name for trial in verdict.trials if trial.outcome != "out of memory"}
+        smaller = [trial.name for trial in ranking(decision.trials) if trial.scratch_bytes < most]
+        settled = {trial.name for trial in decision.trials if trial.outcome != "out of memory"}
         names = [*smaller, *(other for other in algorithms if other not in settled)]
         return [algorithms[other] for other in names if other != name and other in algorithms]
 

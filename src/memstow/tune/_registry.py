@@ -15,22 +15,23 @@ from typing import Any
 from memstow._errors import ArgumentError, TuningWarning
 from memstow._sizes import parse_size
 from memstow._text import listed, printable, quoted
+from memstow.runtime._caches import make_room
 from memstow.runtime._device_interface import DeviceInterface, MeteredDevice
 from memstow.runtime._devices import find_device
 from memstow.tune._algorithms import Candidates, parse_candidates, ranking
-from memstow.tune._choice import Choice, Choices, Verdict
-from memstow.tune._store import Address, Store
+from memstow.tune._choice import Choice, Choices, Decision
+from memstow.tune._store import CacheKey, Store
 from memstow.tune._trials import Task, run_trials
 
 MODES = ("off", "limited", "fastest")
 
 # How many keys of one family are tuned freely. Keys with none may belong to many ops.
-_PATIENCE, _PATIENCE_WITHOUT_FAMILY = 16, 100
+_FREE_TUNINGS, _FREE_TUNINGS_WITHOUT_FAMILY = 16, 100
 # From then on, tuning may take a second, and this share of the time that passes.
 _TUNING_SHARE = 0.02
 _MOST_UNTIMED = 4096
 # A narrow lead on one shape says little about another.
-_TIE_WHEN_LENT = 1.2
+_TIE_ACROSS_SHAPES = 1.2
 
 
 def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
@@ -67,12 +68,12 @@ class Tuner:
         if self._store and self._store.path.is_dir():
             raise ArgumentError(f"{quoted(str(path))} is a folder; give a file's name")
         self._progress = progress
-        self._timed: dict[Address, Choice] = {}
-        self._untimed: dict[tuple[Address, str], Choice] = {}
+        self._timed: dict[CacheKey, Choice] = {}
+        self._untimed: dict[tuple[CacheKey, str], Choice] = {}
         self._families: dict[Hashable, _Family] = {}
-        self._rationed_since: float | None = None
-        self._rationed_seconds = 0.0
-        self._locks: dict[tuple[int, Address | None], threading.RLock] = {}
+        self._throttled_since: float | None = None
+        self._throttled_seconds = 0.0
+        self._locks: dict[tuple[int, CacheKey | None], threading.RLock] = {}
 
     @property
     def path(self) -> Path | None:
@@ -128,18 +129,18 @@ class Tuner:
         if not isinstance(device, DeviceInterface):
             device = MeteredDevice(find_device(device), synchronize)
         task = Task(label, parse_candidates(candidates), limit, output, device)
-        address = Address(repr(key), limit, _hardware(), *self._software())
-        if choice := self._remembered(address, task, mode):
+        cache_key = CacheKey(repr(key), limit, _hardware(), *self._software())
+        if choice := self._cached(cache_key, task, mode):
             return choice
         self._install_hooks()
-        with self._lock(address):
+        with self._lock(cache_key):
             try:
-                return self._remembered(address, task, mode) or self._decide(
-                    address, task, mode, args, family
+                return self._cached(cache_key, task, mode) or self._decide(
+                    cache_key, task, mode, args, family
                 )
             finally:
-                if (address, mode) in self._untimed:
-                    self._locks.pop((os.getpid(), address), None)
+                if (cache_key, mode) in self._untimed:
+                    self._locks.pop((os.getpid(), cache_key), None)
 
     def _install_hooks(self) -> None:
         """Makes the frameworks' allocations visible."""
@@ -149,62 +150,67 @@ class Tuner:
         """The number of threads, and PyTorch's version."""
         raise NotImplementedError
 
-    def _lock(self, address: Address | None) -> "threading.RLock":
+    def _lock(self, cache_key: CacheKey | None) -> "threading.RLock":
         """By process, since a forked child would inherit those that are held."""
-        return self._locks.setdefault((os.getpid(), address), threading.RLock())
+        return self._locks.setdefault((os.getpid(), cache_key), threading.RLock())
 
-    def _remembered(self, address: Address, task: Task, mode: str) -> Choice | None:
-        timed = None if mode == "off" else self._timed.get(address)
-        known = timed or self._untimed.get((address, mode))
-        return Choice(task, known._verdict) if known and task.offers(known.name) else None
+    def _cached(self, cache_key: CacheKey, task: Task, mode: str) -> Choice | None:
+        timed = None if mode == "off" else self._timed.get(cache_key)
+        known = timed or self._untimed.get((cache_key, mode))
+        return Choice(task, known._decision) if known and task.offers(known.name) else None
 
     def _decide(
-        self, address: Address, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
+        self, cache_key: CacheKey, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
     ) -> Choice:
         if mode == "off":
-            return self._guess(address, task, mode, (), "tuning is off")
-        family = self._families.setdefault((family_key, address[1:]), _Family())
+            return self._choose_untimed(cache_key, task, mode, (), "tuning is off")
+        family = self._families.setdefault((family_key, cache_key[1:]), _Family())
         # Such a key means nothing to another process.
-        store = None if " at 0x" in address.key else self._store
-        verdict = Verdict.of((store and store.find(address)) or ())
-        if not verdict.names or not task.offers(verdict.names[0]):
-            patience = _PATIENCE_WITHOUT_FAMILY if family_key is None else _PATIENCE
-            is_rationed = family.tunings >= patience
-            if is_rationed and not self._has_time(task.label, patience):
-                excuse = "not timed, since shapes keep changing"
-                return self._guess(
-                    address, task, mode, family.ranking_near(task.output_bytes), excuse
+        store = None if " at 0x" in cache_key.key else self._store
+        decision = Decision.of((store and store.find(cache_key)) or ())
+        if not decision.names or not task.offers(decision.names[0]):
+            free_tunings = _FREE_TUNINGS_WITHOUT_FAMILY if family_key is None else _FREE_TUNINGS
+            is_throttled = family.tunings >= free_tunings
+            if is_throttled and not self._has_time(task.label, free_tunings):
+                untimed_reason = "not timed, since shapes keep changing"
+                return self._choose_untimed(
+                    cache_key, task, mode, family.ranking_near(task.output_bytes), untimed_reason
                 )
             start = time.monotonic()
             trials = run_trials(task, args, self._progress)
             with self._lock(None):
                 family.tunings += 1
-                self._rationed_seconds += time.monotonic() - start if is_rationed else 0
+                self._throttled_seconds += time.monotonic() - start if is_throttled else 0
                 # A shortage that passes should not decide for every later process.
                 if store and all(trial.outcome != "out of memory" for trial in trials):
-                    store.add(address, trials)
-            verdict = Verdict.of(trials)
-        to_lend = ranking(verdict.trials, _TIE_WHEN_LENT)
-        family.rankings[task.output_bytes.bit_length()] = [trial.name for trial in to_lend]
-        self._timed[address] = _for_the_record(task, verdict)
-        return Choice(task, verdict)
+                    store.add(cache_key, trials)
+            decision = Decision.of(trials)
+        for_other_shapes = ranking(decision.trials, _TIE_ACROSS_SHAPES)
+        family.rankings[task.output_bytes.bit_length()] = [trial.name for trial in for_other_shapes]
+        self._timed[cache_key] = _without_callables(task, decision)
+        return Choice(task, decision)
 
-    def _has_time(self, label: str, patience: int) -> bool:
+    def _has_time(self, label: str, free_tunings: int) -> bool:
         with self._lock(None):
-            is_first = self._rationed_since is None
-            since = self._rationed_since = self._rationed_since or time.monotonic()
+            is_first = self._throttled_since is None
+            since = self._throttled_since = self._throttled_since or time.monotonic()
         if is_first:
             warnings.warn(
-                f"new shapes keep forcing new tuning ({patience} so far, and now "
+                f"new shapes keep forcing new tuning ({free_tunings} so far, and now "
                 f"{printable(label)}), so from here on most will borrow a choice. Pad the "
                 "inputs to a few sizes to have each tuned",
                 TuningWarning,
                 stacklevel=1,
             )
-        return self._rationed_seconds < 1 + _TUNING_SHARE * (time.monotonic() - since)
+        return self._throttled_seconds < 1 + _TUNING_SHARE * (time.monotonic() - since)
 
-    def _guess(
-        self, address: Address, task: Task, mode: str, preferred: Sequence[str], excuse: str
+    def _choose_untimed(
+        self,
+        cache_key: CacheKey,
+        task: Task,
+        mode: str,
+        preferred: Sequence[str],
+        untimed_reason: str,
     ) -> Choice:
         listed_order = sorted(task.algorithms, key=lambda name: task.algorithms[name].fallback)
         names = [
@@ -213,17 +219,16 @@ class Tuner:
         names.sort(key=lambda name: not task.allows(task.algorithms[name]))
         if not task.allows(task.algorithms[names[0]]):
             raise task.failure([task.attempt(each, each.run) for each in task.algorithms.values()])
-        verdict = Verdict(names, excuse=excuse)
+        decision = Decision(names, untimed_reason=untimed_reason)
         with self._lock(None):
-            if len(self._untimed) >= _MOST_UNTIMED:
-                del self._untimed[next(iter(self._untimed))]
-            self._untimed[address, mode] = _for_the_record(task, verdict)
-        return Choice(task, verdict)
+            make_room(self._untimed, _MOST_UNTIMED)
+            self._untimed[cache_key, mode] = _without_callables(task, decision)
+        return Choice(task, decision)
 
 
-def _for_the_record(task: Task, verdict: Verdict) -> Choice:
+def _without_callables(task: Task, decision: Decision) -> Choice:
     """A choice without the caller's functions, which may hold on to their tensors."""
-    return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), verdict)
+    return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), decision)
 
 
 @functools.cache

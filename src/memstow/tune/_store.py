@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memstow._errors import Error, FormatError, InputWarning
-from memstow._paths import replacing
+from memstow._paths import atomic_write
 from memstow._text import printable, quoted
 from memstow.formats import _files
 from memstow.tune._algorithms import Trial
@@ -20,7 +20,7 @@ _VERSION = 1
 _LOCK_SECONDS = 10
 
 
-class Address(NamedTuple):
+class CacheKey(NamedTuple):
     """All that must be the same for a choice to hold."""
 
     key: str
@@ -30,10 +30,10 @@ class Address(NamedTuple):
     torch: str | None
 
 
-Records = dict[Address, list[Trial]]
+Records = dict[CacheKey, list[Trial]]
 
 
-class _NotOursError(Exception):
+class _ForeignFileError(Exception):
     """The file may be sound, so it is left alone."""
 
 
@@ -46,28 +46,28 @@ class Store:
         self._stamp: object = None
         self._is_writable = True
 
-    def find(self, address: Address) -> list[Trial] | None:
-        if address not in self._records:
-            with self._forgiving():
+    def find(self, cache_key: CacheKey) -> list[Trial] | None:
+        if cache_key not in self._records:
+            with self._warning_on_failure():
                 try:
                     self._refresh()
                 except FormatError:
                     # Again under the lock, lest another process has just put a sound one there.
                     with self._locked():
                         self._refresh_or_set_aside()
-        return self._records.get(address)
+        return self._records.get(cache_key)
 
-    def add(self, address: Address, trials: list[Trial]) -> None:
+    def add(self, cache_key: CacheKey, trials: list[Trial]) -> None:
         if not self._is_writable:
             return
-        with self._forgiving(), self._locked():
+        with self._warning_on_failure(), self._locked():
             self._refresh_or_set_aside()
-            records = {**self._records, address: trials}
+            records = {**self._records, cache_key: trials}
             lines = (
                 json.dumps({**at._asdict(), "trials": [trial._asdict() for trial in tried]})
                 for at, tried in records.items()
             )
-            with replacing(self.path) as file:
+            with atomic_write(self.path) as file:
                 file.write(f'{{"format": "{FORMAT}", "version": {_VERSION}, "choices": [\n')
                 file.write(",\n".join(lines) + "\n]}\n")
             self._records, self._stamp = records, self._current_stamp()
@@ -81,10 +81,10 @@ class Store:
             yield
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, Error, _NotOursError) as error:
+        except (OSError, Error, _ForeignFileError) as error:
             if self._is_writable:
                 _warn(f"new choices will not be saved in {self.path}: {error}")
             self._is_writable = False
@@ -97,9 +97,8 @@ class Store:
         if not self.path.exists() or (stamp := self._current_stamp()) == self._stamp:
             return
         if not self.path.is_file():
-            raise _NotOursError("it is not a file")
-        with _files.open_seekable(self.path) as file:
-            text = _files.decode(_files.read_limited(file))
+            raise _ForeignFileError("it is not a file")
+        text = _files.read_text(self.path)
         self._records = {
             **self._records,
             **(_read(_files.parse_json(text)) if text.strip() else {}),
@@ -124,16 +123,18 @@ def _read(document: object) -> Records:
     if not isinstance(document, dict) or "format" not in document:
         raise FormatError(f'it lacks "format": "{FORMAT}"')
     if document["format"] != FORMAT:
-        raise _NotOursError(f"it is a file of the format {quoted(document['format'])}")
+        raise _ForeignFileError(f"it is a file of the format {quoted(document['format'])}")
     if type(version := document.get("version")) is int and version > _VERSION:
-        raise _NotOursError(f"it has format version {quoted(version)}, which needs a newer memstow")
+        raise _ForeignFileError(
+            f"it has format version {quoted(version)}, which needs a newer memstow"
+        )
     _files.require_version(document, _VERSION)
     if not isinstance(choices := document.get("choices"), list):
         raise FormatError('"choices" must be a list')
     return dict(map(_read_choice, choices))
 
 
-def _read_choice(choice: object) -> tuple[Address, list[Trial]]:
+def _read_choice(choice: object) -> tuple[CacheKey, list[Trial]]:
     match choice:
         case {
             "key": str(key),
@@ -143,7 +144,7 @@ def _read_choice(choice: object) -> tuple[Address, list[Trial]]:
             "torch": str() | None as torch,
             "trials": list(trials),
         }:
-            return Address(key, limit, hardware, threads, torch), list(map(_read_trial, trials))
+            return CacheKey(key, limit, hardware, threads, torch), list(map(_read_trial, trials))
     raise FormatError(f"a choice lacks a field, or has one of the wrong type: {quoted(choice)}")
 
 

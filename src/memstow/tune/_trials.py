@@ -16,8 +16,8 @@ from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory
 
 # A first run may build its kernel, which takes up to this long.
 _WARM_UP_SECONDS = 0.03
-_FINALIST = 1.35
-_APPEAL = 2
+_FINALIST_RATIO = 1.35
+_RETRY_RATIO = 2
 _MOST_ROUNDS = 12
 _FINAL_SECONDS = 0.15
 _LEAST_ROUNDS = 2
@@ -64,13 +64,13 @@ class Task(NamedTuple):
         known = [t.scratch_bytes for t in trials if t.outcome == "too large"]
         bounds = [t.scratch_bytes for t in trials if t.outcome == "stopped"]
         least = min(known or bounds, default=None)
-        verdict = f"no algorithm works for {self.label}"
+        summary = f"no algorithm works for {self.label}"
         if self.limit is not None and least is not None:
-            verdict = (
+            summary = (
                 f"no algorithm for {self.label} fits the workspace limit of {_exact(self.limit)}; "
                 f"the least that would do is {_exact(least)}{'' if known else ' or more'}"
             )
-        error = TuningError(printable(f"{verdict}. Tried: {'; '.join(map(str, trials))}"), least)
+        error = TuningError(printable(f"{summary}. Tried: {'; '.join(map(str, trials))}"), least)
         error.__cause__ = errors[0] if errors else None
         return error
 
@@ -119,11 +119,11 @@ def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> 
         # The close ones take turns, so that a noisy moment cannot decide.
         deadline = time.perf_counter() + _FINAL_SECONDS
         for number in range(_MOST_ROUNDS):
-            bar = _FINALIST * best_seconds()
+            bar = _FINALIST_RATIO * best_seconds()
             close = [name for name, each in attempts.items() if (each.trial.seconds or bar) < bar]
             # The one that is preferred may have met such a moment in both of its first runs.
             first = attempts[ordered[0].name].trial
-            if number < _LEAST_ROUNDS and bar <= (first.seconds or 0) < _APPEAL * bar:
+            if number < _LEAST_ROUNDS and bar <= (first.seconds or 0) < _RETRY_RATIO * bar:
                 close.append(first.name)
             if len(close) < 2 or (number >= _LEAST_ROUNDS and time.perf_counter() > deadline):
                 break

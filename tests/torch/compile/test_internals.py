@@ -82,13 +82,13 @@ def test_symbolic_sizes():
     assert [*internals.upper_bounds(size).values()] == [None]
     torch._check(size <= 9)
     assert [*internals.upper_bounds(size).values()] == [9]
-    assert internals.example_of(size) == 0
+    assert internals.size_hint(size) == 0
     assert isinstance(internals.any_symint(), torch.SymInt)
 
 
 def test_bare_kernels_track_no_view_and_cast_nothing():
     x = torch.ones(2, 2)
-    with torch.autocast("cpu"), internals.bare_kernels():
+    with torch.autocast("cpu"), internals.below_autograd():
         assert x[0]._base is None
         assert (x @ x).dtype == torch.float32
 

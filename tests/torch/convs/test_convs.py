@@ -29,7 +29,7 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 3e-5, torch.bfloat16: 5e-2, t
 def quick_trials(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_trials, "_MOST_ROUNDS", 0)
-    monkeypatch.setattr(_trials, "release", lambda _: None)
+    monkeypatch.setattr("memstow.runtime._device_interface.release", lambda _: None)
 
 
 def tuned(model, *settings, **options):
@@ -427,7 +427,7 @@ def test_each_shape_is_tuned_once_and_endless_shapes_are_not(monkeypatch):
     for batch in [1, 4, 8] * 100:
         layer(torch.ones(batch, 2, 8, 8))
     assert registry.tunings == 3
-    registry._rationed_seconds = 1000
+    registry._throttled_seconds = 1000
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for width in range(9, 60):

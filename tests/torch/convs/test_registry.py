@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -231,7 +232,8 @@ def test_bad_arguments_are_named(arguments, named):
 )
 def test_the_first_listed_keeps_its_place_unless_it_is_really_beaten(monkeypatch, usual, winner):
     now, durations = [0.0], itertools.chain(usual, itertools.repeat(usual[-1]))
-    monkeypatch.setattr("memstow.tune._trials.Task._clock", lambda _: now[0])
+    clock = SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr("memstow.runtime._device_interface.time", clock)
 
     def take(milliseconds):
         now[0] += milliseconds / 1000

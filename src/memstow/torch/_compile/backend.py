@@ -13,7 +13,7 @@ from memstow._sizes import parse_size
 from memstow._text import listed, quoted
 from memstow.torch._compile import internals
 from memstow.torch._compile.capture.tracing import compile_graph
-from memstow.torch._compile.schedule.planner import LEAST
+from memstow.torch._compile.schedule.planner import MIN_BUDGET
 from memstow.torch._convs.layouts import spread_channels_last
 
 _OLDEST_TORCH = "2.9"
@@ -34,11 +34,11 @@ def backend(
         _check_version()
         budget = _parse_budget(options or {}, mode)
     except (ArgumentError, HookError) as error:
-        return _refusal(type(error), str(error))
-    is_part = budget is not None and internals.is_part_of_a_call(module)
+        return _raising(type(error), str(error))
+    has_graph_break = budget is not None and internals.has_graph_break(module)
     spread_channels_last(module)
     compiled = compile_graph(module, inputs, budget)
-    return _warning_once(compiled, options) if is_part else compiled
+    return _warn_on_first_call(compiled, options) if has_graph_break else compiled
 
 
 def _check_version() -> None:
@@ -57,24 +57,24 @@ def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | N
             f'the only option of memstow\'s backend is "budget"; got {listed(unknown)}'
         )
     budget = options.get("budget")
-    if budget is None or (isinstance(budget, str) and budget.strip().lower() == LEAST):
-        return budget and LEAST
-    return parse_size(budget, f'a budget other than "{LEAST}"')
+    if budget is None or (isinstance(budget, str) and budget.strip().lower() == MIN_BUDGET):
+        return budget and MIN_BUDGET
+    return parse_size(budget, f'a budget other than "{MIN_BUDGET}"')
 
 
-def _refusal(kind: type[Exception], message: str) -> Callable[..., Any]:
+def _raising(kind: type[Exception], message: str) -> Callable[..., Any]:
     def refuse(*_: object) -> NoReturn:
         raise kind(message)
 
     return internals.untraced(refuse)
 
 
-def _warning_once(compiled: Callable[..., Any], options: object) -> Callable[..., Any]:
-    is_due = True
+def _warn_on_first_call(compiled: Callable[..., Any], options: object) -> Callable[..., Any]:
+    is_first_call = True
 
     def call(*arguments: Any) -> Any:
-        nonlocal is_due
-        if is_due and not any(options is other for other in list(_warned)):
+        nonlocal is_first_call
+        if is_first_call and not any(options is other for other in list(_warned)):
             _warned.append(options)
             warnings.warn(
                 "the compiled function has graph breaks, so the budget holds for each graph and "
@@ -82,7 +82,7 @@ def _warning_once(compiled: Callable[..., Any], options: object) -> Callable[...
                 BudgetWarning,
                 stacklevel=1,
             )
-        is_due = False
+        is_first_call = False
         return compiled(*arguments)
 
     return internals.untraced(call)

@@ -91,7 +91,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def tracing_changed(
+def tracing_overrides(
     decompositions: Mapping[Any, Callable[..., Any] | None],
     shapes: Mapping[Any, Callable[..., Any]],
 ) -> Iterator[None]:
@@ -168,7 +168,7 @@ def traced_function() -> str:
     return f"{code.co_qualname} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
 
-def is_part_of_a_call(module: GraphModule) -> bool:
+def has_graph_break(module: GraphModule) -> bool:
     """While compiling: whether the compiled function does more than this graph holds."""
     if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
         return True
@@ -219,9 +219,14 @@ def _normal_form(environment: ShapeEnv, formula: sympy.Expr) -> sympy.Expr:
     return sympy.expand(environment.simplify(formula))
 
 
-def example_of(value: int | torch.SymInt) -> int:
+def size_hint(value: int | torch.SymInt) -> int:
     """Its value in the call that was traced, or 0 if it depends on data."""
     return value if isinstance(value, int) else int(value.node.hint or 0)
+
+
+def nbytes_hint(tensor: torch.Tensor) -> int:
+    """The bytes of a tensor's elements in the call that was traced."""
+    return size_hint(tensor.numel()) * tensor.element_size()
 
 
 def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
@@ -237,7 +242,7 @@ def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
 
 
 @contextlib.contextmanager
-def bare_kernels() -> Iterator[None]:
+def below_autograd() -> Iterator[None]:
     """The traced graph already holds all that autograd and autocast would add."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         yield

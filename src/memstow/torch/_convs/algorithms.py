@@ -15,12 +15,12 @@ from memstow.torch._convs import tiles, winograd
 from memstow.torch._convs.geometry import (
     Problem,
     is_channels_last,
-    laid_out,
     memory_format,
     new_result,
     strides_of,
+    to_layout,
 )
-from memstow.torch._convs.kernels import Im2col, Kernel, Native, summing_type
+from memstow.torch._convs.kernels import Im2col, Kernel, Native, accumulation_dtype
 from memstow.torch._convs.tiles import Extent
 from memstow.tune._algorithms import Algorithm
 
@@ -38,7 +38,7 @@ def candidates(
     """The one that PyTorch would take for these layouts comes first."""
     usual = is_channels_last(first) or (problem.step != "weigh" and is_channels_last(second))
     natives = {_NAMES[layout]: Native(problem, layout) for layout in (usual, not usual)}
-    found = [Algorithm(name, _at_once(kernel)) for name, kernel in natives.items()]
+    found = [Algorithm(name, _untiled(kernel)) for name, kernel in natives.items()]
     room = math.inf if limit is None else limit
     is_exact = first.device.type != "cpu" or matrix_products_are_exact()
     if is_exact and _is_pointwise(problem):
@@ -73,16 +73,16 @@ def matrix_products_are_exact() -> bool:
     return getattr(settings, "fp32_precision", "ieee") in ("ieee", "none")
 
 
-def _at_once(kernel: Native) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+def _untiled(kernel: Native) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """As `run_tiled` with one tile, but with all that can be worked out beforehand done."""
     problem = kernel.problem
-    if not (problem.is_plain(0) and problem.is_plain(1)):
+    if not problem.has_native_padding:
         return partial(run_tiled, kernel, tiles.whole(problem))
     settings = kernel.settings_for(next(tiles.tiles_of(problem, tiles.whole(problem), True)))
 
     def run(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         result = kernel.call(kernel.prepare(first), kernel.prepare(second), bias, settings)
-        return laid_out(result, problem.channels_last)
+        return to_layout(result, problem.channels_last)
 
     return run
 
@@ -101,7 +101,7 @@ def run_tiled(
     run = {"correlate": _correlate, "scatter": _scatter, "weigh": _weigh}[problem.step]
     result = run(kernel, extent, first, second, bias)
     layout = memory_format(problem.channels_last)
-    return laid_out(result.to(problem.dtype, memory_format=layout), problem.channels_last)
+    return to_layout(result.to(problem.dtype, memory_format=layout), problem.channels_last)
 
 
 def _correlate(
@@ -127,11 +127,11 @@ def _scatter(
 ) -> Tensor:
     problem, weight = kernel.problem, kernel.prepare(weight)
     every_tile = tiles.tiles_of(problem, extent, kernel.pads_by_itself)
-    is_plain = kernel.pads_by_itself and problem.is_plain(0) and problem.is_plain(1)
-    if is_plain and extent == tiles.whole(problem):
+    has_native_padding = kernel.pads_by_itself and problem.has_native_padding
+    if has_native_padding and extent == tiles.whole(problem):
         return kernel.scatter(next(every_tile), whole_map, weight, bias)
     result = new_result(problem, whole_map)
-    if is_plain and extent[1:] == problem.map[2:]:
+    if has_native_padding and extent[1:] == problem.map[2:]:
         for tile in every_tile:
             result[tile.images] = kernel.scatter(tile, tile.of_map(whole_map), weight, bias)
         return result
@@ -145,7 +145,7 @@ def _scatter(
 def _weigh(kernel: Kernel, extent: Extent, image: Tensor, whole_map: Tensor, _: object) -> Tensor:
     problem, total = kernel.problem, None
     if extent != tiles.whole(problem):
-        total = image.new_zeros(problem.weight, dtype=summing_type(problem.dtype))
+        total = image.new_zeros(problem.weight, dtype=accumulation_dtype(problem.dtype))
     for tile in tiles.tiles_of(problem, extent, kernel.pads_by_itself):
         window = tile.window(image, kernel.channels_last, kernel.dtype)
         total = kernel.weigh(tile, window, tile.of_map(whole_map), total)
@@ -159,8 +159,7 @@ def _is_pointwise(problem: Problem) -> bool:
         problem.weight[2:] == (1, 1)
         and problem.geometry.groups == 1
         and all(axis.before == axis.after == 0 for axis in problem.geometry.axes)
-        and problem.is_plain(0)
-        and problem.is_plain(1)
+        and problem.has_native_padding
         and (problem.step != "scatter" or problem.image[2:] == problem.map[2:])
     )
 

@@ -96,7 +96,12 @@ class Problem(NamedTuple):
     def result(self) -> tuple[int, ...]:
         return {"correlate": self.map, "scatter": self.image, "weigh": self.weight}[self.step]
 
-    def is_plain(self, index: int) -> bool:
+    @property
+    def has_native_padding(self) -> bool:
+        """Whether PyTorch's kernels can pad both axes themselves."""
+        return self.pads_natively(0) and self.pads_natively(1)
+
+    def pads_natively(self, index: int) -> bool:
         """Whether PyTorch's kernels can pad this axis themselves."""
         axis, taps = self.geometry.axes[index], self.weight[2 + index]
         return (
@@ -121,7 +126,7 @@ def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     return channels * height * width, height * width, width, 1
 
 
-def laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
+def to_layout(tensor: Tensor, channels_last: bool) -> Tensor:
     """With just those strides: an axis of size 1 may have any, and kernels go by them."""
     strides = strides_of(tensor.shape, channels_last)
     if tensor.stride() == strides:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from memstow.torch._convs.geometry import Problem, laid_out, strides_of
+from memstow.torch._convs.geometry import Problem, strides_of, to_layout
 from memstow.torch._convs.tiles import Extent, Tile, window_pixels
 
 _BACKWARD = torch.ops.aten.convolution_backward.default
@@ -32,7 +32,7 @@ class Kernel(Protocol):
     def scratch_bytes(self, extent: Extent) -> int: ...
 
 
-def summing_type(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -43,7 +43,7 @@ class Native:
         self.problem, self.channels_last, self.dtype = problem, channels_last, problem.dtype
 
     def prepare(self, weight: Tensor) -> Tensor:
-        return laid_out(weight, self.channels_last)
+        return to_layout(weight, self.channels_last)
 
     def settings_for(self, tile: Tile) -> tuple[Any, ...]:
         problem, spans = self.problem, (tile.rows, tile.columns)
@@ -70,10 +70,10 @@ class Native:
             return torch.convolution(first, second, bias, *settings)
         # Only its shape and layout are read, though a second derivative multiplies it by zero.
         shape = self.problem.weight
-        outline = first.new_empty_strided(shape, strides_of(shape, self.channels_last))
+        dummy_weight = first.new_empty_strided(shape, strides_of(shape, self.channels_last))
         if torch.is_grad_enabled():
-            outline.zero_()
-        gradient: Tensor = _BACKWARD(second, first, outline, None, *settings, _ONLY_WEIGHT)[1]
+            dummy_weight.zero_()
+        gradient: Tensor = _BACKWARD(second, first, dummy_weight, None, *settings, _ONLY_WEIGHT)[1]
         return gradient
 
     def correlate(self, tile: Tile, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -94,7 +94,7 @@ class Native:
         image, part = (max(shape[1], 16) for shape in (problem.image, problem.map))
         elements = image * window_pixels(problem, extent) + part * math.prod(extent)
         weights = (4 if problem.step == "weigh" else 3) * math.prod(problem.weight)
-        return (2 * elements + weights) * summing_type(self.dtype).itemsize
+        return (2 * elements + weights) * accumulation_dtype(self.dtype).itemsize
 
 
 class Im2col:
@@ -103,7 +103,7 @@ class Im2col:
     pads_by_itself = channels_last = False
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.dtype = problem, summing_type(problem.dtype)
+        self.problem, self.dtype = problem, accumulation_dtype(problem.dtype)
         self._groups = problem.geometry.groups
 
     def prepare(self, weight: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ def _convolve(
         source, weight = source.unsqueeze(2), weight.unsqueeze(2)
     kinds = [(each.dtype, each.device) for each in operands]
     shapes = source.shape, weight.shape, None if bias is None else bias.shape
-    if not (_accepts if is_compiling else _accepted)(numbers, *shapes, *kinds):
+    if not (_accepts if is_compiling else _accepts_cached)(numbers, *shapes, *kinds):
         return None
     layout_state = layer._memstow_habit if rank == 2 else None
     call = _traced if is_compiling else _eager
@@ -111,7 +111,7 @@ def _accepts(numbers: Sequence[int], source: Any, weight: Any, bias: Any, *kinds
     )
 
 
-_accepted = functools.lru_cache(4096)(_accepts)
+_accepts_cached = functools.lru_cache(4096)(_accepts)
 
 
 def _traced(

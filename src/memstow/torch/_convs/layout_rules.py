@@ -31,7 +31,7 @@ _PASSING = words("""
     mse_loss ones_like pad prelu radd relu6 rmul rsub std sum to truediv type_as var zeros_like
 """)
 _VIEWING = words("chunk detach getitem movedim permute split squeeze transpose unbind unsqueeze")
-_FORGETFUL = words("""
+_FORGETTING = words("""
     addmm baddbmm bmm device dim dtype format grad_fn is_cuda is_floating_point is_meta is_nested
     layer_norm layout len linear matmul mm ndim numel repr requires_grad shape size
 """)
@@ -61,7 +61,7 @@ def effect_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return Effect.PASSES_ON
     if name in _VIEWING:
         return Effect.VIEWS
-    return Effect.FORGETS if name in _FORGETFUL else _ATTRIBUTE_EFFECTS.get(name, Effect.NOTICES)
+    return Effect.FORGETS if name in _FORGETTING else _ATTRIBUTE_EFFECTS.get(name, Effect.NOTICES)
 
 
 @functools.cache

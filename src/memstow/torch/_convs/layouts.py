@@ -223,12 +223,12 @@ def _is_being_traced() -> bool:
 def _signature(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """What is likely to decide the path that a call takes, and whether a view works."""
 
-    def outline(value: object) -> object:
+    def summary(value: object) -> object:
         if isinstance(value, Tensor):
             return tuple(size == 1 for size in value.shape)
         return value if isinstance(value, bool | str | None) else type(value)
 
-    return model.training, *kwargs, *map(outline, [*args, *kwargs.values()])
+    return model.training, *kwargs, *map(summary, [*args, *kwargs.values()])
 
 
 def spread_channels_last(module: GraphModule) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from memstow._locks import ProcessLock
+from memstow.runtime._caches import make_room
 from memstow.torch._convs import algorithms
 from memstow.torch._convs.geometry import Geometry, Problem, is_channels_last, memory_format
 from memstow.torch._device import interface_for
@@ -75,8 +76,7 @@ def run(
         problem = problem_of(name, first, second, shape, Geometry.of(numbers), channels_last)
         known = problem, _choose(tuning, name, problem, (first, second, bias))
         with _lock():
-            if len(tuning.choices) >= _MOST_SHAPES:
-                del tuning.choices[next(iter(tuning.choices))]
+            make_room(tuning.choices, _MOST_SHAPES)
             tuning.choices[signature] = known
     result: Tensor = known[1](first, second, bias)
     return result

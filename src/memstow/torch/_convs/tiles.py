@@ -60,7 +60,7 @@ class Tile(NamedTuple):
             if row.source is None or column.source is None:
                 part.zero_()
             else:
-                part.copy_(_turned(image[:, :, row.source, column.source], row, column))
+                part.copy_(_flipped(image[:, :, row.source, column.source], row, column))
         return window
 
     def add_to_image(self, window: Tensor, image: Tensor) -> None:
@@ -68,7 +68,7 @@ class Tile(NamedTuple):
         for row, column in self._pieces():
             if row.source is not None and column.source is not None:
                 target = image[self.images, :, row.source, column.source]
-                part = _turned(window[:, :, row.place, column.place], row, column)
+                part = _flipped(window[:, :, row.place, column.place], row, column)
                 target.add_(part.sum_to_size(target.shape))
 
     def _pieces(self) -> list[tuple[_Run, _Run]]:
@@ -80,7 +80,7 @@ def _is_verbatim(run: _Run) -> bool:
     return source is not None and not run.is_reversed and source.stop - source.start == length
 
 
-def _turned(part: Tensor, row: _Run, column: _Run) -> Tensor:
+def _flipped(part: Tensor, row: _Run, column: _Run) -> Tensor:
     axes = [axis for axis, run in ((2, row), (3, column)) if run.is_reversed]
     return part.flip(axes) if axes else part
 
@@ -111,9 +111,17 @@ def largest_within(problem: Problem, cost: Callable[[Extent], int], budget: int)
                 low = extent[index]
             else:
                 high = extent[index] - 1
-        # Even tiles, so that a kernel is built for few shapes and the last is no sliver.
-        extent[index] = -(-size // -(-size // low))
+        extent[index] = even_step(size, low)
     return extent[0], extent[1], extent[2]
+
+
+def even_step(size: int, most: int) -> int:
+    """The step that cuts `size` into the fewest parts of at most `most`, as evenly as it can.
+
+    With even parts a kernel is built for few shapes, and the last part is not tiny.
+    """
+    parts = -(-size // most)
+    return -(-size // parts)
 
 
 def tiles_of(problem: Problem, extent: Extent, kernel_pads: bool) -> Iterator[Tile]:
@@ -125,7 +133,7 @@ def tiles_of(problem: Problem, extent: Extent, kernel_pads: bool) -> Iterator[Ti
 def _spans(problem: Problem, index: int, step: int, kernel_pads: bool) -> list[Span]:
     axis, taps = problem.geometry.axes[index], problem.weight[2 + index]
     size, pixels = problem.image[2 + index], problem.map[2 + index]
-    if step >= pixels and kernel_pads and problem.is_plain(index):
+    if step >= pixels and kernel_pads and problem.pads_natively(index):
         return [Span(slice(0, pixels), size, [_Run(slice(0, size), slice(0, size))], axis.before)]
     spans = []
     for first in range(0, pixels, step):

@@ -11,11 +11,12 @@ import math
 import torch
 from torch import Tensor
 
-from memstow.torch._convs.geometry import Problem, laid_out, new_result
+from memstow.torch._convs.geometry import Problem, new_result, to_layout
+from memstow.torch._convs.tiles import even_step
 
 # With fewer, the mixing costs more than the multiplications that it saves.
 _LEAST_CHANNELS = 64
-_MIXINGS = (
+_TRANSFORMS = (
     # Of the image, the weight and the result, for the points 0, 1, -1, 2, -1/2 and infinity.
     [
         [1, 1.5, -2, -1.5, 1, 0],
@@ -54,8 +55,7 @@ def suits(problem: Problem) -> bool:
         and more >= 2 * _LEAST_CHANNELS
         and problem.weight[2] == 3
         and all(axis.stride == axis.dilation == 1 for axis in (rows, columns))
-        and problem.is_plain(0)
-        and problem.is_plain(1)
+        and problem.has_native_padding
         and rows.before < 3
         and columns.before < problem.weight[3]
     )
@@ -71,7 +71,7 @@ def run(
     problem: Problem, most_bands: int, source: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     top, left = (axis.before for axis in problem.geometry.axes)
-    of_source, of_weight, of_result = (source.new_tensor(matrix) for matrix in _MIXINGS)
+    of_source, of_weight, of_result = (source.new_tensor(matrix) for matrix in _TRANSFORMS)
     if problem.step == "scatter":
         # At stride 1, that is correlating with the weight turned round.
         top, left = 2 - top, weight.shape[3] - 1 - left
@@ -81,10 +81,10 @@ def run(
     del weight
     result = new_result(problem, source)
     source_rows, result_rows = (
-        laid_out(t, True).permute(0, 2, 3, 1).flatten(2) for t in (source, result)
+        to_layout(t, True).permute(0, 2, 3, 1).flatten(2) for t in (source, result)
     )
     bands = list(itertools.product(range(len(result)), range(0, result.shape[2], 4)))
-    step = -(-len(bands) // -(-len(bands) // most_bands))
+    step = even_step(len(bands), most_bands)
     for group in (bands[first : first + step] for first in range(0, len(bands), step)):
         mixed = source.new_empty(6, len(group), source_rows.shape[2])
         for index, (image, row) in enumerate(group):

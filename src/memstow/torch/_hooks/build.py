@@ -97,14 +97,14 @@ def check_version(torch: TorchInstallation) -> None:
 def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
     """The path of a whole hook. Any number of processes may call this at once."""
     path = cached_hook_path(torch)
-    if is_whole(path):
+    if is_intact(path):
         return path
     from filelock import FileLock
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if not is_whole(path):
+            if not is_intact(path):
                 _compile(torch, path)
     except OSError as error:
         problem = (
@@ -122,7 +122,7 @@ def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
     return path
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Loading a cut-off library would crash the process, so each ends with its own digest."""
     try:
         content = path.read_bytes()

@@ -6,13 +6,15 @@ from memstow.torch._compile.ir.program import Kernel, Value
 
 
 def order_effects(
-    writes: Mapping[Kernel, Sequence[Value]], random: Container[Kernel], unstable: Iterable[Value]
+    writes: Mapping[Kernel, Sequence[Value]],
+    random: Container[Kernel],
+    mutable_inputs: Iterable[Value],
 ) -> None:
     """Sets `after` and narrows `repeat`. `writes` has every kernel, in the order traced.
 
-    `unstable` has the inputs that something outside the graph may change.
+    `mutable_inputs` has the inputs that something outside the graph may change.
     """
-    changing = {root for roots in (*writes.values(), unstable) for root in roots}
+    changing = {root for roots in (*writes.values(), mutable_inputs) for root in roots}
     last_writer: dict[Value, Kernel] = {}
     readers_since: dict[Value, list[Kernel]] = {root: [] for root in changing}
     previous_effect = previous_check = None

@@ -37,7 +37,7 @@ def native_kernels() -> Iterator[None]:
             decompositions |= {packet.default: None, packet.vec: _resampler(packet.default)}
             rule = functools.partial(_resampled_gradient, keeps_format=name in _KEEP_FORMAT)
             shapes[getattr(aten, f"{name}_backward").default] = rule
-    with internals.tracing_changed(decompositions, shapes):
+    with internals.tracing_overrides(decompositions, shapes):
         yield
 
 

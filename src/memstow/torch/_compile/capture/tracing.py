@@ -46,7 +46,9 @@ def compile_graph(
     has_custom_backward |= any(not k.is_known and len(k.results) > 1 for k in program.forward)
     prunes = program.is_on_device and program.symbols.are_exact and not has_custom_backward
     can_stage = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
-    return internals.untraced(_joined(compiled, runner, prunes, stages if can_stage else []))
+    return internals.untraced(
+        _linked_to_autograd(compiled, runner, prunes, stages if can_stage else [])
+    )
 
 
 class _Compiler:
@@ -71,8 +73,8 @@ class _Compiler:
         self.training = self._runner(traced)
         tensor_count = num_fwd_outputs + self.training.saved_count
         return (
-            _outline([*["tensor"] * tensor_count, "number"]),
-            _outline([None if node is None else "tensor" for node in traced.gradients]),
+            _stub_graph([*["tensor"] * tensor_count, "number"]),
+            _stub_graph([None if node is None else "tensor" for node in traced.gradients]),
         )
 
     def forward(self, *_: object) -> internals.Boxed:
@@ -89,7 +91,7 @@ class _Compiler:
         return Runner(program, self._name, self._budget)
 
 
-def _outline(results: Sequence[str | None]) -> GraphModule:
+def _stub_graph(results: Sequence[str | None]) -> GraphModule:
     graph = Graph()
     nodes = {kind: graph.call_function(_never_runs) for kind in ("tensor", "number")}
     nodes["number"].meta["val"] = internals.any_symint()
@@ -101,7 +103,7 @@ def _never_runs() -> None:
     raise RuntimeError("memstow's backend cannot be combined with compiled autograd")
 
 
-def _joined(
+def _linked_to_autograd(
     compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[Sequence[int]]
 ) -> Callable[..., Any]:
     slots = gradient_slots(runner.program)
@@ -137,8 +139,8 @@ def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, ForwardCont
             if (
                 isinstance(context, ForwardContext)
                 and context.runner is runner
-                and not context.is_joined
+                and not context.is_linked
             ):
-                context.is_joined = True
+                context.is_linked = True
                 return node, context
     return None, None

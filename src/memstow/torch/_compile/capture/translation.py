@@ -21,10 +21,12 @@ from memstow.torch._device import interface_for
 
 def translate(traced: TracedGraph, *, has_budget: bool) -> Program:
     symbols = Symbols([ops.fake_of(node) for node in traced.inputs], assumes_worst=has_budget)
-    unstable = aliasing.inputs_that_may_change(traced) if has_budget and traced.tangents else []
+    mutable_inputs = (
+        aliasing.inputs_that_may_change(traced) if has_budget and traced.tangents else []
+    )
     saved_tensors.rewrite(traced, symbols)
     aliasing.rewrite(traced, symbols)
-    return _Translator(traced, symbols, has_budget).program(unstable)
+    return _Translator(traced, symbols, has_budget).program(mutable_inputs)
 
 
 class _Translator:
@@ -40,7 +42,7 @@ class _Translator:
         self._kernels: dict[Node, Kernel] = {}
         self._returned = {node for node in traced.outputs if isinstance(node, Node)}
 
-    def program(self, unstable: Sequence[Node]) -> Program:
+    def program(self, mutable_inputs: Sequence[Node]) -> Program:
         traced = self._traced
         for node in traced.module.graph.nodes:
             if node.op != "output":
@@ -50,9 +52,9 @@ class _Translator:
             self._kernels[n]: [self._values.of(w).storage for w in ops.written(n)] for n in nodes
         }
         random = {self._kernels[node] for node in nodes if ops.is_random(node)}
-        order_effects(writes, random, map(self._values.of, unstable))
-        self._protect_what_others_hold()
-        repeatable = {node: kernel for node, kernel in self._kernels.items() if kernel.remat}
+        order_effects(writes, random, map(self._values.of, mutable_inputs))
+        self._restrict_in_place()
+        rematerializable = {node: kernel for node, kernel in self._kernels.items() if kernel.remat}
         return Program(
             symbols=self._symbols,
             shape=self._values.shape,
@@ -65,10 +67,10 @@ class _Translator:
             tangents=[self._values.by_node[node] for node in traced.tangents],
             backward=[self._kernels[node] for node in nodes if node in traced.backward],
             gradients=[*map(self._values.of, traced.gradients)],
-            checkpointed=self._checkpointed(repeatable),
-            cheap=frozenset(
+            checkpointed=self._checkpointed(rematerializable),
+            cheap_to_remat=frozenset(
                 kernel.results[0]
-                for node, kernel in repeatable.items()
+                for node, kernel in rematerializable.items()
                 if node.target is kernels.dropout_scale
             ),
             memory=self._values.memory,
@@ -106,12 +108,12 @@ class _Translator:
             call = call._replace(function=by_position(function, node.kwargs))
         elif isinstance(tree, list) and (len(tree) != len(results) or not is_known):
             call = call._replace(function=_flattened(call.function, fake))
-        place = _slots(results) if isinstance(tree, list) else tree.slot
+        destination = _slots(results) if isinstance(tree, list) else tree.slot
         signature = node.target, *node.kwargs, *(value.description for value in call.operands)
-        kernel = Kernel(node.name, ops.kind(node), call, results, place, signature)
+        kernel = Kernel(node.name, ops.kind(node), call, results, destination, signature)
         self._kernels[node] = kernel
         kernel.is_known = is_known
-        kernel.spared = roots_of(map(self._values.of, node.meta.get("spared", ())))
+        kernel.saved_in_eager = roots_of(map(self._values.of, node.meta.get("saved_in_eager", ())))
         if not is_known or fake is None:
             return self._values.by_node[node.args[0]] if is_known and ops.written(node) else tree  # type: ignore[index]
         if ops.is_random(node):
@@ -119,7 +121,7 @@ class _Translator:
             return tree
         kernel.trial = call
         kernel.remat = kernel
-        kernel.in_place = _offers(kernel, node.target, node.args, node.kwargs)
+        kernel.in_place = _in_place_calls(kernel, node.target, node.args, node.kwargs)
         if arguments := ops.without_running_statistics(node):
             kernel.remat = self._batch_norm_remat(kernel, arguments)
         return tree
@@ -135,22 +137,24 @@ class _Translator:
         kernel.trial = Call(functools.partial(draw, generator=torch.Generator(device)), operands)
         if not self._has_budget and internals.checkpoint_region(node) is None:
             return
-        results, place = kernel.results, kernel.place
+        results, destination = kernel.results, kernel.destination
         state.layout = self._symbols.layout(generator.get_state())
         replay = Call(kernels.replaying(draw, device), [state, *operands])
-        kernel.remat = _remat_kernel(kernel, replay, results, place, kernel.signature, kernel.trial)
+        kernel.remat = _remat_kernel(
+            kernel, replay, results, destination, kernel.signature, kernel.trial
+        )
         kernel.call = Call(kernels.recording(draw, generator), operands)
         kernel.results = [*results, state]
-        kernel.place = _slots(kernel.results)
+        kernel.destination = _slots(kernel.results)
 
     def _batch_norm_remat(self, kernel: Kernel, arguments: Sequence[Any]) -> Kernel:
         op = torch.ops.aten._native_batch_norm_legit.no_stats
         call, results = self._values.call(op, arguments, {}), kernel.results[:3]
         remat = _remat_kernel(kernel, call, results, _slots(results), (op, kernel.signature), call)
-        remat.in_place = _offers(remat, op, arguments, {})
+        remat.in_place = _in_place_calls(remat, op, arguments, {})
         return remat
 
-    def _protect_what_others_hold(self) -> None:
+    def _restrict_in_place(self) -> None:
         """Only a known kernel's result, which no unknown op has seen, may be overwritten."""
         everything = [*self._kernels.values()]
         ours = {result for kernel in everything if kernel.is_known for result in kernel.results}
@@ -159,10 +163,10 @@ class _Translator:
         for kernel in [*everything, *(k.remat for k in everything if k.remat)]:
             kernel.in_place = {root: f for root, f in kernel.in_place.items() if root in ours}
 
-    def _checkpointed(self, repeatable: Mapping[Node, Kernel]) -> frozenset[Value]:
+    def _checkpointed(self, rematerializable: Mapping[Node, Kernel]) -> frozenset[Value]:
         """What a region makes and keeps to itself."""
         found = set()
-        for node, kernel in repeatable.items():
+        for node, kernel in rematerializable.items():
             region = internals.checkpoint_region(node)
             if region is None or node in self._traced.backward:
                 continue
@@ -175,7 +179,7 @@ class _Translator:
         return frozenset(found)
 
 
-def _offers(
+def _in_place_calls(
     kernel: Kernel, op: object, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[Value, Callable[..., Any]]:
     """The roots that it could overwrite, each with what to call instead."""
@@ -189,7 +193,7 @@ def _offers(
     layouts = {value.layout._replace(offset=0, nbytes=0) for value in operands if value.layout}
     if in_place.needs_like_operands(op) and len(layouts) > 1:
         return {}
-    offers: dict[Value, Callable[..., Any]] = {}
+    calls: dict[Value, Callable[..., Any]] = {}
     for position, form in forms.items():
         if position >= len(args) or operands[position].layout != layout:
             continue
@@ -198,19 +202,21 @@ def _offers(
         if storage.layout is None or storage.layout.nbytes != layout.nbytes:
             continue
         if all(form.is_elementwise and other.layout == layout for other in others):
-            offers.setdefault(storage, by_position(form.function, kwargs))
-    return offers
+            calls.setdefault(storage, by_position(form.function, kwargs))
+    return calls
 
 
 def _remat_kernel(
     kernel: Kernel,
     call: Call,
     results: Sequence[Value],
-    place: int | slice,
+    destination: int | slice,
     signature: Hashable,
     trial: Call,
 ) -> Kernel:
-    remat = Kernel(f"{kernel.name} again", kernel.kind, call, results, place, signature, trial)
+    remat = Kernel(
+        f"{kernel.name} again", kernel.kind, call, results, destination, signature, trial
+    )
     remat.remat = remat
     return remat
 
@@ -221,15 +227,15 @@ def _slots(values: Sequence[Value]) -> slice:
 
 def _flattened(function: Callable[..., Any], fake: object) -> Callable[..., list[Any]]:
     """Returns exactly one item for each slot."""
-    outline = _outline(fake)
-    return lambda *operands: _flatten(function(*operands), outline)
+    nesting = _nesting_of(fake)
+    return lambda *operands: _flatten(function(*operands), nesting)
 
 
-def _outline(fake: object) -> Any:
-    return [*map(_outline, fake)] if isinstance(fake, list | tuple) else None
+def _nesting_of(fake: object) -> Any:
+    return [*map(_nesting_of, fake)] if isinstance(fake, list | tuple) else None
 
 
-def _flatten(real: Any, outline: Any) -> list[Any]:
-    if outline is None:
+def _flatten(real: Any, nesting: Any) -> list[Any]:
+    if nesting is None:
         return [real]
-    return [leaf for pair in zip(real, outline, strict=True) for leaf in _flatten(*pair)]
+    return [leaf for pair in zip(real, nesting, strict=True) for leaf in _flatten(*pair)]

@@ -26,14 +26,14 @@ class ForwardContext(int):
     """By slot, whatever is saved and is not a tensor."""
     is_hooked: bool
     """Whether the caller's hooks have seen the saved tensors."""
-    awaited: "_Awaited | None"
+    pending_backward: "_PendingBackward | None"
     input_ids: Sequence[int]
-    is_joined = False
+    is_linked = False
     """Whether the call that made it has returned."""
     staged_backward: StagedBackward | None = None
 
 
-class _Awaited:
+class _PendingBackward:
     """Lives from a forward pass until its backward pass, or until its graph is dropped."""
 
 
@@ -61,9 +61,9 @@ class Runner:
         context.runner, context.input_ids = self, [*map(id, inputs)]
         context.is_hooked = internals.saved_tensors_are_hooked()
         context.plan, memory = self._run_forward(inputs)
-        context.awaited = _Awaited()
+        context.pending_backward = _PendingBackward()
         if context.is_hooked:
-            context.plan.hooked_calls.add(context.awaited)
+            context.plan.hooked_calls.add(context.pending_backward)
         context.numbers = {}
         needed, nothing = context.plan.saved, torch.empty(0, device=self.program.device.device)
         saved = []
@@ -81,7 +81,7 @@ class Runner:
     def backward(self, arguments: list[Any]) -> list[Any]:
         program, slots = self.program, gradient_slots(self.program)
         context: ForwardContext = arguments[0]
-        context.awaited = None
+        context.pending_backward = None
         tangents = dict(zip(program.tangents, arguments[1 + self.saved_count :], strict=True))
         executable = context.plan.backward(
             tuple(value for value, real in tangents.items() if real is None and value.layout),

@@ -18,10 +18,10 @@ from memstow.torch._compile import internals
 from memstow.torch._compile.lowering.executable import Executable, Instruction, run
 
 # A stage costs a call, so small inputs such as biases join the one before, up to this much.
-_SHARING_BYTES = 16 * 1024
+_STAGE_MERGE_BYTES = 16 * 1024
 
 
-class _Suspended:
+class _SuspendedBackward:
     def __init__(self, executable: Executable, memory: list[Any]) -> None:
         self._remaining = iter(executable.instructions)
         self._memory = memory
@@ -35,7 +35,7 @@ class _Suspended:
     def _until(self, slot: int) -> Iterator[Instruction]:
         for instruction in self._remaining:
             yield instruction
-            if instruction.place == slot:
+            if instruction.destination == slot:
                 return
 
 
@@ -45,7 +45,7 @@ class StagedBackward:
     def __init__(self) -> None:
         self._slots: dict[int, int] = {}
         """By the position of a staged argument, where its gradient will appear."""
-        self._backwards: dict[int, tuple[_Suspended, set[int]]] = {}
+        self._backwards: dict[int, tuple[_SuspendedBackward, set[int]]] = {}
 
     def staged(self, arguments: Sequence[Any], stages: Sequence[Sequence[int]]) -> list[Any]:
         """Autograd runs the stages in reverse."""
@@ -61,8 +61,8 @@ class StagedBackward:
 
     def start(self, executable: Executable, memory: list[Any], slots: Sequence[int]) -> list[Any]:
         """Returns the gradients that no stage will ask for, and None for the rest."""
-        backward, key = _Suspended(executable, memory), internals.backward_id()
-        written = {i.place for i in executable.instructions if isinstance(i.place, int)}
+        backward, key = _SuspendedBackward(executable, memory), internals.backward_id()
+        written = {i.destination for i in executable.instructions if isinstance(i.destination, int)}
         self._backwards[key] = backward, written
         internals.after_backward(lambda: self._backwards.pop(key))
         direct = written - set(self._slots.values())
@@ -91,11 +91,10 @@ def plan_stages(module: GraphModule, inputs: Sequence[Any]) -> list[list[int]]:
     stages: list[list[int]] = []
     room = 0
     for position in sorted(first_use, key=first_use.__getitem__):
-        tensor = inputs[position]
-        room -= internals.example_of(tensor.numel()) * tensor.element_size()
+        room -= internals.nbytes_hint(inputs[position])
         if room < 0 or not stages:
             stages.append([])
-            room = _SHARING_BYTES
+            room = _STAGE_MERGE_BYTES
         stages[-1].append(position)
     return stages
 

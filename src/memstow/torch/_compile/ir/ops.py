@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 _REARRANGING = words("_unsafe_view alias detach expand permute squeeze t transpose unsqueeze view")
 # Their results are not ordinary memory, or they write what their schemas say they only read.
-_PECULIAR = words("""
+_OPAQUE_OPS = words("""
     _efficientzerotensor batch_norm_update_stats mkldnn_rnn_layer mkldnn_rnn_layer_backward
 """)
 
@@ -81,7 +81,7 @@ def is_known(node: Node) -> bool:
     is_own = target in kernels.OWN or getattr(target, "namespace", None) == "memstow"
     if not is_own and target is not torch.ops.prims.convert_element_type.default:
         name = aten_name(node)
-        if name is None or name in _PECULIAR or target.is_view:  # type: ignore[union-attr]
+        if name is None or name in _OPAQUE_OPS or target.is_view:  # type: ignore[union-attr]
             return False
     fakes = leaves([*map(fake_of, [node, *node.all_input_nodes])])
     is_described = "val" in node.meta or not node.users

@@ -52,7 +52,7 @@ class Kernel:
     kind: str
     call: Call
     results: Sequence[Value]
-    place: int | slice
+    destination: int | slice
     """The slots that take what the call returns."""
     signature: Hashable
     """Kernels that have the same one cost the same."""
@@ -64,7 +64,7 @@ class Kernel:
     after: Sequence["Kernel"] = ()
     in_place: Mapping[Value, Callable[..., Any]] = field(default_factory=dict)
     """By the root that is overwritten, what to call instead."""
-    spared: Sequence[Value] = ()
+    saved_in_eager: Sequence[Value] = ()
     """What eager would keep for it, and it does without."""
     reads: Sequence[Value] = field(init=False)
 
@@ -95,7 +95,7 @@ class Program:
     gradients: Sequence[Value]
     checkpointed: frozenset[Value]
     """What the user asked to have recomputed."""
-    cheap: frozenset[Value]
+    cheap_to_remat: frozenset[Value]
     """What takes less to make again than to keep."""
 
     @property
@@ -109,12 +109,12 @@ def roots_of(values: Iterable[Value]) -> list[Value]:
     return list(dict.fromkeys(root for value in values for root in value.roots))
 
 
-def derivation(values: Iterable[Value], at_hand: Container[Value] = ()) -> list[Value]:
+def derivation(values: Iterable[Value], available: Container[Value] = ()) -> list[Value]:
     """The derived values to make, in order, to have these."""
     found, pending = set(), list(values)
     while pending:
         value = pending.pop()
-        if value.recipe and value not in found and value not in at_hand:
+        if value.recipe and value not in found and value not in available:
             found.add(value)
             pending += value.recipe.operands
     return sorted(found, key=lambda value: value.slot)

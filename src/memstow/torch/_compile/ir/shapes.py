@@ -11,7 +11,7 @@ from memstow.torch._compile import internals
 
 Extent: TypeAlias = int | sympy.Expr
 
-_SHAPES_REMEMBERED = 1024
+_SHAPE_CACHE_SIZE = 1024
 # Stands for a size that depends on data, where no budget calls for its upper bound.
 _SIZE_HINT = 1024
 
@@ -62,9 +62,9 @@ class Symbols:
         self._readers: dict[sympy.Symbol, tuple[int, Callable[[Any], int]]] = {}
         self._bounds: dict[sympy.Symbol, int | None] = {}
         self._layouts: dict[tuple[object, ...], Layout] = {}
-        self._shape = functools.lru_cache(_SHAPES_REMEMBERED)(self._new_shape)
+        self._shape = functools.lru_cache(_SHAPE_CACHE_SIZE)(self._new_shape)
         for position, fake in enumerate(fake_inputs):
-            for number, read in _numbers_in(fake):
+            for number, read in _sizes_of_input(fake):
                 if isinstance(number, torch.SymInt):
                     formula = internals.expression(number)
                     if formula.is_Symbol:
@@ -92,7 +92,7 @@ class Symbols:
         if not self.determine(number):
             bounds = internals.upper_bounds(number).items()
             self._bounds |= {key: bound for key, bound in bounds if key not in self._readers}
-        return _plain(internals.expression(number))
+        return _as_extent(internals.expression(number))
 
     def layout(self, fake: object) -> Layout | None:
         """None unless it is a plain tensor."""
@@ -102,7 +102,7 @@ class Symbols:
         sizes, strides = (tuple(map(self.extent, part)) for part in (fake.shape, fake.stride()))
         key = fake.dtype, sizes, strides, self.extent(fake.storage_offset()), fake.device
         if key not in self._layouts:
-            self._layouts[key] = _complete(*key)
+            self._layouts[key] = _make_layout(*key)
         return self._layouts[key]
 
     def bind(self, inputs: Sequence[object]) -> Shape:
@@ -138,24 +138,24 @@ def has_symbols(description: object) -> bool:
     return isinstance(description, sympy.Expr)
 
 
-def _complete(
+def _make_layout(
     dtype: torch.dtype,
     sizes: tuple[Extent, ...],
     strides: tuple[Extent, ...],
     offset: Extent,
     device: torch.device,
 ) -> Layout:
-    count = _plain(sympy.expand(sympy.prod(sizes)))
+    count = _as_extent(sympy.expand(sympy.prod(sizes)))
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    nbytes = 0 if count == 0 else _plain(sympy.expand((last + 1) * dtype.itemsize))
+    nbytes = 0 if count == 0 else _as_extent(sympy.expand((last + 1) * dtype.itemsize))
     return Layout(dtype, sizes, strides, offset, nbytes, count, device)
 
 
-def _plain(formula: sympy.Expr) -> Extent:
+def _as_extent(formula: sympy.Expr) -> Extent:
     return int(formula) if formula.is_Integer else formula
 
 
-def _numbers_in(fake: object) -> list[tuple[object, Callable[[Any], Any]]]:
+def _sizes_of_input(fake: object) -> list[tuple[object, Callable[[Any], Any]]]:
     """Each number that describes an input, with the way to read it from the real one."""
     if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
         return [(fake, int)]

@@ -88,7 +88,7 @@ class TracedGraph:
                 self.backward.add(node)
 
 
-def viewed(node: Node) -> Node:
+def view_base(node: Node) -> Node:
     """The node whose bytes this one shows."""
     while ops.is_view(node):
         node = node.all_input_nodes[0]

@@ -12,7 +12,7 @@ from memstow.torch._compile.ir.program import END, TURN, Call, Kernel, Program, 
 from memstow.torch._compile.ir.shapes import Layout, Shape
 from memstow.torch._compile.lowering.executable import Assembler, Executable
 
-Watch = Callable[[Kernel, Callable[..., Any]], Callable[..., Any]]
+KernelWrapper = Callable[[Kernel, Callable[..., Any]], Callable[..., Any]]
 """May wrap what a kernel calls."""
 
 
@@ -25,15 +25,15 @@ class Overwriting(enum.IntEnum):
     ANY = 2
 
 
-class Run(NamedTuple):
+class KernelRun(NamedTuple):
     kernel: Kernel
     overwrites: Value | None
 
 
-def halves(program: Program, schedule: Schedule) -> tuple[list[Run], list[Run]]:
+def split_at_turn(program: Program, schedule: Schedule) -> tuple[list[KernelRun], list[KernelRun]]:
     kernels = {kernel.name: kernel for kernel in program.kernels}
-    forward: list[Run] = []
-    backward: list[Run] = []
+    forward: list[KernelRun] = []
+    backward: list[KernelRun] = []
     half = forward
     for op, overwrites in schedule.steps:
         if op.name == TURN:
@@ -41,17 +41,17 @@ def halves(program: Program, schedule: Schedule) -> tuple[list[Run], list[Run]]:
         elif op.name != END:
             kernel = kernels[op.name]
             half.append(
-                Run(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
+                KernelRun(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
             )
     return forward, backward
 
 
 def forward_executable(
-    program: Program, runs: Sequence[Run], saved: Iterable[int], watch: Watch
+    program: Program, runs: Sequence[KernelRun], saved: Iterable[int], wrap: KernelWrapper
 ) -> Executable:
     assembler = Assembler()
     for run in runs:
-        _add_run(assembler, run, watch)
+        _add_run(assembler, run, wrap)
     return assembler.finish([*saved, *(root.slot for root in roots_of(program.outputs))])
 
 
@@ -71,8 +71,8 @@ def gradient_slots(program: Program) -> range:
 
 def backward_executable(
     program: Program,
-    runs: Sequence[Run],
-    watch: Watch,
+    runs: Sequence[KernelRun],
+    wrap: KernelWrapper,
     *,
     absent: Collection[Value] = (),
     may_overwrite: Overwriting = Overwriting.ANY,
@@ -90,21 +90,23 @@ def backward_executable(
             break
         run = runs[step]
         if may_overwrite < (Overwriting.OWN if run.overwrites in written else Overwriting.ANY):
-            run = Run(run.kernel, None)
+            run = KernelRun(run.kernel, None)
         if pruner.needs(run):
-            _add_run(assembler, run, watch)
+            _add_run(assembler, run, wrap)
         written.update(run.kernel.results)
     return assembler.finish(gradient_slots(program))
 
 
-def _add_run(assembler: Assembler, run: Run, watch: Watch) -> None:
+def _add_run(assembler: Assembler, run: KernelRun, wrap: KernelWrapper) -> None:
     kernel, overwrites = run
     function = kernel.in_place[overwrites] if overwrites else kernel.call.function
-    call = Call(watch(kernel, function), kernel.call.operands)
-    assembler.add(call, kernel.place, kernel.results, is_pure=kernel.is_pure)
+    call = Call(wrap(kernel, function), kernel.call.operands)
+    assembler.add(call, kernel.destination, kernel.results, is_pure=kernel.is_pure)
 
 
-def _gradients_due(program: Program, runs: Sequence[Run]) -> dict[int, list[tuple[int, Value]]]:
+def _gradients_due(
+    program: Program, runs: Sequence[KernelRun]
+) -> dict[int, list[tuple[int, Value]]]:
     """By the number of runs after which a hook may change the gradient, or even its input."""
     last_use: dict[Value, int] = {}
     for step, (kernel, _) in enumerate(runs, 1):
@@ -133,7 +135,7 @@ class _Pruner:
     def has(self, value: Value) -> bool:
         return self._absent.isdisjoint(value.roots)
 
-    def needs(self, run: Run) -> bool:
+    def needs(self, run: KernelRun) -> bool:
         """If it does, whatever it reads is there."""
         kernel = run.kernel
         incoming = self._gradients.intersection(kernel.reads)
@@ -150,7 +152,7 @@ class _Pruner:
             self._assembler.add(Call(_zeros(root.layout), [self._shape]), root.slot, [root])
         return True
 
-    def _passes_through(self, run: Run) -> bool:
+    def _passes_through(self, run: KernelRun) -> bool:
         kernel, operands = run.kernel, run.kernel.call.operands
         if kernel.call.function is not internals.direct(torch.ops.aten.add.Tensor):
             return False

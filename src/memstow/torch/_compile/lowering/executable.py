@@ -11,7 +11,7 @@ from memstow.torch._compile.ir.program import Call, Value, derivation
 class Instruction(NamedTuple):
     function: Callable[..., Any]
     fetch: Callable[[list[Any]], Any]
-    place: int | slice
+    destination: int | slice
     frees: Sequence[int]
 
 
@@ -22,21 +22,21 @@ class Executable(NamedTuple):
 
 
 def run(instructions: Iterable[Instruction], memory: list[Any]) -> None:
-    with internals.bare_kernels():
+    with internals.below_autograd():
         run_tracked(instructions, memory)
 
 
 def run_tracked(instructions: Iterable[Instruction], memory: list[Any]) -> None:
     """Autograd learns of the views that these make."""
-    for function, fetch, place, frees in instructions:
-        memory[place] = function(*fetch(memory))
+    for function, fetch, destination, frees in instructions:
+        memory[destination] = function(*fetch(memory))
         for slot in frees:
             memory[slot] = None
 
 
 class _Entry(NamedTuple):
     call: Call
-    place: int | slice
+    destination: int | slice
     is_pure: bool
 
 
@@ -57,10 +57,15 @@ class Assembler:
                 self._derived_from.setdefault(root, []).append(value)
 
     def add(
-        self, call: Call, place: int | slice, results: Iterable[Value] = (), *, is_pure: bool = True
+        self,
+        call: Call,
+        destination: int | slice,
+        results: Iterable[Value] = (),
+        *,
+        is_pure: bool = True,
     ) -> None:
         self.derive(call.operands)
-        self._entries.append(_Entry(call, place, is_pure))
+        self._entries.append(_Entry(call, destination, is_pure))
         for root in results:
             # A view of the copy that this replaces would keep that one alive.
             self._derived.difference_update(self._derived_from.pop(root, ()))
@@ -69,15 +74,19 @@ class Assembler:
         """Leaves out pure calls whose results nothing needs."""
         needed = set(kept)
         instructions = []
-        for (function, operands), place, is_pure in reversed(self._entries):
-            written = {*range(place.start, place.stop)} if isinstance(place, slice) else {place}
+        for (function, operands), destination, is_pure in reversed(self._entries):
+            written = (
+                {*range(destination.start, destination.stop)}
+                if isinstance(destination, slice)
+                else {destination}
+            )
             if is_pure and needed.isdisjoint(written):
                 continue
             read = [value.slot for value in operands]
             frees = written.union(v.slot for v in operands if not v.is_constant) - needed
             needed.difference_update(written)
             needed.update(read)
-            instructions.append(Instruction(function, _fetcher(read), place, tuple(frees)))
+            instructions.append(Instruction(function, _fetcher(read), destination, tuple(frees)))
         return Executable(instructions[::-1], frozenset(needed))
 
 

@@ -6,7 +6,7 @@ from torch.fx import Node
 from memstow.torch._compile import internals
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.shapes import Symbols, is_plain
-from memstow.torch._compile.ir.traced import TracedGraph, readers, viewed
+from memstow.torch._compile.ir.traced import TracedGraph, readers, view_base
 from memstow.torch._compile.passes import in_place
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
     fake = ops.fake_of(copy)
     wanted, given = symbols.layout(fake), symbols.layout(ops.fake_of(new))
     fits = wanted and given and (wanted.dtype, wanted.sizes) == (given.dtype, given.sizes)
-    if fits and viewed(new) is not viewed(old):
+    if fits and view_base(new) is not view_base(old):
         copy.replace_all_uses_with(new)
         copy.graph.erase_node(copy)
     elif symbols.determine(*fake.shape):
@@ -74,7 +74,7 @@ def _mutate_directly(
             or symbols.layout(ops.fake_of(node)) != layout
             or source is not node.args[0]
             or source in ops.leaves([*node.args[1:], *node.kwargs.values()])
-            or any(viewed(other) is source for other in others)
+            or any(view_base(other) is source for other in others)
         ):
             return
         chain.append(node)
@@ -98,14 +98,12 @@ def inputs_that_may_change(traced: TracedGraph) -> list[Node]:
             continue
         found.append(node)
         results = [f for f in ops.leaves([*map(ops.fake_of, users)]) if is_plain(f)]
-        is_small = any(2 * _traced_bytes(fake) <= _traced_bytes(result) for result in results)
+        is_small = any(
+            2 * internals.nbytes_hint(fake) <= internals.nbytes_hint(result) for result in results
+        )
         if is_small and _is_only_read(node):
             traced.copy_input(node)
     return found
-
-
-def _traced_bytes(fake: torch.Tensor) -> int:
-    return internals.example_of(fake.numel()) * fake.element_size()
 
 
 def _is_only_read(node: Node) -> bool:
@@ -125,7 +123,7 @@ def _separate_shared_gradients(traced: TracedGraph, symbols: Symbols) -> None:
     for index, node in enumerate(gradients):
         if not isinstance(node, Node):
             continue
-        root = viewed(node)
+        root = view_base(node)
         part, whole = (symbols.layout(ops.fake_of(item)) for item in (node, root))
         if root in seen and part and whole and part.element_count == whole.element_count:
             with ops.fake_of(node).fake_mode:

@@ -90,17 +90,17 @@ def forms(op: Any) -> Mapping[int, Form]:
         return {0: Form(_scatter_into(SCATTERS[op]), False)}
     if op in SOFTMAXES:
         variant, positions = SOFTMAXES[op]
-        return {i: Form(_if_contiguous(_onto(variant, i), op), False) for i in positions}
+        return {i: Form(_if_contiguous(_with_out(variant, i), op), False) for i in positions}
     found = {}
-    if variant := _underscored(op):
+    if variant := _in_place_overload(op):
         found[0] = Form(variant, op.overloadpacket.__name__ in POINTWISE)
     if op in POINTWISE_OUT:
         variant, positions = POINTWISE_OUT[op]
-        found |= {position: Form(_onto(variant, position), True) for position in positions}
+        found |= {position: Form(_with_out(variant, position), True) for position in positions}
     return found
 
 
-def _underscored(op: object) -> OpOverload | None:
+def _in_place_overload(op: object) -> OpOverload | None:
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return None
     if op is aten.mul.Scalar:
@@ -117,7 +117,7 @@ def _underscored(op: object) -> OpOverload | None:
     return variant if variant and internals.argument_names(variant) == names else None
 
 
-def _onto(variant: Any, position: int) -> Callable[..., Any]:
+def _with_out(variant: Any, position: int) -> Callable[..., Any]:
     keyword = internals.written_arguments(variant)[0] if isinstance(variant, OpOverload) else "out"
     variant = internals.direct(variant)
 

@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.shapes import Symbols
-from memstow.torch._compile.ir.traced import TracedGraph, readers, viewed
+from memstow.torch._compile.ir.traced import TracedGraph, readers, view_base
 
 aten = torch.ops.aten
 
@@ -88,12 +88,14 @@ def _shrink_pool_indices(node: Node, traced: TracedGraph, symbols: Symbols) -> N
     width = ops.fake_of(source).shape[-1]
     if not isinstance(indices, Node) or indices in traced.backward or node not in traced.backward:
         return
-    if readers(viewed(indices)) != {node} or not (ops.is_known(node) and symbols.determine(width)):
+    if readers(view_base(indices)) != {node} or not (
+        ops.is_known(node) and symbols.determine(width)
+    ):
         return
     settings = [_pair(part) for part in (window, stride or window, padding, dilation)]
     if not all(isinstance(number, int) for number in ops.leaves(settings)):
         return
-    fake, indices = ops.fake_of(indices), viewed(indices)
+    fake, indices = ops.fake_of(indices), view_base(indices)
     with fake.fake_mode:
         small = torch.empty_like(fake, dtype=torch.int16)
     packed = traced.insert(
@@ -101,7 +103,7 @@ def _shrink_pool_indices(node: Node, traced: TracedGraph, symbols: Symbols) -> N
     )
     traced.backward.discard(packed)
     packed.meta = indices.all_input_nodes[0].meta | {"val": small}
-    node.meta["spared"] = [indices]
+    node.meta["saved_in_eager"] = [indices]
     node.update_arg(
         7, traced.insert(node, kernels.unpack_pool_indices, packed, width, settings[1], fake=fake)
     )
@@ -116,7 +118,7 @@ def _use_placeholder_for_unread(node: Node, traced: TracedGraph, symbols: Symbol
     source = node.args[1]
     if not (isinstance(source, Node) and _reads_only_shape(node) and ops.is_known(node)):
         return
-    root, fake = viewed(source), ops.fake_of(source)
+    root, fake = view_base(source), ops.fake_of(source)
     if root.op != "call_function" or root in traced.backward or node not in traced.backward:
         return
     is_saved_anyway = any(
@@ -127,7 +129,7 @@ def _use_placeholder_for_unread(node: Node, traced: TracedGraph, symbols: Symbol
         layout = [*fake.shape], [*fake.stride()], fake.dtype, fake.device
         with fake.fake_mode:
             blank = kernels.blank(*layout)
-        node.meta["spared"] = [*node.meta.get("spared", ()), source]
+        node.meta["saved_in_eager"] = [*node.meta.get("saved_in_eager", ()), source]
         node.update_arg(1, traced.insert(node, kernels.blank, *layout, fake=blank))
 
 

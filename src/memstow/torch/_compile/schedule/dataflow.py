@@ -57,9 +57,11 @@ class Dataflow:
 
     def as_in_eager(self, graph: Graph) -> tuple[Graph, Rules]:
         """With nothing in place, and saving all that eager saves."""
-        spared = {kernel.name: self._names(kernel.spared) for kernel in self._program.backward}
+        saved_in_eager = {
+            kernel.name: self._names(kernel.saved_in_eager) for kernel in self._program.backward
+        }
         ops = [
-            replace(op, inputs=[*op.inputs, *spared.get(op.name, ())], inplace=())
+            replace(op, inputs=[*op.inputs, *saved_in_eager.get(op.name, ())], inplace=())
             for op in graph.ops
         ]
         rules = self.rules()
@@ -69,10 +71,10 @@ class Dataflow:
     def rules(self) -> Rules:
         program = self._program
         listed = [*program.forward, *program.backward]
-        repeats = {kernel.name: self._ops[kernel.remat] for kernel in listed if kernel.remat}
+        remat_ops = {kernel.name: self._ops[kernel.remat] for kernel in listed if kernel.remat}
         if not program.is_training:
-            return Rules(repeats)
-        forgotten = program.checkpointed | program.cheap
+            return Rules(remat_ops)
+        forgotten = program.checkpointed | program.cheap_to_remat
         needed = {root for kernel in program.backward for root in kernel.reads}
         needed.update(roots_of(program.gradients))
         for kernel in reversed(program.forward):
@@ -80,7 +82,7 @@ class Dataflow:
                 needed.update(kernel.remat.reads)
         # The caller may change an output that eager's backward would not read.
         forgotten |= {value.storage for value in program.outputs} - needed
-        return Rules(repeats, TURN, frozenset(self._names(forgotten)))
+        return Rules(remat_ops, TURN, frozenset(self._names(forgotten)))
 
     def _op(self, kernel: Kernel) -> Op:
         pairs = [
@@ -109,23 +111,25 @@ class Dataflow:
         """Autograd copies a gradient that is not laid out like its input, or is not its own."""
         program = self._program
         ours = {value for kernel in program.backward for value in kernel.results}
-        lasting = passing = 0
+        kept_bytes = transient_bytes = 0
         for source, gradient in zip(program.inputs, program.gradients, strict=False):
             if source.layout is None or gradient.layout is None:
                 continue
             size = self._shape(source.layout.element_count) * source.layout.dtype.itemsize
             if gradient.storage not in ours or self._sizes[gradient.storage] != size:
-                lasting += size
-            elif _long_strides(source, self._shape) != _long_strides(gradient, self._shape):
-                passing = max(passing, size)
-        return lasting + passing
+                kept_bytes += size
+            elif _significant_strides(source, self._shape) != _significant_strides(
+                gradient, self._shape
+            ):
+                transient_bytes = max(transient_bytes, size)
+        return kept_bytes + transient_bytes
 
 
 def _scratch(op_name: str) -> str:
     return f"{op_name} scratch"
 
 
-def _long_strides(value: Value, shape: Shape) -> list[int]:
+def _significant_strides(value: Value, shape: Shape) -> list[int]:
     assert value.layout is not None
     axes = zip(value.layout.sizes, value.layout.strides, strict=True)
     return [shape(stride) for size, stride in axes if shape(size) != 1]

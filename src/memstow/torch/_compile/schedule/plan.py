@@ -23,31 +23,33 @@ class Plan:
         report: GraphReport,
         *,
         accumulating: Schedule | None = None,
-        learning: tuple[Shape, Costs] | None = None,
+        profiling: tuple[Shape, Costs] | None = None,
     ) -> None:
         """`accumulating` saves the same tensors, and suits gradients that are used up at once.
 
-        With `learning`, kernels that have no cost yet are measured when they first run.
+        With `profiling`, kernels that have no cost yet are measured when they first run.
         """
         self.report = report
-        self.learned: Costs = {}
+        self.new_costs: Costs = {}
         self.hooked_calls: weakref.WeakSet[object] = weakref.WeakSet()
         """A checkpoint around the graph will run these again, and needs the same plan then."""
         self._program = program
-        self._learning = learning
-        forward, backward = builders.halves(program, schedule)
+        self._profiling = profiling
+        forward, backward = builders.split_at_turn(program, schedule)
         self._backward_runs = {
             False: backward,
-            True: builders.halves(program, accumulating)[1] if accumulating else backward,
+            True: builders.split_at_turn(program, accumulating)[1] if accumulating else backward,
         }
         self._backwards: dict[tuple[object, ...], Executable] = {}
         self.saved = self.backward().needs | {program.shape.slot}
         """The slots that backward takes from forward, among others."""
-        self.forward = builders.forward_executable(program, forward, self.saved, self._watch)
+        self.forward = builders.forward_executable(
+            program, forward, self.saved, self._wrap_for_profiling
+        )
 
     @property
     def is_outdated(self) -> bool:
-        return bool(self.learned) and not self.hooked_calls
+        return bool(self.new_costs) and not self.hooked_calls
 
     def backward(
         self,
@@ -63,21 +65,25 @@ class Plan:
             executable = self._backwards[key] = builders.backward_executable(
                 self._program,
                 self._backward_runs[accumulates],
-                self._watch,
+                self._wrap_for_profiling,
                 absent=absent,
                 may_overwrite=may_overwrite,
             )
         return executable
 
-    def _watch(self, kernel: Kernel, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self._learning is None or kernel.signature in self._learning[1]:
+    def _wrap_for_profiling(
+        self, kernel: Kernel, function: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        if self._profiling is None or kernel.signature in self._profiling[1]:
             return function
-        device, shape, learned = self._program.device, self._learning[0], self.learned
+        device, shape, new_costs = self._program.device, self._profiling[0], self.new_costs
 
-        def learn(*operands: Any) -> Any:
-            if kernel.signature in learned:
+        def run_and_profile(*operands: Any) -> Any:
+            if kernel.signature in new_costs:
                 return function(*operands)
-            returned, learned[kernel.signature] = measure(device, kernel, function, operands, shape)
+            returned, new_costs[kernel.signature] = measure(
+                device, kernel, function, operands, shape
+            )
             return returned
 
-        return learn
+        return run_and_profile

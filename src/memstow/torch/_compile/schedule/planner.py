@@ -10,18 +10,19 @@ from memstow._sizes import format_enough, format_size
 from memstow.planning._graph import Graph
 from memstow.planning._schedule import Rules, Schedule, Scheduler
 from memstow.planning._schedule_check import check_schedule
+from memstow.runtime._caches import make_room
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.schedule.dataflow import Dataflow
 from memstow.torch._compile.schedule.plan import Plan
-from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, measuring
+from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, profiling_lock
 from memstow.torch._explanation import GraphReport
 from memstow.torch._hooks.install import install_if_absent, is_installed
 
-LEAST = "min"
+MIN_BUDGET = "min"
 
 # With no budget, a plan serves until the tensors have grown by this much.
-_GROWTH = 1.5
+_REPLAN_GROWTH = 1.5
 _SHAPES_PLANNED = 512
 _SCHEDULES_KEPT = 16
 # Once shapes have forced this many searches, each aims lower, so that it serves larger shapes too.
@@ -48,9 +49,9 @@ class UnbudgetedPlanner:
     def plan_for(self, inputs: Sequence[Any], shape: Shape) -> Plan:
         if self._plan is None or shape is not self._last_shape:
             total = sum(shape(size) * count for size, count in self._sizes.items())
-            with measuring():
+            with profiling_lock():
                 if self._plan is None or total > self._ceiling:
-                    self._plan, self._ceiling = self._make(inputs, shape), total * _GROWTH
+                    self._plan, self._ceiling = self._make(inputs, shape), total * _REPLAN_GROWTH
                 self._last_shape = shape
         return self._plan
 
@@ -89,16 +90,15 @@ class BudgetPlanner:
         key = shape.key, self._program.device.kernel_config()
         if (entry := self._entries.get(key)) and not entry.plan.is_outdated:
             return entry.plan
-        with measuring():
+        with profiling_lock():
             entry = self._entries.get(key)
             if entry is None:
                 self._require_measurable()
                 entry = self._make(shape, self._profiler.costs(inputs, shape))
+                make_room(self._entries, _SHAPES_PLANNED)
             elif entry.plan.is_outdated:
-                entry = self._make(shape, entry.costs | entry.plan.learned)
+                entry = self._make(shape, entry.costs | entry.plan.new_costs)
             self._entries[key] = entry
-            if len(self._entries) > _SHAPES_PLANNED:
-                del self._entries[next(iter(self._entries))]
         return entry.plan
 
     def _require_measurable(self) -> None:
@@ -121,12 +121,16 @@ class BudgetPlanner:
             schedule = self._within(self._budget, flow, rules, scheduler)
         check_schedule(graph, rules, schedule)
         report = _report(self._name, self._budget, flow, graph, rules, schedule)
-        return _Entry(Plan(self._program, schedule, report, learning=(shape, costs)), costs)
+        return _Entry(Plan(self._program, schedule, report, profiling=(shape, costs)), costs)
 
     def _least(self, scheduler: Scheduler, seconds: Mapping[str, float]) -> Schedule:
         if len(self._schedules) >= _EXACT_SEARCHES:
             peaks = [(old.peak_bytes, scheduler.like(old)) for old in self._schedules]
-            near = [new for old, new in peaks if old / _GROWTH <= new.peak_bytes <= old * _GROWTH]
+            near = [
+                new
+                for old, new in peaks
+                if old / _REPLAN_GROWTH <= new.peak_bytes <= old * _REPLAN_GROWTH
+            ]
             if near:
                 return min(near, key=lambda schedule: schedule.peak_bytes)
         self._schedules.append(scheduler.within(0, seconds))
@@ -135,18 +139,18 @@ class BudgetPlanner:
     def _within(self, budget: int, flow: Dataflow, rules: Rules, exact: Scheduler) -> Schedule:
         # The caller's loss is no part of the graph, but is part of what the caller will measure.
         headroom = min(3 * flow.tangent_bytes, budget // 8)
-        roomy = Scheduler(flow.graph(holds_tangents=True, headroom=headroom), rules)
-        if (listed := roomy.as_listed()).peak_bytes <= budget:
+        with_headroom = Scheduler(flow.graph(holds_tangents=True, headroom=headroom), rules)
+        if (listed := with_headroom.as_listed()).peak_bytes <= budget:
             return exact.like(listed)
         near = [
             schedule
-            for schedule in map(roomy.like, self._schedules)
+            for schedule in map(with_headroom.like, self._schedules)
             if (1 - _MOST_UNUSED) * budget <= schedule.peak_bytes <= budget
         ]
         if near:
             return exact.like(min(near, key=lambda s: _seconds(s, flow.seconds)))
         margin = _MARGIN if len(self._schedules) >= _EXACT_SEARCHES else 0
-        schedule = roomy.within(int(budget * (1 - margin)), flow.seconds)
+        schedule = with_headroom.within(int(budget * (1 - margin)), flow.seconds)
         fits = schedule.peak_bytes <= budget
         schedule = exact.like(schedule) if fits else exact.within(budget, flow.seconds)
         if schedule.peak_bytes > budget:

@@ -13,7 +13,7 @@ from memstow.torch._compile.ir.program import Call, Kernel, Program, Value, deri
 from memstow.torch._compile.ir.shapes import Shape, has_symbols, is_plain
 from memstow.torch._device.base import TorchDevice
 
-measuring = ProcessLock()
+profiling_lock = ProcessLock()
 """Measurements at the same time would count each other's workers. Planning takes it too."""
 
 
@@ -38,7 +38,7 @@ class KernelProfiler:
         self._has_budget = has_budget
         kernels = sorted(program.kernels, key=lambda kernel: bool(kernel.in_place))
         self._samples = {kernel.signature: kernel for kernel in kernels if kernel.trial}
-        self._shapeless: dict[Hashable, Costs] = {}
+        self._static_costs: dict[Hashable, Costs] = {}
 
     def costs(self, inputs: Sequence[Any], shape: Shape) -> Costs:
         """Leaves out the kernels that cannot be tried."""
@@ -46,17 +46,19 @@ class KernelProfiler:
         real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
         real = {root: item for root, item in real.items() if not _is_mask(root)}
         free_bytes = program.device.memory_info()[0]
-        shapeless = self._shapeless.setdefault(program.device.kernel_config(), {})
-        found = dict(shapeless)
-        with internals.bare_kernels():
+        static_costs = self._static_costs.setdefault(program.device.kernel_config(), {})
+        found = dict(static_costs)
+        with internals.below_autograd():
             for signature, kernel in self._samples.items():
-                if signature not in found and (cost := self._try(kernel, real, shape, free_bytes)):
+                if signature not in found and (
+                    cost := self._profile(kernel, real, shape, free_bytes)
+                ):
                     found[signature] = cost
                     if not has_symbols(signature):
-                        shapeless[signature] = cost
+                        static_costs[signature] = cost
         return found
 
-    def _try(
+    def _profile(
         self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape, free_bytes: int
     ) -> Cost | None:
         assert kernel.trial is not None
@@ -73,7 +75,9 @@ class KernelProfiler:
         # Zero is the safest index, but not a divisor or a probability.
         for filler in (0, 1):
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
-                return self._run(kernel, function, self._made_up(kernel.trial, real, filler), shape)
+                return self._run(
+                    kernel, function, self._synthetic_operands(kernel.trial, real, filler), shape
+                )
         return None
 
     def _run(
@@ -87,7 +91,7 @@ class KernelProfiler:
         again = measure(device, kernel, function, operands, shape)[1]
         return cost._replace(seconds=min(cost.seconds, again.seconds))
 
-    def _made_up(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
+    def _synthetic_operands(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
         held: dict[Value, Any] = {}
         for root in roots_of(call.operands):
             if root in real:
@@ -118,7 +122,7 @@ def measure(
     operands: Sequence[Any],
     shape: Shape,
 ) -> tuple[Any, Cost]:
-    with measuring():
+    with profiling_lock():
         returned, peak, seconds = device.measure(lambda: function(*operands))
     seen = {item.untyped_storage().data_ptr() for item in ops.leaves(operands) if is_plain(item)}
     result_bytes, is_as_traced = [], True
