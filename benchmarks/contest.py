@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 WARM_UP_TURNS = 2
-# Waiting for its turn must not count as being idle.
+# A contender waits between its turns, and must not release its idle pages meanwhile.
 KEEP_IDLE_PAGES = {"idle_seconds": 3600}
 
 _SETTLE_SECONDS = 0.03  # OpenMP threads spin for a moment after their last job
@@ -23,25 +23,31 @@ _SETTLE_SECONDS = 0.03  # OpenMP threads spin for a moment after their last job
 
 @dataclass(frozen=True)
 class Contender:
+    """One configuration to compare, which runs in a process of its own."""
+
     library: str | None = None
+    """The allocator library to preload, if any."""
     environment: Mapping[str, str] = field(default_factory=dict)
     install_options: Mapping[str, object] | None = None
     compile_options: Mapping[str, object] | None = None
-    """For torch.compile, and `activation_memory_budget` for its partitioner."""
+    """The arguments of torch.compile, and `activation_memory_budget` for its partitioner."""
     is_static: bool = False
     is_exact: bool = True
+    """Whether its results must equal those of the other exact contenders, bit for bit."""
     convolutions: str | None = None
     """One of worker.ADAPTERS."""
 
 
 @dataclass
 class Record:
+    """One contender's RSS with the workload loaded, and its measurements for each turn."""
+
     loaded_rss: int
     turns: list[dict[str, Any]]
 
 
 Contest = Mapping[str, Record]
-"""By contender."""
+"""The records of one workload, by contender."""
 
 
 def library_path(name: str) -> str:
@@ -94,7 +100,7 @@ def run_contest(
     rounds: int,
     on_turn: Callable[[], None] = lambda: None,
 ) -> dict[str, Record]:
-    """Each round gives each contender a turn, in a new order. Exact ones must agree in bits."""
+    """Runs a workload in rounds, each of which gives every contender a turn in a new order."""
     with contextlib.ExitStack() as stack:
         processes = {}
         for name, contender in contenders.items():

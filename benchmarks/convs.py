@@ -15,7 +15,7 @@ PEERS = {"stock": _STOCK, "channels-last": replace(_STOCK, convolutions="channel
 OURS = {"tuned": _TUNED, "and compiled": replace(_TUNED, compile_options={"backend": "memstow"})}
 COMPILED = ("ResNet-50 inference", "ResNet-50 training", "Neural Style")
 WORKLOADS = (*COMPILED, "many kernels", "varying images")
-# Long enough for varying shapes to have used up their free tuning.
+# This is long enough for varying shapes to have used up their unthrottled tuning.
 WARM_UP_TURNS = 3
 
 

@@ -16,6 +16,8 @@ def add_logbook_options(parser: argparse.ArgumentParser) -> None:
 
 
 class Logbook:
+    """A file of finished contests. With `resume`, a saved contest is not run again."""
+
     def __init__(self, path: Path, *, resume: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not resume or not path.exists():

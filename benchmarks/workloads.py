@@ -25,9 +25,9 @@ GENERATED_TOKENS = 48
 @dataclass(frozen=True)
 class Workload:
     load: Callable[..., Step]
-    """Takes a Compile and, if it has convolutions, perhaps an Adapt."""
+    """Loads the model and returns its step. Takes a Compile, and for some models an Adapt."""
     steps_a_turn: int = 1
-    """Enough to pass through every shape, so that all turns do the same work."""
+    """Enough steps to pass through every shape, so that all turns do the same work."""
 
 
 def _unchanged(model: Any) -> Any:
@@ -145,7 +145,7 @@ def resnet50(
         model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
     else:
         model = _random_resnet()
-    # Or the first call would set this, and so force a second compilation.
+    # The first call would otherwise set this, and so force a second compilation.
     model.config.problem_type = "single_label_classification"
     model = compile(adapt(model))
     images = torch.randn(8 if train else 16, 3, 224, 224)
@@ -206,7 +206,7 @@ def many_kernels(compile: Compile, adapt: Adapt = _unchanged) -> Step:
 
 
 def text_generation(compile: Compile) -> Step:
-    """A token a step, so that each is longer than the last, and a new prompt every 48 steps."""
+    """Generates one token a step with distilgpt2, from a new prompt every 48 steps."""
     model = compile(_pretrained("AutoModelForCausalLM", "distilbert/distilgpt2"))
     last: Any = None
 

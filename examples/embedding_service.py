@@ -49,7 +49,7 @@ def ask(url: str, texts: list[str]) -> bytes:
 
 
 def main(is_short: bool) -> None:
-    # Before the fork, which OpenMP's threads would not survive.
+    # One thread only, since OpenMP's threads would not survive the fork.
     torch.set_num_threads(1)
     Handler.model = SentenceTransformer(MODEL, device="cpu")
     Handler.model.encode(["warm up"])

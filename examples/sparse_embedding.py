@@ -32,7 +32,7 @@ class RowSparse(NamedTuple):
 
 @contextlib.contextmanager
 def scratch(*layouts: tuple[tuple[int, ...], torch.dtype]) -> Iterator[list[Tensor]]:
-    """Tensors side by side in one workspace."""
+    """Borrows one workspace, and yields a tensor in it for each (shape, dtype)."""
     offsets = [0]
     for shape, dtype in layouts:
         offsets.append(offsets[-1] + math.ceil(math.prod(shape) * dtype.itemsize / 64) * 64)
@@ -42,7 +42,10 @@ def scratch(*layouts: tuple[tuple[int, ...], torch.dtype]) -> Iterator[list[Tens
 
 
 def check_indices(indices: Tensor, row_count: int) -> None:
-    """As a GPU kernel would: reduce to one flag, and look for the culprit only if it is set."""
+    """Raises IndexError for an index that is out of range.
+
+    As a GPU kernel would, it reduces to one flag, and looks for the culprit only if that is set.
+    """
     count = (len(indices),)
     with scratch(((), torch.int32), (count, indices.dtype)) as (flag, wrong):
         highest = min(row_count - 1, torch.iinfo(indices.dtype).max)

@@ -12,7 +12,7 @@ def eager() -> dict[str, Contender]:
 
 
 def inductor(shares: Iterable[float] = ()) -> dict[str, Contender]:
-    """As it comes, and with each share as its `activation_memory_budget`."""
+    """Inductor with its defaults, and with each share as its `activation_memory_budget`."""
     settings = {INDUCTOR: 1.0} | {f"{INDUCTOR}, {share}": share for share in shares}
     return {
         name: Contender(
@@ -25,7 +25,7 @@ def inductor(shares: Iterable[float] = ()) -> dict[str, Contender]:
 
 
 def memstow(budgets: Iterable[str] = ()) -> dict[str, Contender]:
-    """With no budget, and with each of these."""
+    """memstow's backend with no budget, and with each of these budgets."""
     settings = {MEMSTOW: None, **{f"{MEMSTOW}, {budget}": budget for budget in budgets}}
     return {
         name: Contender(

@@ -14,7 +14,7 @@ def live_mib(contest: Contest, name: str) -> float:
 
 
 def time_ratios(contest: Contest, name: str) -> list[float]:
-    """Its time over eager's, in each warm round."""
+    """A contender's time divided by eager's, in each warm round."""
     return speed_ratios([contest], EAGER, name)
 
 

@@ -11,7 +11,7 @@ from benchmarks.terminal import describe_machine
 from benchmarks.workloads import MODELS, WORKLOADS
 
 PARTS = ("models", "small", "images", "kernels")
-# These three are close, so they meet again in new processes, whose pages lie elsewhere.
+# These three are close, so they are compared again in new processes, whose pages lie elsewhere.
 FASTEST = {name: CONTENDERS[name] for name in ("jemalloc tuned", "tcmalloc", "memstow")}
 KERNEL_CACHES = {
     "uncapped": Contender(install_options={**KEEP_IDLE_PAGES, "kernel_cache": None}),

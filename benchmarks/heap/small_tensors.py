@@ -44,7 +44,7 @@ def load_turn() -> Callable[[int], dict[str, object]]:
         return (time.perf_counter_ns() - start) / steps
 
     def turn(number: int) -> dict[str, object]:
-        # One short case a turn, so that the contenders meet the machine in the same mood.
+        # Each turn runs one short case, so that the machine's load is alike for all contenders.
         level, thread_count = CASES[number % len(CASES)]
         if level == "torch.empty":
             return {"nanoseconds": from_python(thread_count, 10_000 // thread_count**2)}

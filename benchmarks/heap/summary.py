@@ -13,7 +13,10 @@ Results = Mapping[str, Sequence[Contest]]
 
 
 def common_base(contests: Sequence[Contest]) -> int:
-    """glibc's RSS with the model loaded. A contender's own would hide what it had cached."""
+    """The baseline for all contenders: glibc's RSS with the model loaded.
+
+    A contender's own RSS at that point would hide what it had cached.
+    """
     return contests[0]["glibc"].loaded_rss
 
 

@@ -20,7 +20,7 @@ _LIFETIMES: dict[str, Callable[[random.Random, int], int]] = {
 
 
 def _random_buffers(distribution: str, count: int) -> list[memstow.Buffer]:
-    """Sizes run from 64 bytes to 4 MiB, evenly by logarithm."""
+    """Random buffers whose sizes are log-uniform from 64 bytes to 4 MiB."""
     rng, lifetime = random.Random(0), _LIFETIMES[distribution]
     lowers = (rng.randrange(count) for _ in range(count))
     return [

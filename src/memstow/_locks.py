@@ -5,10 +5,10 @@ import threading
 
 
 class ProcessLock:
-    """Reentrant, and made once for the life of the process.
+    """A reentrant lock that is replaced in a forked child. Call it to get the lock.
 
-    Another thread may hold it at a fork and would never release the child's copy, so the child
-    gets a new one.
+    Another thread may hold the lock at a fork, and would never release the child's copy. Instances
+    are never freed, so create them only at module level.
     """
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ FilePath = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def naming_file(path: FilePath) -> Iterator[None]:
-    """Makes any error inside one line that starts with the file's name."""
+    """Turns a format or OS error in the body into one line that starts with the file's name."""
     name = os.fspath(path)
     try:
         yield
@@ -27,7 +27,10 @@ def naming_file(path: FilePath) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomic_write(path: FilePath) -> Iterator[IO[str]]:
-    """Text written here takes the file's place only once it is complete."""
+    """Opens a text file that replaces `path` only once it has been written in full.
+
+    A path that is not a regular file, such as a pipe, is written directly.
+    """
     with naming_file(path):
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as device:

@@ -56,6 +56,7 @@ _shared: dict[object, Registry] = {}
 
 
 def _shared_registry() -> Registry:
+    """The default registry, whose file is in memstow's cache folder."""
     path = cache_folder() / "tuning.json"
     return _shared.get(path) or _shared.setdefault(path, Registry(path))
 

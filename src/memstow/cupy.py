@@ -8,7 +8,8 @@ from memstow.runtime import _manager, _settings
 
 __all__ = ["install"]
 
-# By address. CuPy destroys a stream with its last reference, and freeing a block needs its stream.
+# Each live block's claim and stream, by address. The stream is held because freeing needs it, and
+# CuPy destroys a stream with its last reference.
 _held: dict[int, tuple[_core.Claim, object]] = {}
 
 
@@ -30,7 +31,8 @@ def install(*, allocator: str = _settings.default("heap"), **settings: _Any) -> 
         raise _errors.HookError(f"cannot import CuPy ({error}); see https://cupy.dev") from error
     _core.load_cuda_driver()
     _manager.configure_gpus(kind, settings)
-    # The Python form, since some releases let no C++ exception through, and none checks for null.
+    # This uses CuPy's Python allocator and not its C one, which never checks for null, and in some
+    # releases lets no C++ exception through.
     hook = cupy.cuda.PythonFunctionAllocator(
         _functools.partial(_allocate, cupy, _core.Kind[kind]), _functools.partial(_free, _held)
     )
@@ -52,6 +54,6 @@ def _allocate(cupy: _Any, kind: _core.Kind, nbytes: int, index: int) -> int:
 
 
 def _free(held: dict[int, tuple[_core.Claim, object]], address: int, _: int) -> None:
-    """It is given the table, since the module's names may be gone while Python exits."""
+    """Frees a block. `held` is passed in, since module globals may be gone while Python exits."""
     claim, _stream = held.pop(address)
     claim.free(False)

@@ -35,7 +35,8 @@ def install(*, allocator: str = _settings.default("heap"), **settings: _Any) -> 
             _handler = _core.numpy_handler()
             _make_default(multiarray._ARRAY_API)
             _explain_refusals()
-        # Only if need be: a context that holds anything slows every ufunc's look for `errstate`.
+        # The handler is set in this context only if need be, since a context that holds any
+        # variable slows every ufunc's lookup of `errstate`.
         if multiarray.get_handler_name() != "memstow":
             _core.set_numpy_handler(multiarray._ARRAY_API, _handler)
 
@@ -55,20 +56,26 @@ def _import_multiarray() -> _Any:
     except ImportError as error:
         raise _HookError(f"cannot import NumPy ({error}); run `pip install numpy`") from error
     module = _private_module("_multiarray_umath")
-    # An older NumPy's table ends before the slot that would be called.
+    # An older NumPy's C API table ends before the function that sets a handler.
     if not hasattr(module, "get_handler_name"):
         raise _HookError(f"the hook needs NumPy 1.22 or later, and this is {numpy.__version__}")
     return module
 
 
 def _private_module(name: str) -> _Any:
-    """NumPy 1.26 has a `_core` too, of stubs that it does not import itself."""
+    """Finds a loaded module in `numpy._core` or `numpy.core`.
+
+    It imports nothing, since NumPy 1.26 has a `_core` of stubs that it does not use itself.
+    """
     found = (_sys.modules.get(f"numpy.{package}.{name}") for package in ("_core", "core"))
     return next(filter(None, found), None)
 
 
 def _make_default(functions: object) -> None:
-    """NumPy's setting is a context variable, which no other thread or task would see."""
+    """Makes memstow's handler the default of NumPy's context variable.
+
+    Merely setting the variable would not reach other threads or tasks.
+    """
     context = _contextvars.Context()
     previous = context.run(_core.set_numpy_handler, functions, _handler)
     if not any(_core.replace_default(variable, previous, _handler) for variable in context):
@@ -77,7 +84,7 @@ def _make_default(functions: object) -> None:
 
 
 def _explain_refusals() -> None:
-    """A handler can only return null, so NumPy's own error is taught to say why."""
+    """Patches NumPy's MemoryError to say why memstow refused, which a handler cannot do."""
     error_class = getattr(_private_module("_exceptions"), "_ArrayMemoryError", None)
     if error_class is None:
         return

@@ -39,7 +39,7 @@ def parse_dims(settings: list[str]) -> dict[str, list[int]]:
 
 
 def check_output(output: str, inputs: list[str]) -> None:
-    """Before the work, so that none of it is wasted."""
+    """Raises if the output path is unusable or is an input. Call it before any long work."""
     if not os.path.isdir(os.path.dirname(output) or "."):
         raise ArgumentError(f"{output}: its folder does not exist")
     if os.path.isdir(output) or not output:

@@ -1,4 +1,4 @@
-"""What ATen's ops do to memory, known without PyTorch. The tests hold this against its schemas."""
+"""What ATen's ops do to memory, known without PyTorch. Tests compare this with its schemas."""
 
 import math
 from typing import NamedTuple
@@ -17,14 +17,14 @@ VIEWS = words("""
 """)
 # Each result is a view of the input in the same position.
 PAIRED_VIEWS = words("atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid")
-# A view where the strides allow one, and otherwise a contiguous copy.
+# These return a view where the strides allow one, and otherwise a contiguous copy.
 RESHAPES = words("flatten ravel reshape reshape_as")
-# The input itself if it already has the type and layout asked for.
+# These return the input itself if it already has the type and layout asked for.
 CONVERSIONS = words("""
     _autocast_to_full_precision _autocast_to_reduced_precision contiguous pin_memory resolve_conj
     resolve_neg to type_as
 """)
-# The input itself unless training.
+# These return the input itself unless they are training.
 DROPOUTS = words("alpha_dropout dropout feature_alpha_dropout feature_dropout")
 # These look at shapes and types, and not at data.
 METADATA_READERS = words("_assert_tensor_metadata sym_numel sym_size sym_storage_offset sym_stride")
@@ -40,7 +40,7 @@ POINTWISE = words("""
     logical_not logical_or masked_fill maximum minimum mish mul neg pow reciprocal relu relu6 round
     rsqrt rsub sigmoid silu sin softplus sqrt square sub tanh where
 """)
-# In place only on contiguous tensors, and only over the first input.
+# These can work in place only on contiguous tensors, and only over the first input.
 NORMALISING = words("""
     _log_softmax _native_batch_norm_legit_no_training _softmax batch_norm log_softmax softmax
 """)
@@ -49,7 +49,7 @@ _RANDOM_WORDS = words("""
     normal poisson rand randint randn random randperm rrelu uniform
 """)
 
-# Bytes an element, by the archive's code for a type.
+# The bytes per element, by the export archive's code for a dtype.
 ELEMENT_BYTES = {
     **dict.fromkeys((1, 2, 12, 29, 30, 31, 32, 33), 1),
     **dict.fromkeys((3, 6, 13, 28), 2),
@@ -75,11 +75,11 @@ class TensorLayout(NamedTuple):
     device: str
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
-    """0 along an axis of length 1, where the stride means nothing."""
+    """The strides, with 0 along an axis of length 1, where the stride means nothing."""
     offset: int
 
     def extent_bytes(self) -> int:
-        """From the start of its storage to the end of its last element."""
+        """The bytes from the start of its storage to the end of its last element."""
         if 0 in self.sizes:
             return 0
         last = sum(
@@ -88,7 +88,7 @@ class TensorLayout(NamedTuple):
         return (self.offset + last + 1) * ELEMENT_BYTES[self.dtype]
 
     def is_dense(self) -> bool:
-        """It covers the start of its storage, each element once."""
+        """Whether it covers the start of its storage with no gaps and no overlap."""
         return self.offset == 0 and self._is_packed(
             sorted(zip(self.strides, self.sizes, strict=True))
         )

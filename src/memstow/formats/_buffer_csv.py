@@ -55,6 +55,7 @@ class _Header:
 
 
 def read_table(text: str, name: str, extra_columns: Collection[str] = ()) -> Table:
+    """Reads CSV text as a trace, along with the cells of any `extra_columns` that it has."""
     # The default of 128 KiB is too little for a plan's lists of names.
     earlier_limit = csv.field_size_limit(2**31 - 1)
     try:
@@ -94,7 +95,10 @@ def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
 
 
 def _read_plain_rows(text: str, header: _Header) -> list[Buffer] | None:
-    """A table as a program writes it, a column at a time. None if any row needs more thought."""
+    """The fast path for a table that a program wrote, which is read a column at a time.
+
+    Returns None if any row needs the general reader.
+    """
     columns, width = header.columns, len(header.cells)
     if header.rows_above or header.size_unit != 1 or "upper" not in columns:
         return None
@@ -120,7 +124,7 @@ def _read_plain_rows(text: str, header: _Header) -> list[Buffer] | None:
 
 
 def _adds_up(total: Buffer, buffers: Sequence[Buffer]) -> bool:
-    """A total row that sums every column looks like a buffer, and a buffer may be called "sum"."""
+    """Whether a row holds the sums of the rows above. A real buffer may be called "sum" too."""
     sums = sum(each.size for each in buffers), sum(each.lower for each in buffers)
     return len(buffers) > 1 and (total.size, total.lower) == sums
 
@@ -134,6 +138,7 @@ def _cell(row: Sequence[str], column: int) -> str:
 
 
 def _find_header(text: str) -> _Header:
+    """Finds the header row and the delimiter, by trying each delimiter on the first rows."""
     nearest: list[str] = ["lower", "upper", "size"]
     for delimiter in _DELIMITERS:
         rows = csv.reader(_lines(text[: 2**20]), delimiter=delimiter, skipinitialspace=True)
@@ -176,7 +181,7 @@ def _size_unit(bracketed: str) -> int:
 
 
 def _read_row(row: list[str], header: _Header, index: int) -> Buffer | None:
-    """None for a row that holds no buffer: empty, a comment, a total or the header again."""
+    """Reads one row as a buffer. None if it is empty, a comment, a total or the header again."""
     columns = header.columns
     last = "upper" if "upper" in columns else "end"
     if row and row[0].startswith("# "):

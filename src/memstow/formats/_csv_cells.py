@@ -1,4 +1,4 @@
-"""Numbers and names as spreadsheets write them, and names that spreadsheets leave alone."""
+"""Parses numbers as spreadsheets write them, and escapes names that look like formulas."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _SCIENTIFIC = re.compile(r"\d+(?:[.,]\d+)?e\+?\d{1,3}", re.IGNORECASE)
 
 
 def escape_formula(name: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula.
+    """Adds an apostrophe to a name that a spreadsheet would run as a formula.
 
     It also keeps a row that starts with # from passing for a comment.
     """
@@ -26,7 +26,7 @@ def unescape_formula(cell: str) -> str:
 
 
 def parse_whole_number(cell: str, column: str, delimiter: str) -> int:
-    """Raises ValueError, with the cause, for anything that is not surely one whole number."""
+    """Parses a cell as an integer. Raises ValueError, with the cause, if there is any doubt."""
     text = " ".join(cell.split()).lstrip("'").replace("\N{MINUS SIGN}", "-")
     if not text:
         raise ValueError(f"{column} is empty")
@@ -52,7 +52,10 @@ def parse_whole_number(cell: str, column: str, delimiter: str) -> int:
 
 
 def parse_size_cell(cell: str, unit: int, delimiter: str) -> int:
-    """`unit` is the column's. A cell may name its own, and a unit above bytes allows fractions."""
+    """Parses a cell as bytes, in the column's `unit` unless the cell names its own.
+
+    A unit above bytes allows fractions.
+    """
     text = " ".join(cell.split())
     if re.fullmatch(r"[\d.]+ ?[KMGTPBkmgtpb][A-Za-z]*", text):
         return parse_size(text)

@@ -61,7 +61,7 @@ def _read_program(file: IO[bytes]) -> Any:
 
 
 def _tensor_names(argument: Any) -> Iterator[str]:
-    """Of an argument or a list of them, at any depth."""
+    """The names of the tensors in an argument or a list of them, at any depth."""
     if isinstance(argument, list):
         for entry in argument:
             yield from _tensor_names(entry)
@@ -100,7 +100,10 @@ class _Reader:
         return builder.finish(outputs, name, self._dimensions.used)
 
     def _nodes(self, graph: Json, names: dict[str, str], prefix: str) -> Iterator[Node]:
-        """`names` maps this graph's tensors to their names in the whole."""
+        """Yields a graph's nodes, with the bodies of wrappers inlined.
+
+        `names` maps this graph's tensors to their names in the whole program.
+        """
         for position, node in enumerate(graph["nodes"]):
             target = node["target"].removeprefix("torch.ops.")
             arguments = {e["name"] or str(i): e["arg"] for i, e in enumerate(node["inputs"])}

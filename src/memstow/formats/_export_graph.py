@@ -7,27 +7,29 @@ from memstow.formats import _aten
 from memstow.formats._aten import TensorLayout
 from memstow.planning._graph import Graph, Op, Pair
 
-# State outside any tensor, which orders ops just as a storage does.
+# These name state outside any tensor. Ops that use it are ordered as if it were a storage.
 _GENERATOR, _NUMBERS = "<generator>", "<numbers>"
 
 
 @dataclass(frozen=True)
 class Node:
+    """One op of an exported program."""
+
     name: str
     target: str
-    """Such as "aten.add.Tensor"."""
+    """The op's full name, such as "aten.add.Tensor"."""
     tensors: Mapping[str, Sequence[str]]
     """Tensor arguments by name, in order."""
     scalars: Mapping[str, object]
     outputs: Sequence[str]
     takes_numbers: bool
-    """It has arguments that are worked out at run time."""
+    """Whether it has arguments that are worked out at run time."""
     gives_numbers: bool
-    """It reads a number out of a tensor, as `item` does."""
+    """Whether it reads a number out of a tensor, as `item` does."""
 
     @property
     def aten_name(self) -> str:
-        """Empty for an op from another library."""
+        """The op's short name, such as "add". Empty for an op from outside ATen."""
         library, _, rest = self.target.partition(".")
         return rest.partition(".")[0] if library == "aten" else ""
 
@@ -45,7 +47,7 @@ class Node:
 
 
 class GraphBuilder:
-    """A view is given the size and the offset of its whole storage."""
+    """Builds a Graph node by node. A view gets the size and the offset of its whole storage."""
 
     def __init__(self, layouts: Mapping[str, TensorLayout], inputs: Sequence[str]) -> None:
         self._layouts, self._inputs = layouts, inputs
@@ -131,7 +133,7 @@ class GraphBuilder:
         ]
 
     def _order_after(self, node: Node, changed: Sequence[str]) -> list[str]:
-        """Keeps reads and changes of one storage in their order."""
+        """The ops that must precede this node, so that reads and writes of a storage keep order."""
         written = [self._owner[name] for name in changed]
         written += [_GENERATOR] * self._draws(node) + [_NUMBERS] * node.gives_numbers
         read = [self._owner[name] for name in node.inputs] + [_NUMBERS] * node.takes_numbers
@@ -145,6 +147,7 @@ class GraphBuilder:
 
     @staticmethod
     def _draws(node: Node) -> bool:
+        """Whether the node may draw random numbers."""
         if node.aten_name in _aten.DROPOUTS:
             return node.is_training
         drops = node.scalars.get("dropout_p") or (node.scalars.get("dropout") and node.is_training)

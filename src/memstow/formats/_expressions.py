@@ -52,7 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Dimensions:
-    """The values that the user gave, and which of them a file used or lacked."""
+    """Evaluates sizes from the user's dimension values, and notes which were used or missing."""
 
     def __init__(self, given: Mapping[str, int]) -> None:
         self._given = given
@@ -69,7 +69,10 @@ class Dimensions:
         return self._given.get(name)
 
     def evaluate(self, text: str, place: str) -> int | None:
-        """None if a name has no value. Text that is no expression is taken as one name."""
+        """The value of an expression, or None if a name in it has no value.
+
+        Text that is not an expression is taken as one name.
+        """
         if text in self._given:
             return self.named(text, place)
         if text not in self._results:

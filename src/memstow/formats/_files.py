@@ -54,7 +54,10 @@ def size_limit() -> int:
 
 
 def read_limited(stream: IO[bytes] | gzip.GzipFile) -> bytes:
-    """A large stream is measured before it is kept, so that a small bomb cannot fill memory."""
+    """Reads a whole stream, or raises if it is over the size limit.
+
+    A large stream is measured before it is kept, so that a decompression bomb cannot fill memory.
+    """
     data, size = _read_chunks(stream, keep_bytes=_TRUSTED_BYTES)
     if size == len(data):
         return data
@@ -63,6 +66,7 @@ def read_limited(stream: IO[bytes] | gzip.GzipFile) -> bytes:
 
 
 def _read_chunks(stream: IO[bytes] | gzip.GzipFile, keep_bytes: int) -> tuple[bytes, int]:
+    """Reads to the end. Returns the chunks that fit in `keep_bytes`, and the total size."""
     limit, size, chunks = size_limit(), 0, []
     while chunk := stream.read(_CHUNK_BYTES):
         size += len(chunk)
@@ -100,7 +104,7 @@ def decode(data: bytes) -> str:
 
 
 def is_json(text: str) -> bool:
-    """A table's title may start with a bracket too, but no object follows it."""
+    """Whether the text looks like JSON, and not like a table whose title starts with a bracket."""
     start = "".join(text[:4096].split())
     return start.startswith(("{", "[{", "[[", "[]")) or start == "["
 

@@ -38,7 +38,10 @@ def _read_op(entry: object, index: int) -> Op:
 
 
 def _refuse_misspelt_keys(entry: dict[str, Any], known: Collection[str], place: str) -> None:
-    """Other keys are the user's own. But a lost "outputs" or "alias" would make a plan unsafe."""
+    """Raises for a key that is close to a known one that is absent.
+
+    Other unknown keys are the user's own. But a lost "outputs" or "alias" would make a plan unsafe.
+    """
     for key in entry:
         if key not in known:
             absent = [name for name in known if name not in entry]

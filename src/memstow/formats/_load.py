@@ -51,7 +51,7 @@ def load(
 
 @contextlib.contextmanager
 def _gc_disabled() -> Iterator[None]:
-    """A large file is millions of objects that all survive. Scanning them doubles the time."""
+    """Pauses the garbage collector, whose scans would double the time to load a large file."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -62,6 +62,7 @@ def _gc_disabled() -> Iterator[None]:
 
 
 def name_of(path: FilePath) -> str:
+    """A file's name without its folder and its known extensions."""
     name = Path(path)
     while name.suffix.lower() in _EXTENSIONS:
         name = name.with_suffix("")

@@ -90,7 +90,10 @@ def _parse(data: bytes) -> onnx.ModelProto:
 
 
 def _check_inlined_size(model: onnx.ModelProto) -> None:
-    """Functions that call each other twice over would expand without bound."""
+    """Raises if inlining the model's functions would give too many nodes.
+
+    Functions that each call the next twice expand exponentially.
+    """
     bodies: dict[tuple[str, str], list[onnx.NodeProto]] = {}
     for function in model.functions:
         bodies.setdefault((function.domain, function.name), []).extend(function.node)
@@ -108,7 +111,7 @@ def _check_inlined_size(model: onnx.ModelProto) -> None:
 
 
 def _op_names(nodes: list[onnx.NodeProto]) -> list[str]:
-    """ONNX lets names be absent or repeat; those nodes are named by kind and position."""
+    """A unique name for each node. One whose name is absent or repeated gets kind and position."""
     counts = Counter(node.name for node in nodes)
     names = []
     for position, node in enumerate(nodes):
@@ -122,6 +125,7 @@ def _op_names(nodes: list[onnx.NodeProto]) -> list[str]:
 
 
 def _with_pairs(op: Op, types: Mapping[str, TensorType], returned: set[str]) -> Op:
+    """The op with the alias or in-place pairs that its kind allows."""
     if not op.inputs or not op.outputs:
         return op
     first, result = op.inputs[0], op.outputs[0]

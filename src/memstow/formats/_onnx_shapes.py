@@ -19,7 +19,8 @@ from memstow._text import quoted, words
 from memstow.formats._expressions import Dimensions
 
 _MOST_FOLDED_ELEMENTS = 1024
-# What shapes are computed with. Each takes time in proportion to its inputs and outputs.
+# The ops that shapes are computed with. Each is safe to evaluate, since it takes time in proportion
+# to its inputs and outputs.
 _FOLDED_OPS = words("""
     Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Flatten
     Floor Gather GatherElements Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul
@@ -48,6 +49,8 @@ def describe(node: onnx.NodeProto) -> str:
 
 
 class Shapes:
+    """The types of a model's tensors so far, and the values of the small constant ones."""
+
     def __init__(self, model: onnx.ModelProto, dimensions: Dimensions) -> None:
         self.types: dict[str, TensorType] = {}
         self._model, self._dimensions = model, dimensions
@@ -65,7 +68,7 @@ class Shapes:
         dimensions.require_all()
 
     def infer(self, node: onnx.NodeProto) -> None:
-        """Its inputs' types must be known."""
+        """Adds the types of a node's outputs. Those of its inputs must be known already."""
         standard = not _domain(node.domain)
         if standard and node.op_type == "Constant" and (tensor := _constant_of(node)) is not None:
             self._add_constant(node.output[0], tensor)
@@ -100,7 +103,7 @@ class Shapes:
         self._add(name, TensorType(tensor.data_type, tuple(tensor.dims)))
         if _is_small(self.types[name]) and tensor.data_location != TensorProto.EXTERNAL:
             try:
-                # Through NumPy and back, so that data of the wrong length goes no further.
+                # The round trip through NumPy rejects data of the wrong length.
                 self._values[name] = numpy_helper.from_array(numpy_helper.to_array(tensor), name)
             except (ValueError, TypeError) as error:
                 raise FormatError(f"tensor {quoted(name)} is damaged ({error})") from None
@@ -142,13 +145,14 @@ class Shapes:
     def _infer_through_function(
         self, node: onnx.NodeProto, types: dict[str, onnx.TypeProto], values: dict[str, TensorProto]
     ) -> dict[str, onnx.TypeProto]:
-        """Some ops are defined only by other ops, which whole-graph inference expands."""
+        """Infers an op that is defined only by other ops, which whole-graph inference expands."""
         inputs = [helper.make_value_info(name, kind) for name, kind in types.items()]
         graph = helper.make_graph([node], "one", inputs, [], list(values.values()))
         model = helper.make_model(graph, opset_imports=self._model.opset_import)
         return {e.name: e.type for e in onnx.shape_inference.infer_shapes(model).graph.value_info}
 
     def _fold(self, node: onnx.NodeProto) -> None:
+        """Works out the values of a node's outputs, if they are small and constant."""
         inputs, outputs = list(filter(None, node.input)), list(filter(None, node.output))
         if node.op_type in ("Shape", "Size") and inputs and outputs:
             shape = self.types[inputs[0]].shape
@@ -171,7 +175,7 @@ class Shapes:
 
     def _evaluate(self, node: onnx.NodeProto, inputs: Sequence[str]) -> list[np.ndarray]:
         feeds = {name: numpy_helper.to_array(self._values[name]) for name in inputs}
-        # Only as a graph does the evaluator heed the opset.
+        # The node is wrapped in a graph, since only then does the evaluator respect the opset.
         graph = helper.make_graph(
             [node],
             "one",

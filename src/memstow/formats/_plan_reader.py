@@ -68,7 +68,7 @@ def select_plans(
 def _made_from(
     plans: Mapping[str, StoredPlan], source: str, dims: Mapping[str, int]
 ) -> list[StoredPlan]:
-    """None where that is in doubt. `source` is a path or a name."""
+    """The plans that were made from `source`, a path or a name. Empty if that is ambiguous."""
     if source in plans:
         return [plans[source]]
     one_source = len({stored.name for stored in plans.values()}) == 1
@@ -83,7 +83,7 @@ def _made_from(
 
 
 def read_solved_table(path: FilePath) -> tuple[Trace, Layout]:
-    """A CSV file with offsets, which can be checked by itself."""
+    """Reads a CSV file with offsets, which holds both a trace and its plan."""
     with naming_file(path):
         text = _files.read_text(path)
         if _files.is_json(text):

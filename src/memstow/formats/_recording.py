@@ -29,6 +29,8 @@ def choose_device(event_counts: Mapping[str, int], wanted: str | None) -> tuple[
 
 
 class Recording:
+    """Collects allocations and frees by address, and makes a Trace of them."""
+
     def __init__(self) -> None:
         self._time = 0
         self._blocks: list[list[int]] = []  # size, lower, upper
@@ -62,7 +64,10 @@ class Recording:
         return address in self._seen
 
     def add_earlier(self, size: int, origin: str = "") -> list[int]:
-        """A block from before the recording. It lives to the end, unless the caller ends it."""
+        """Adds a block from before the recording.
+
+        It lives to the end, unless the caller ends it.
+        """
         self.initial_live_bytes += size
         return self._add(size, 0, origin or "made before the recording")
 

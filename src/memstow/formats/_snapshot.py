@@ -83,7 +83,7 @@ def _records(value: object, what: str) -> list[Record]:
 
 
 def _refuse_repeats(record_count: int, file_bytes: int) -> None:
-    """A pickle can repeat one list a million times in a few bytes."""
+    """Raises if there are more records than bytes, as when a pickle repeats one list many times."""
     if record_count > file_bytes:
         raise FormatError("the snapshot's lists repeat each other")
 
@@ -115,7 +115,7 @@ def _replay(events: list[Record], recording: Recording, reserved_at_end: int) ->
 
 
 def _add_earlier_blocks(segments: list[Record], recording: Recording, file_bytes: int) -> None:
-    """Blocks that are in use at the end, and that no event mentions, were there all along."""
+    """Adds the blocks that are in use at the end but in no event, which predate the history."""
     block_count = 0
     for segment in segments:
         address = whole_number(segment, "address", "a segment")

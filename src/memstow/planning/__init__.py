@@ -1,1 +1,1 @@
-"""Lifetimes in, offsets out. Knows no file format and no framework."""
+"""Turns buffer lifetimes into offsets in an arena. Knows no file format and no framework."""

@@ -24,7 +24,7 @@ def _names(values: object, what: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Op:
-    """One step. Its inputs and outputs are live together while it runs."""
+    """One operation of a graph. Its inputs and outputs are live together while it runs."""
 
     name: str
     op: str = ""
@@ -63,25 +63,28 @@ class Op:
 
 @dataclass(frozen=True, repr=False)
 class Graph:
-    """Checked when it is made. Ops keep their order, unless one is listed before what it needs."""
+    """A dataflow graph: tensors with sizes, and the ops that read and write them.
+
+    It is checked when it is made. Ops keep their order, unless one is listed before what it needs.
+    """
 
     tensors: Mapping[str, int]
-    """Bytes by name."""
+    """Each tensor's size in bytes, by name."""
     ops: Sequence[Op]
     _: KW_ONLY
     inputs: Sequence[str] = ()
-    """In the caller's memory: never planned or overwritten."""
+    """The tensors that come in the caller's memory. They are never planned or overwritten."""
     external: Sequence[str] = ()
-    """Written by ops into the caller's memory."""
+    """The tensors that ops write into the caller's memory."""
     outputs: Sequence[str] = ()
-    """Live to the end."""
+    """The tensors that stay live to the end."""
     name: str = ""
     dims: Mapping[str, int] = field(default_factory=dict)
     """The values that symbolic dimensions were given."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """From ONNX, for the runtime's use. Planning needs only the sizes."""
+    """Each tensor's shape, if the graph is from ONNX. Planning needs only the sizes."""
     dtypes: Mapping[str, str] = field(default_factory=dict)
-    """From ONNX, by NumPy's names."""
+    """Each tensor's type by NumPy's name, if the graph is from ONNX."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tensors", _checked_sizes(self.tensors))
@@ -178,6 +181,7 @@ def predecessors(ops: Sequence[Op]) -> list[list[int]]:
 
 
 def _in_runnable_order(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """Sorts ops topologically, as near to their listed order as it can. Raises on a cycle."""
     needs = predecessors(ops)
     waiting = [len(earlier) for earlier in needs]
     followers: list[list[int]] = [[] for _ in ops]

@@ -16,7 +16,10 @@ from memstow.planning._trace import Buffer
 
 @dataclass(frozen=True)
 class Lifetimes:
-    """Time counts steps of the order. A buffer is named after its first tensor."""
+    """The buffers that one order of ops needs.
+
+    Time counts steps of the order. A buffer is named after its first tensor.
+    """
 
     order: Sequence[Op]
     buffers: Sequence[Buffer]
@@ -25,10 +28,12 @@ class Lifetimes:
 
 
 class Storages:
+    """A graph's storages, from which it finds a good order and the buffers for any order."""
+
     def __init__(self, graph: Graph, alignment: int) -> None:
         self.graph = graph
         self.of_tensor: dict[str, int] = {}
-        """Leaves out the caller's tensors and their aliases."""
+        """Each planned tensor's storage. The caller's tensors and their aliases have none."""
         self.sizes: list[int] = []
         self._writes: list[list[int]] = []
         external = set(graph.external)
@@ -57,11 +62,11 @@ class Storages:
         )
 
     def reorder(self, seconds: float) -> list[int]:
-        """Positions in the graph's ops, in the order with the lowest peak that was found."""
+        """Searches for the order with the lowest peak, and returns it as indices of ops."""
         return self._dataflow.reorder(seconds)
 
     def lifetimes(self, order: Sequence[int]) -> Lifetimes:
-        """With the in-place choices that give the lowest peak in this order."""
+        """The buffers for this order, with the in-place choices that give it the lowest peak."""
         overwritten = {result: source for source, result in self._dataflow.choose_in_place(order)}
         buffer_of = [0] * len(self.sizes)
         spans: list[list[int]] = []

@@ -11,21 +11,24 @@ from memstow._errors import ArgumentError, PlanError
 from memstow._sizes import parse_alignment
 from memstow.planning._trace import Buffer, Columns, to_columns
 
-# What follows the search takes about this long, and comes off its time.
+# Checking the result takes about this long for each buffer, which comes off the search's time.
 _CHECK_SECONDS_A_BUFFER = 1e-6
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Each size counts as rounded up to the alignment, in the height and in the bound."""
+    """The result of `pack`: an offset for each buffer, and the arena's height.
+
+    Each size counts as rounded up to the alignment, in the height and in the bound.
+    """
 
     offsets: list[int] = field(repr=False)
-    """In the order of the input."""
+    """Each buffer's offset, in the order of the input."""
     height: int
     lower_bound: int
     """The most bytes that are live at once."""
     optimal: bool
-    """Proved to be the least height, which can lie above the bound."""
+    """Whether the height is proved to be the least, which can lie above the bound."""
 
 
 def pack(
@@ -44,6 +47,7 @@ def pack(
 def checked_packing(
     columns: Columns, alignment: int, deadline: float, tolerance: float = 0
 ) -> Packing:
+    """Packs buffers, and verifies that no two of them collide."""
     packing = pack_columns(columns, alignment, deadline, tolerance=tolerance)
     if collisions := _core.find_collisions(*columns, packing.offsets, 1):
         raise PlanError(f"a fault in memstow: buffers {collisions[0]} overlap")
@@ -57,7 +61,10 @@ def pack_columns(
     sufficient_height: int = 0,
     tolerance: float = 0,
 ) -> Packing:
-    """The caller checks the result."""
+    """Packs buffers without verifying the result, which the caller must do.
+
+    The search may stop at `sufficient_height`, or within the fraction `tolerance` of the bound.
+    """
     seconds = deadline - time.monotonic() - _CHECK_SECONDS_A_BUFFER * len(columns.sizes)
     try:
         return Packing(*_core.pack(*columns, alignment, seconds, sufficient_height, tolerance))

@@ -27,9 +27,9 @@ class Plan:
     lower_bound: int
     """The most bytes live at once in this order, each size rounded up to the alignment."""
     optimal: bool
-    """Proved that no arena is smaller for this order and these in-place choices."""
+    """Whether it is proved that no arena is smaller for this order and these in-place choices."""
     order: list[str]
-    """Op names. Empty for a trace."""
+    """The ops' names, in the order to run them. Empty for a trace."""
     offsets: dict[str, int]
     """Bytes from the arena's start, for every planned tensor."""
     slots: dict[str, int]
@@ -46,7 +46,7 @@ class Plan:
 
     @property
     def peak_op(self) -> str | None:
-        """The first op during which that many are live. None for a trace."""
+        """The first op during which `peak_live_bytes` are live. None for a trace."""
         return self.order[self._peak[1]] if self.order else None
 
     @cached_property
@@ -67,6 +67,7 @@ class Plan:
 
     @cached_property
     def _peak(self) -> tuple[int, int]:
+        """The most bytes that are live at once, and the first time that they are."""
         return peak_of(to_columns(self._lifetimes.buffers))
 
     def __repr__(self) -> str:
@@ -104,7 +105,7 @@ class Plan:
         if isinstance(self.source, Trace):
             origins = self.source.origins
             return self.source.buffers[index].name, origins[index] if origins else ""
-        # Of the tensors that take turns in this buffer, the one that has it at the peak.
+        # Several tensors take turns in this buffer. It is named after the one there at the peak.
         names = self._lifetimes.tensors[index]
         name = ([n for n in names if self._writers[n][0] <= self._peak[1]] or names[:1])[-1]
         return name, self._writers[name][1]
@@ -133,7 +134,7 @@ class BucketPlan:
     arena_bytes: int
     lower_bound: int
     plans: Mapping[Any, Plan]
-    """Each plan's offsets count from the start of the shared arena."""
+    """Each bucket's plan, whose offsets count from the start of the shared arena."""
     slot_bytes: Sequence[int] = ()
     """With the strategy "slots", the slots that all plans share."""
 
@@ -164,6 +165,7 @@ def _total(label: str, count: int, remark: str = "") -> str:
 
 
 def describe_gap(plan: Plan) -> str:
+    """Says how far a plan's arena is above its lower bound."""
     if plan.arena_bytes == plan.lower_bound:
         return "at the bound"
     if plan.lower_bound == 0:

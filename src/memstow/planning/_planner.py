@@ -21,7 +21,8 @@ from memstow.planning._validator import validate
 
 _STRATEGIES = ("offsets", "slots")
 
-# A graph is planned inside a compiler or at start-up, where seconds matter more than this.
+# A graph's search stops this close to the bound. It runs inside a compiler or at start-up, where
+# time matters more than the last bytes.
 _GRAPH_TOLERANCE = 0.005
 # Naming and checking the offsets takes about this long, and comes off the search's time.
 _FINISH_SECONDS_A_BUFFER = 2e-6
@@ -29,6 +30,8 @@ _FINISH_SECONDS_A_BUFFER = 2e-6
 
 @dataclass(frozen=True)
 class _Request:
+    """The checked options of one call. The search may stop once it reaches `sufficient_bytes`."""
+
     reorder: bool
     strategy: str
     alignment: int
@@ -151,7 +154,10 @@ def _plan(source: Graph | Trace, request: _Request) -> Plan:
 def _place(
     source: Graph | Trace, lifetimes: Lifetimes, request: _Request, sharing: Lifetimes | None = None
 ) -> Plan:
-    """`sharing` is another grouping of the same tensors into buffers, to place instead."""
+    """Gives the buffers their offsets, and makes the Plan.
+
+    `sharing` is another grouping of the same tensors into buffers, to place instead.
+    """
     placed = sharing or lifetimes
     slots: dict[str, int] = {}
     slot_bytes: Sequence[int] = ()
@@ -188,6 +194,7 @@ def _place(
 
 
 def _by_tensor(lifetimes: Lifetimes, values: Sequence[int]) -> dict[str, int]:
+    """Turns a value for each buffer into a value for each tensor in it, by name."""
     if not lifetimes.order:
         return {buffer.name: value for buffer, value in zip(lifetimes.buffers, values, strict=True)}
     pairs = zip(lifetimes.tensors, values, strict=True)
@@ -200,6 +207,7 @@ def _slot_offsets(slots: Mapping[str, int], slot_bytes: Sequence[int]) -> dict[s
 
 
 def _in_shared_slots(plan: Plan, slot_bytes: Sequence[int]) -> Plan:
+    """Moves a bucket's plan into the slots that all buckets share."""
     own = list(slot_bytes[: len(plan.slot_bytes)])
     return dataclasses.replace(
         plan,

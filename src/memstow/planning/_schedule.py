@@ -16,16 +16,23 @@ _NONE = -1
 
 @dataclass(frozen=True)
 class Rules:
+    """What the scheduler may recompute, and what it may not keep from forward to backward."""
+
     remat_ops: Mapping[str, Op] = field(default_factory=dict)
-    """By op, what may run to write its outputs again. If that is the op itself, it is pure and may
-    run any number of times. Every other op of the graph runs exactly once."""
+    """Maps an op's name to the op that can recompute its outputs.
+
+    If that is the op itself, it is pure and may run any number of times. Every other op of the
+    graph runs exactly once.
+    """
     turn: str | None = None
-    """The op between forward and backward. What it reads is the caller's from then on."""
+    """The op between forward and backward. What it reads belongs to the caller from then on."""
     forgotten: Collection[str] = ()
-    """Tensors that must be written again if they are to be read after the turn."""
+    """The tensors that are dropped at the turn, and must be recomputed to be read after it."""
 
 
 class Step(NamedTuple):
+    """One run of an op, and the tensor that it overwrites if it runs in place."""
+
     op: Op
     overwrites: str | None
 
@@ -37,6 +44,8 @@ class Schedule:
 
 
 class Scheduler:
+    """Makes schedules for one graph. The search itself is in the core."""
+
     def __init__(self, graph: Graph, rules: Rules) -> None:
         remat_only_ops = [op for name, op in rules.remat_ops.items() if op.name != name]
         self._ops = [*graph.ops, *remat_only_ops]
@@ -67,7 +76,7 @@ class Scheduler:
         )
 
     def as_listed(self) -> Schedule:
-        """Repeats only what is forgotten."""
+        """The schedule that keeps the graph's order, and recomputes only the forgotten tensors."""
         return self._follow(self._problem.without_budget(self._listed, False))
 
     def reordered(self) -> Schedule:
@@ -75,7 +84,7 @@ class Scheduler:
         return self._follow(self._problem.without_budget(self._listed, True))
 
     def within(self, budget: int, seconds: Mapping[str, float]) -> Schedule:
-        """The quickest found that fits, or failing that, the one with the lowest peak.
+        """The fastest schedule found that fits, or failing that, the one with the lowest peak.
 
         Whether a budget is met does not depend on `seconds`, which gives each op's time.
         """
@@ -83,7 +92,7 @@ class Scheduler:
         return self._follow(self._problem.within_budget(self._listed, costs, budget))
 
     def like(self, other: Schedule) -> Schedule:
-        """The order of a schedule that was made for the same ops at other sizes."""
+        """Reuses the order of a schedule that was made for the same ops at other sizes."""
         return self._follow([self._position[step.op.name] for step in other.steps])
 
     def _follow(self, sequence: Sequence[int]) -> Schedule:

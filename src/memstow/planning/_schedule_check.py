@@ -11,6 +11,8 @@ from memstow.planning._schedule import Rules, Schedule
 
 @dataclass
 class _Write:
+    """One copy of a tensor, which is live from step `first` to step `last`."""
+
     size: int
     first: int
     last: int

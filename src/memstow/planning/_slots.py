@@ -17,12 +17,15 @@ _MATCH_RANGES = (16, 1, 2, 4, 8, 32, 64)
 @dataclass(frozen=True)
 class Slots:
     sizes: Sequence[int]
-    """Padded to the alignment, largest first."""
+    """Each slot's size, padded to the alignment, largest first."""
     of_buffer: Sequence[int]
 
 
 def share_slots(buffers: Sequence[Buffer], alignment: int, deadline: float) -> Slots:
-    """The smallest result of MXNet's rule at each match range, and of assignment by size."""
+    """Assigns buffers to slots in several ways, and keeps the smallest result.
+
+    It tries MXNet's rule at each match range, and then assignment by size.
+    """
 
     def assignments() -> Iterator[list[int]]:
         for match_range in _MATCH_RANGES:
@@ -37,8 +40,11 @@ def share_slots(buffers: Sequence[Buffer], alignment: int, deadline: float) -> S
 
 
 def _assign_by_match_range(buffers: Sequence[Buffer], match_range: int) -> list[int]:
-    """MXNet's rule: the smallest free slot that fits, or else grow the largest that does not, in
-    both cases within a factor of `match_range`."""
+    """Assigns slots by MXNet's rule.
+
+    A buffer takes the smallest free slot that fits, or else grows the largest that does not, in
+    both cases within a factor of `match_range`.
+    """
     ends = [(buffer.upper, False, 0, index) for index, buffer in enumerate(buffers)]
     starts = [(buffer.lower, True, -buffer.size, index) for index, buffer in enumerate(buffers)]
     slot_of = [0] * len(buffers)
@@ -62,7 +68,10 @@ def _assign_by_match_range(buffers: Sequence[Buffer], match_range: int) -> list[
 
 
 def _assign_by_size(buffers: Sequence[Buffer], deadline: float) -> list[int] | None:
-    """Largest first, each into the smallest slot that is free throughout. None if out of time."""
+    """Puts each buffer, largest first, in the smallest slot that is free for its lifetime.
+
+    Returns None if the deadline passes.
+    """
     slot_of = [0] * len(buffers)
     busy: list[list[int]] = []  # for each slot: lower, upper, lower, upper, ...
     for index in sorted(range(len(buffers)), key=lambda i: (-buffers[i].size, buffers[i].lower)):

@@ -35,7 +35,7 @@ class Columns(NamedTuple):
 
 
 def check_buffer(size: int, lower: int, upper: int) -> None:
-    """Raises a plain ValueError, to which the caller adds the place."""
+    """Raises a plain ValueError for an invalid buffer. The caller adds where it came from."""
     if size < 0:
         raise ValueError(f"size {quoted(size)} is negative")
     if size > MAX_BYTES:
@@ -53,7 +53,10 @@ def all_of_type(kind: type, *columns: Iterable[object]) -> bool:
 
 
 def are_sound(columns: Columns) -> bool:
-    """`check_buffer` for all at once, which is several times as fast but names no culprit."""
+    """Whether all buffers pass `check_buffer`.
+
+    It is several times as fast, but names no culprit.
+    """
     sizes, lowers, uppers = columns
     return not sizes or (
         all_of_type(int, *columns)
@@ -65,6 +68,7 @@ def are_sound(columns: Columns) -> bool:
 
 
 def buffers_of(columns: Columns, names: Iterable[str]) -> list[Buffer]:
+    """Builds Buffers from columns, bypassing the named tuple's slow constructor."""
     return list(map(tuple.__new__, repeat(Buffer), zip(*columns, names, strict=True)))
 
 
@@ -73,7 +77,7 @@ def column_of(rows: Iterable[Sequence[Any]], index: int) -> list[Any]:
 
 
 def to_columns(buffers: Iterable[Buffer]) -> Columns:
-    """Checks each buffer. Plain (size, lower, upper) tuples will do too."""
+    """Checks buffers and splits them into columns. Takes (size, lower, upper) tuples too."""
     sizes: list[int] = []
     lowers: list[int] = []
     uppers: list[int] = []
@@ -126,7 +130,7 @@ class Trace:
     _: KW_ONLY
     name: str = ""
     alignment: int = 1
-    """What the buffers themselves require; a plan never aligns less."""
+    """The alignment that the buffers themselves require. A plan never aligns less."""
     origins: Sequence[str] = ()
     """For each buffer, the source line that made it, where that was recorded."""
     peak_reserved_bytes: int | None = None

@@ -19,7 +19,7 @@ class Layout:
 
     offsets: Mapping[str, int]
     order: Sequence[str] | None = None
-    """None for the order in which the graph lists its ops."""
+    """The ops' names in the order to run them, or None for the graph's own order."""
     arena_bytes: int | None = None
     alignment: int = 1
     slots: Mapping[str, int] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Layout:
 
 
 def validate(source: Graph | Trace, layout: Layout) -> int:
-    """Returns the highest byte in use, or raises PlanError."""
+    """Checks a layout, and returns the height that it uses. Raises PlanError if it is unsafe."""
     if isinstance(source, Trace):
         spans, ops = source.buffers, None
         _raise_any(_offset_problems([buffer.name for buffer in spans], layout))
@@ -100,7 +100,7 @@ def _alias_problems(owners: Mapping[str, str], layout: Layout) -> Iterator[str]:
 def _find_spans(
     graph: Graph, ops: Sequence[Op], owners: Mapping[str, str], offsets: Mapping[str, int]
 ) -> list[Buffer]:
-    """Each owner's lifetime. One that is rightly written over in place ends a step sooner."""
+    """Each owner's lifetime. One that is validly overwritten in place ends a step sooner."""
     first: dict[str, int] = {}
     last: dict[str, int] = {}
     for step, op in enumerate(ops):
@@ -135,7 +135,7 @@ def _placement_problems(
 
 
 def _slot_problems(spans: Sequence[Buffer], layout: Layout) -> Iterator[str]:
-    """Slots that agree with sound offsets are sound too."""
+    """Checks that the slots agree with the offsets, which are checked for collisions later."""
     if not layout.slots and not layout.slot_bytes:
         return
     starts = [0, *accumulate(layout.slot_bytes)]

@@ -21,6 +21,8 @@ class Group(NamedTuple):
 
 
 class Saving(NamedTuple):
+    """The bytes that one feature would save. With `is_ceiling`, that is an upper limit."""
+
     feature: str
     nbytes: int
     is_ceiling: bool
@@ -28,7 +30,10 @@ class Saving(NamedTuple):
 
 
 def groups_at_peak(plan: Plan) -> list[Group]:
-    """By what made them, largest first. A buffer of unknown origin stands alone, under its name."""
+    """Groups the buffers that are live at the peak by what made them, largest first.
+
+    A buffer of unknown origin stands alone, under its name.
+    """
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for index in plan._live_at_peak():
@@ -89,7 +94,7 @@ def _from_arena(plan: Plan, trace: Trace, samples: Sequence[Sample]) -> Saving:
 
 
 def _avoidable_bytes(plan: Plan) -> int:
-    """The temporaries at the peak, but for the largest, which some kernel must hold."""
+    """The bytes of temporaries at the peak, less the largest, which some kernel must hold."""
     buffers = plan._lifetimes.buffers
     end = max((buffer.upper for buffer in buffers), default=0)
     sizes = [buffers[index].size for index in plan._live_at_peak() if buffers[index].upper < end]

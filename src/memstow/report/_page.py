@@ -64,7 +64,10 @@ def _write(plan: Plan, samples: Sequence[Sample], path: FilePath, timeout: float
 
 
 def _chart_data(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
-    """In columns, with times from 0: JavaScript's numbers are exact only up to 2**53."""
+    """The data for the page's charts, in columns.
+
+    Times start from 0, since JavaScript's numbers are exact only up to 2**53.
+    """
     buffers = plan._lifetimes.buffers
     start = min((buffer.lower for buffer in buffers), default=0)
     labels = [plan._label(index) for index in range(len(buffers))]

@@ -21,7 +21,7 @@ class Viewable(Protocol):
 
 
 def size_and_alignment(plan: object) -> tuple[int, int]:
-    """The size and alignment of a block that can hold it."""
+    """The size and alignment of a block that can hold this plan."""
     if not isinstance(plan, Plan | BucketPlan):
         raise ArgumentError(f"expected the result of plan or plan_buckets; got {quoted(plan)}")
     plans = plan.plans.values() if isinstance(plan, BucketPlan) else [plan]
@@ -42,7 +42,7 @@ def bind(block: Viewable, plan: Plan | BucketPlan) -> dict[Any, Any]:
 
 def _views(block: Viewable, plan: Plan) -> dict[str, Any]:
     source = plan.source
-    # Its offsets are a dict, which the caller may have changed.
+    # The plan is validated again, since the caller may have changed its dict of offsets.
     validate(source, plan._layout)
     if isinstance(source, Graph):
         return {name: _typed(block, at, source, name) for name, at in plan.offsets.items()}
@@ -51,6 +51,7 @@ def _views(block: Viewable, plan: Plan) -> dict[str, Any]:
 
 
 def _typed(block: Viewable, offset: int, graph: Graph, name: str) -> Any:
+    """A view with the tensor's shape and dtype if the graph has them, and otherwise of bytes."""
     shape, dtype, nbytes = graph.shapes.get(name), graph.dtypes.get(name), graph.tensors[name]
     is_typed = shape is not None and dtype in DTYPES and parse_layout(shape, dtype).nbytes == nbytes
     try:

@@ -19,7 +19,7 @@ _NO_SYNCHRONISATION = -1
 
 
 class _Bytes(_core.View):
-    """What blocks and tensors share."""
+    """The base of Block and Tensor: a range of a block's bytes that frameworks can import."""
 
     __slots__ = ("__weakref__", "_device", "_layout")
 
@@ -49,6 +49,7 @@ class _Bytes(_core.View):
         """
         start, layout = parse_size(offset, "offset"), parse_layout(shape, dtype)
         if start + layout.nbytes > self._nbytes:
+            # This raises if the block has been freed, which is the more useful error.
             self._address()
             raise ArgumentError(
                 f"a view of {layout.nbytes} bytes at offset {start} does not fit in {self._nbytes}"
@@ -107,7 +108,8 @@ class _Bytes(_core.View):
         if not self._device.startswith("cuda") or not dtype.buffer_format:
             raise AttributeError(f"{dtype.name} on {self._device} has no CUDA array interface")
         address = self._address()
-        # A consumer keeps nothing but this object, so this must keep the memory.
+        # A consumer of this interface holds only this object, so the memory is pinned until the
+        # object dies.
         self._pin()
         order = "|" if dtype.itemsize == 1 else "<"
         return {
@@ -120,7 +122,10 @@ class _Bytes(_core.View):
         }
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        """NumPy hides a failure of the buffer protocol, and would wrap this as an object."""
+        """Converts to a NumPy array, or raises the buffer protocol's error.
+
+        Without this, NumPy would hide that error and wrap this as an object.
+        """
         import numpy
 
         return (numpy.array if copy else numpy.asarray)(memoryview(self), dtype)

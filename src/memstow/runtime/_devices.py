@@ -11,7 +11,7 @@ from memstow._text import quoted
 from memstow.runtime._stats import Stats, with_rss
 
 MOST_SIMULATED_BYTES = 2**60 - 1
-# Each takes one of the C library's 1,024 thread keys for good.
+# Each device permanently takes one of the C library's 1,024 thread keys.
 _MOST_DEVICES = 512
 
 lock = ProcessLock()
@@ -36,7 +36,7 @@ _by_capacity: dict[int, Device] = {}
 
 
 def find_device(device: object) -> Device:
-    """Takes a name, or any object that prints as one, such as torch.device("cpu").
+    """The device with this name. Takes any object that prints as one, such as a torch.device.
 
     "cuda" is the GPU that is current on this thread.
     """
@@ -91,7 +91,10 @@ def release(device: object = "cpu") -> int:
 
 
 def memory_info(device: object = "cpu") -> tuple[int, int]:
-    """(free, total) bytes. The host's heed the cgroup's limit, and count page cache as free."""
+    """A device's (free, total) bytes.
+
+    On the host they respect the cgroup's limit, and the page cache counts as free.
+    """
     found = find_device(device)
     free, total = found.device_allocator.memory_info()
     if found.is_cuda and total == 0:

@@ -10,14 +10,18 @@ if TYPE_CHECKING:
 
 
 class Sample(NamedTuple):
+    """The process's memory at one moment of a recorded run."""
+
     seconds: float
     live_bytes: int
-    """The most since the sample before."""
+    """The most bytes live since the previous sample."""
     reserved_bytes: int
     rss_bytes: int
 
 
 class Run(NamedTuple):
+    """A recorded run: its blocks, and its memory over time."""
+
     trace: "Trace"
     samples: Sequence[Sample]
 

@@ -58,7 +58,7 @@ class Layout(NamedTuple):
 
 
 def parse_dtype(dtype: Any) -> DType:
-    """Takes a name such as "int32", or NumPy's or PyTorch's object."""
+    """Looks up a dtype from a name such as "int32", or from NumPy's or PyTorch's object."""
     numpy = sys.modules.get("numpy")
     is_scalar_type = numpy and isinstance(dtype, type) and issubclass(dtype, numpy.generic)
     try:

@@ -35,7 +35,8 @@ def watching_for_leaks(device: Device) -> Iterator[None]:
 
 def _leaks_of(check: _core.LeakCheck) -> list[Leak]:
     found = [Leak(nbytes, source.name, origin) for nbytes, source, origin in check.survivors()]
-    # A variable that still names a line's last scratch holds nothing that the thread would not.
+    # A variable may still name the last workspace that a line borrowed. The thread would keep that
+    # memory anyway, so only several from one line count as a leak.
     loans = Counter(leak.origin for leak in found if leak.source == "workspace")
     return [leak for leak in found if leak.source != "workspace" or loans[leak.origin] > 1]
 

@@ -40,7 +40,7 @@ class Allocator:
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Read-only. To change some, pass them to `memstow.allocator`."""
+        """Its current settings, read-only. To change some, pass them to `memstow.allocator`."""
         return MappingProxyType(self._settings or {})
 
     def alloc(self, nbytes: Size, alignment: Size = 64, *, stream: object = None) -> Block:
@@ -93,6 +93,7 @@ class Allocator:
         return allocator, (self.kind, self.device)
 
     def _resolve(self, given: Mapping[str, object]) -> Settings:
+        """The settings that would result from `given`, checked but not applied."""
         if self._device.is_cuda:
             return _resolve_for_gpus(
                 self.kind, given, self._settings or _for_all_gpus.get(self.kind)
@@ -116,7 +117,8 @@ _for_all_gpus: dict[str, Settings] = {}
 
 
 def _resolve_for_gpus(kind: str, given: Mapping[str, object], earlier: Settings | None) -> Settings:
-    # Releasing waits for the GPU, and lets other processes take the memory, so it is asked for.
+    # By default a GPU keeps its idle memory, since releasing waits for the GPU and lets other
+    # processes take the memory.
     idle_seconds = given.get("idle_seconds", None if earlier else default(None))
     if isinstance(idle_seconds, _settings.Default):
         given = {**given, "idle_seconds": default(None)}
@@ -124,7 +126,10 @@ def _resolve_for_gpus(kind: str, given: Mapping[str, object], earlier: Settings 
 
 
 def configure_gpus(kind: str, given: Mapping[str, object]) -> None:
-    """For every GPU. It opens none, since that would take memory on each."""
+    """Applies settings to every GPU, now or when first used.
+
+    It opens no GPU, since that would take memory on each.
+    """
     with lock():
         _for_all_gpus[kind] = _resolve_for_gpus(kind, given, _for_all_gpus.get(kind))
         _core.set_cuda_defaults(_core.Kind[kind], _settings.to_native(_for_all_gpus[kind]))
@@ -156,5 +161,6 @@ def allocator(kind: str = default("heap"), device: object = "cpu", **settings: A
 
 
 def unconfigured(kind: str, device: Device) -> Allocator:
+    """The allocator for this kind and device, without applying any settings to it."""
     key = kind, device.name
     return _allocators.get(key) or _allocators.setdefault(key, Allocator(kind, device))

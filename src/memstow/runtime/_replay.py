@@ -20,7 +20,7 @@ STATIC = "static"
 CHOICES = (*_settings.KINDS, STATIC)
 
 _MOST_LIVE_BYTES = 4 * 1024**4
-# With no capacity, the device is this many times the live peak, which nothing comes near.
+# With no capacity given, the device is this many times the live peak, so that it never fills.
 _AMPLE_FACTOR = 2**16
 _LEAST_ALIGNMENT = 64
 _STATIC_TOLERANCE = 0.001
@@ -28,13 +28,13 @@ _STATIC_TOLERANCE = 0.001
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayOutcome:
-    """How one allocator fared."""
+    """The result of replaying a trace through one allocator."""
 
     peak_reserved_bytes: int
-    """Within the capacity if it fits, and otherwise on a device with room to spare."""
+    """Its peak: within the capacity if it fits, and otherwise on a device with room to spare."""
     device_calls: int
     fits: bool | None
-    """None without a capacity."""
+    """Whether the trace fits the capacity. None if no capacity was given."""
     refused: str | None = None
     """The buffer at which it ran out of memory: its name, size and origin."""
 
@@ -48,11 +48,11 @@ class Replay:
     peak_live_bytes: int
     capacity_bytes: int | None
     allocators: Mapping[str, ReplayOutcome]
-    """By kind, and "static" for one planned arena."""
+    """The outcome for each kind of allocator, and under "static" for one planned arena."""
     recorded: ReplayOutcome | None
-    """PyTorch's own, where the trace has it."""
+    """The outcome for PyTorch's own allocator, where the trace has it."""
     truncated: bool
-    """Memory was in use before the recording began, which limits the comparison."""
+    """Whether memory was in use before the recording began, which limits the comparison."""
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
@@ -110,7 +110,7 @@ def replay(
 
     outcomes = {}
     with ThreadPoolExecutor(len(kinds)) as executor, contextlib.ExitStack() as stack:
-        # Or Ctrl-C would wait for them.
+        # The replays are abandoned on the way out, or Ctrl-C would wait for them to finish.
         stack.callback(events.abandon)
         runs = {
             kind: executor.submit(_run, trace, events, kind, capacity_bytes, alignment)

@@ -63,7 +63,7 @@ def _is_auto(value: object) -> bool:
 
 
 def _as_number(value: object) -> float:
-    """NaN for what is not a number."""
+    """The value as a float, or NaN if it is not a number."""
     return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
 
 
@@ -125,7 +125,11 @@ _SETTINGS = {
 
 
 def resolve(kind: str, given: Mapping[str, object], earlier: Settings | None = None) -> Settings:
-    """What is not given stays as it was, or else comes from the environment. So does a Default."""
+    """Checks the given settings, and completes them for this kind of allocator.
+
+    A setting that is not given keeps its `earlier` value. One that has none, or is given as a
+    Default, comes from its environment variable, or else takes its default.
+    """
     fitting = {name: each for name, each in _SETTINGS.items() if kind in each.kinds}
     for name in given:
         if name not in fitting:

@@ -10,7 +10,10 @@ from memstow._sizes import format_size
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A snapshot. Tensors that memstow did not allocate show only in the RSS figures."""
+    """A snapshot of the memory counters.
+
+    Tensors that memstow did not allocate show only in the RSS figures.
+    """
 
     live_bytes: int
     """Bytes in use, as requested."""

@@ -18,11 +18,14 @@ Result = TypeVar("Result")
 
 
 class Step(Generic[Parameters, Result]):
-    # Slots, or wrapping one step in another would copy these over the outer one's.
+    """Wraps a function so that its temporaries get planned places. `memstow.static` makes it."""
+
+    # These are slots because `update_wrapper` copies `__dict__`. Wrapping one step in another would
+    # otherwise overwrite the outer one's attributes.
     __slots__ = ("__dict__", "__weakref__", "_function", "_native", "_remake")
 
     def __init__(self, function: Callable[Parameters, Result], remake: Callable[..., Any]) -> None:
-        """`remake` gives a copy or an unpickled step, which starts with no plans."""
+        """`remake` builds the step again for a copy or a pickle, which starts with no plans."""
         self._function = function
         self._native = _core.Step()
         self._remake = remake
@@ -47,7 +50,7 @@ class Step(Generic[Parameters, Result]):
         return name if found is self else (self._remake, (self._function,))
 
     def stats(self) -> StepStats:
-        """How well its plans serve. Print it."""
+        """How well the step's plans are working. Print the result."""
         return stats_of(self._native)
 
     def trace(self) -> "Trace":

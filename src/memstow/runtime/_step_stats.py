@@ -25,9 +25,11 @@ _STATES = {
 
 @dataclass(frozen=True, kw_only=True)
 class StepStats:
+    """How well a static step's plans are working. Printing it gives a table."""
+
     calls: int
     plans: int
-    """One for each structure of call that is remembered."""
+    """How many plans it holds: one for each pattern of allocations that it remembers."""
     arena_bytes: int
     """What its largest plan needs. All steps share one arena."""
     lower_bound: int

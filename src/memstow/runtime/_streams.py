@@ -6,12 +6,16 @@ from memstow.runtime._devices import Device
 
 DEFAULT_STREAM = 1
 
-# For good. CuPy destroys a stream with its object, and the driver is asked about it at each free.
+# Stream objects are kept for the life of the process. CuPy destroys a stream along with its object,
+# and the driver is still asked about the stream at each free.
 _objects: dict[int, object] = {}
 
 
 def parse_stream(stream: object, device: Device) -> int:
-    """Takes a handle, or PyTorch's, CuPy's or any object that follows CUDA's stream protocol."""
+    """The handle of a stream.
+
+    Takes a handle, PyTorch's or CuPy's stream, or any object that follows CUDA's stream protocol.
+    """
     if stream is None:
         return DEFAULT_STREAM
     if not device.is_cuda:

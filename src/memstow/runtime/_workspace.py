@@ -12,11 +12,13 @@ from memstow.runtime._layouts import Size
 from memstow.runtime._manager import allocator
 from memstow.runtime._streams import parse_stream
 
-# Programs make streams and drop them, and nothing says when.
+# A thread keeps at most this many scratch areas, since it cannot tell when a stream is gone.
 _MOST_SCRATCHES = 64
 
 
 class _Scratches(threading.local):
+    """This thread's scratch areas, by device and stream."""
+
     def __init__(self) -> None:
         self.kept: dict[tuple[str, int], _core.Scratch] = {}
 

@@ -21,7 +21,10 @@ def is_module(function: object) -> bool:
 
 
 def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
-    """Pickled steps name this function, those of plain functions among them, so it cannot move."""
+    """Makes a static step of a function or a module.
+
+    Pickled steps name this function, even those of plain functions, so it cannot move.
+    """
     install_if_absent()
     if not is_module(function):
         return Step(function, static)
@@ -40,11 +43,13 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
 
 
 class _StaticModule:
+    """A mixin that runs a module's calls inside a static step."""
+
     __slots__ = ()
     _static_step: Any
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        """A module may make more of its class, as Sequential does for a slice. Those are plain."""
+        """Makes a plain module when a static one builds another, as Sequential does for a slice."""
         plain = next(base for base in cls.__mro__ if not issubclass(base, _StaticModule))
         return plain(*args, **kwargs)
 
@@ -53,7 +58,8 @@ class _StaticModule:
         # A lazy module changes its class when called, which only the original can do.
         if type(self).__bases__[0] is _StaticModule:
             return step(*args, **kwargs)
-        # This one's class has been changed, as by a parametrization, and the original's has not.
+        # This module's class has been changed, as by a parametrization, and the original's has not.
+        # So the call must go through this module.
         with step._native:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
@@ -86,6 +92,7 @@ def _step_of(module: _StaticModule) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _static_class(base: type) -> type:
+    """The subclass of a module's class that adds `_StaticModule`."""
     if issubclass(base, _StaticModule):
         return base
     # The step is in a slot, because the instance's dictionary is the original module's.

@@ -1,4 +1,4 @@
-"""The ways to run an op, and what is known of how each fares."""
+"""The algorithms that can run an op, and the results of trying them."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -22,7 +22,7 @@ class Algorithm:
     """The scratch that it needs, if that is known. Above the limit, it is never run."""
     _: KW_ONLY
     fallback: bool = False
-    """It is tried only if no other works."""
+    """Whether it is tried only when no other algorithm works."""
     _declared_bytes: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -38,13 +38,13 @@ Candidates = Iterable[Algorithm | Callable[..., Any]] | Mapping[str, Callable[..
 
 
 class Trial(NamedTuple):
-    """How one algorithm fared."""
+    """The result of trying one algorithm."""
 
     name: str
     outcome: str
     """One of "ran", "too large", "stopped" (at the limit), "out of memory" and "failed"."""
     scratch_bytes: int = 0
-    """As measured or declared. For one that was stopped, what it had asked for by then."""
+    """Its scratch, as measured or declared. If it was stopped, what it had asked for by then."""
     seconds: float | None = None
     error: str = ""
 
@@ -75,7 +75,10 @@ def parse_candidates(candidates: Any) -> dict[str, Algorithm]:
 
 
 def ranking(trials: Iterable[Trial], tie: float = _TIE) -> list[Trial]:
-    """Those that ran, best first. A tie goes to the least scratch, and then to the first listed."""
+    """Sorts the trials that ran, best first.
+
+    Those within a factor `tie` of the fastest go by least scratch, and then by listed order.
+    """
     ran = [trial for trial in trials if trial.outcome == "ran"]
     by_time = sorted(ran, key=lambda trial: trial.seconds or 0)
     near = [trial for trial in ran if (trial.seconds or 0) <= tie * (by_time[0].seconds or 0)]
@@ -83,5 +86,5 @@ def ranking(trials: Iterable[Trial], tie: float = _TIE) -> list[Trial]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's and CuPy's errors are known by name, since neither is imported here."""
+    """Whether an error means out of memory. PyTorch's and CuPy's are recognized by name."""
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -10,20 +10,21 @@ from memstow._text import printable
 from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory, ranking
 from memstow.tune._trials import Attempt, Task
 
-# After running out of memory, this many calls go straight to the algorithm that stood in.
+# After the best algorithm runs out of memory, this many calls go straight to its fallback.
 _OOM_FALLBACK_CALLS = 64
 
 
 @dataclass
 class Decision:
-    """What all the choices for one key share."""
+    """The outcome of tuning one key, which every Choice for that key shares."""
 
     names: list[str]
-    """Best first."""
+    """The algorithms' names, best first."""
     trials: Sequence[Trial] = ()
     untimed_reason: str = ""
-    """Why nothing was timed."""
+    """Why nothing was timed. Empty if the key was tuned."""
     oom_fallback: str = ""
+    """The algorithm that took over when the best one last ran out of memory."""
     fallback_calls_left: int = 0
 
     @classmethod
@@ -58,18 +59,19 @@ class Choice:
 
     @property
     def seconds(self) -> float | None:
-        """None if it was not timed."""
+        """The chosen algorithm's time, or None if it was not timed."""
         trial = self._decision.trial_of(self.name)
         return None if self._decision.untimed_reason or trial is None else trial.seconds
 
     @property
     def scratch_bytes(self) -> int | None:
-        """None until it has run."""
+        """The chosen algorithm's scratch, or None until it has run."""
         trial = self._decision.trial_of(self.name)
         return trial.scratch_bytes if trial else None
 
     @property
     def reason(self) -> str:
+        """Why it was chosen: how the runner-up did, and which algorithms were ruled out."""
         decision = self._decision
         runners_up = [] if decision.untimed_reason else ranking(decision.trials)[1:]
         first_listed = [trial for trial in runners_up[1:] if trial is decision.trials[0]]
@@ -101,7 +103,7 @@ class Choice:
         return attempts[-1].result
 
     def _first_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Nothing was measured, so this call itself runs under the cap."""
+        """Runs an untimed choice for the first time, under the limit, to find one that fits."""
         decision, algorithms = self._decision, self._task.algorithms
         in_turn = [algorithms[name] for name in decision.names if name in algorithms]
         attempts = self._try_in_turn(in_turn, args, kwargs, [])
@@ -110,7 +112,7 @@ class Choice:
         return attempts[-1].result
 
     def _smaller_than(self, name: str) -> list[Algorithm]:
-        """Those known to take less, fastest first, and then those that might."""
+        """The algorithms known to need less scratch, fastest first, and then those that might."""
         decision, algorithms = self._decision, self._task.algorithms
         failed = decision.trial_of(name)
         most = failed.scratch_bytes if failed and failed.outcome == "ran" else 0
@@ -126,7 +128,10 @@ class Choice:
         kwargs: dict[str, Any],
         attempts: list[Attempt],
     ) -> list[Attempt]:
-        """The last of the result has worked."""
+        """Tries algorithms until one works, which is the last attempt returned.
+
+        Raises if none does.
+        """
         for algorithm in algorithms:
             attempts.append(self._task.attempt(algorithm, partial(algorithm.run, *args, **kwargs)))
             if attempts[-1].trial.outcome == "ran":
@@ -138,7 +143,7 @@ class Choice:
 
 
 class Choices(tuple[Choice, ...]):
-    """Printing this gives a table of what was chosen, and why."""
+    """A tuple of `Choice`s. Printing it gives a table of what was chosen, and why."""
 
     def __str__(self) -> str:
         if not self:

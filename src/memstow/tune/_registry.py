@@ -25,17 +25,19 @@ from memstow.tune._trials import Task, run_trials
 
 MODES = ("off", "limited", "fastest")
 
-# How many keys of one family are tuned freely. Keys with none may belong to many ops.
+# How many keys of one family are tuned before tuning is throttled. Keys with no family may belong
+# to many ops, so they are allowed more.
 _FREE_TUNINGS, _FREE_TUNINGS_WITHOUT_FAMILY = 16, 100
-# From then on, tuning may take a second, and this share of the time that passes.
+# Once throttled, tuning may take one second plus this share of the time that passes.
 _TUNING_SHARE = 0.02
 _MOST_UNTIMED = 4096
-# A narrow lead on one shape says little about another.
+# A narrow lead on one shape says little about another, so ties are wider when a ranking is reused
+# for other shapes.
 _TIE_ACROSS_SHAPES = 1.2
 
 
 def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
-    """The limit that applies, and the mode."""
+    """Checks a workspace limit and a mode. Returns the limit that applies, and the mode."""
     if not isinstance(mode, str) or mode not in MODES:
         raise ArgumentError(f"mode must be one of {listed(MODES)}; got {quoted(mode)}")
     limit = None if workspace_limit is None else parse_size(workspace_limit, "workspace_limit")
@@ -44,9 +46,11 @@ def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
 
 @dataclass
 class _Family:
+    """What has been tuned for a group of keys that differ only in their shapes."""
+
     tunings: int = 0
     rankings: dict[int, Sequence[str]] = field(default_factory=dict)
-    """The latest for each size of result, by its logarithm."""
+    """The latest ranking for each size of result, keyed by the size's bit length."""
 
     def ranking_near(self, output_bytes: int) -> Sequence[str]:
         scale = output_bytes.bit_length()
@@ -55,7 +59,7 @@ class _Family:
 
 
 class Tuner:
-    """A registry, less what it must know of frameworks."""
+    """The part of `memstow.Registry` that knows no framework."""
 
     def __init__(
         self, path: str | os.PathLike[str] | None = None, *, progress: bool | None = None
@@ -85,7 +89,7 @@ class Tuner:
         return sum(family.tunings for family in list(self._families.values()))
 
     def choices(self) -> Choices:
-        """Those that this process has asked for. Print the result, or the registry."""
+        """The choices that this process has asked for. Print the result, or the registry."""
         return Choices([*self._timed.values(), *self._untimed.values()])
 
     def __str__(self) -> str:
@@ -151,7 +155,10 @@ class Tuner:
         raise NotImplementedError
 
     def _lock(self, cache_key: CacheKey | None) -> "threading.RLock":
-        """By process, since a forked child would inherit those that are held."""
+        """The lock for one key, or with None for the registry's own state.
+
+        Locks are kept by process id, since a forked child would inherit those that are held.
+        """
         return self._locks.setdefault((os.getpid(), cache_key), threading.RLock())
 
     def _cached(self, cache_key: CacheKey, task: Task, mode: str) -> Choice | None:
@@ -162,10 +169,12 @@ class Tuner:
     def _decide(
         self, cache_key: CacheKey, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
     ) -> Choice:
+        """Chooses for a new key: from the file, by timing, or from the family if throttled."""
         if mode == "off":
             return self._choose_untimed(cache_key, task, mode, (), "tuning is off")
         family = self._families.setdefault((family_key, cache_key[1:]), _Family())
-        # Such a key means nothing to another process.
+        # A key that holds an object's address means nothing to another process, so it is not
+        # stored.
         store = None if " at 0x" in cache_key.key else self._store
         decision = Decision.of((store and store.find(cache_key)) or ())
         if not decision.names or not task.offers(decision.names[0]):
@@ -181,7 +190,7 @@ class Tuner:
             with self._lock(None):
                 family.tunings += 1
                 self._throttled_seconds += time.monotonic() - start if is_throttled else 0
-                # A shortage that passes should not decide for every later process.
+                # Running out of memory may be temporary, so it must not decide for later processes.
                 if store and all(trial.outcome != "out of memory" for trial in trials):
                     store.add(cache_key, trials)
             decision = Decision.of(trials)
@@ -191,6 +200,7 @@ class Tuner:
         return Choice(task, decision)
 
     def _has_time(self, label: str, free_tunings: int) -> bool:
+        """Whether throttled tuning has time for another key. Warns when throttling begins."""
         with self._lock(None):
             is_first = self._throttled_since is None
             since = self._throttled_since = self._throttled_since or time.monotonic()
@@ -212,6 +222,7 @@ class Tuner:
         preferred: Sequence[str],
         untimed_reason: str,
     ) -> Choice:
+        """Chooses without timing: the first that fits, trying `preferred` before the rest."""
         listed_order = sorted(task.algorithms, key=lambda name: task.algorithms[name].fallback)
         names = [
             name for name in dict.fromkeys([*preferred, *listed_order]) if name in listed_order
@@ -227,12 +238,13 @@ class Tuner:
 
 
 def _without_callables(task: Task, decision: Decision) -> Choice:
-    """A choice without the caller's functions, which may hold on to their tensors."""
+    """A Choice to keep, without the caller's functions, which may hold on to their tensors."""
     return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), decision)
 
 
 @functools.cache
 def _hardware() -> str:
+    """A description of the processor, since stored choices hold for only one kind."""
     try:
         text = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
     except OSError:

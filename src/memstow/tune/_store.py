@@ -21,7 +21,7 @@ _LOCK_SECONDS = 10
 
 
 class CacheKey(NamedTuple):
-    """All that must be the same for a choice to hold."""
+    """All that must be the same for a stored choice to be reused."""
 
     key: str
     limit: int | None
@@ -34,11 +34,11 @@ Records = dict[CacheKey, list[Trial]]
 
 
 class _ForeignFileError(Exception):
-    """The file may be sound, so it is left alone."""
+    """The path holds another format or a newer version, so it must not be overwritten."""
 
 
 class Store:
-    """A file that cannot be used costs a warning and the memory of choices, never a result."""
+    """Reads and writes the file of trials. An unusable file gives a warning, never an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,7 +52,7 @@ class Store:
                 try:
                     self._refresh()
                 except FormatError:
-                    # Again under the lock, lest another process has just put a sound one there.
+                    # Read it again under the lock, in case another process has just repaired it.
                     with self._locked():
                         self._refresh_or_set_aside()
         return self._records.get(cache_key)
@@ -82,6 +82,7 @@ class Store:
 
     @contextlib.contextmanager
     def _warning_on_failure(self) -> Iterator[None]:
+        """Turns a failure to use the file into one warning, and stops further writes."""
         try:
             yield
         except (OSError, Error, _ForeignFileError) as error:
@@ -94,6 +95,7 @@ class Store:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _refresh(self) -> None:
+        """Reads the file again if it has changed."""
         if not self.path.exists() or (stamp := self._current_stamp()) == self._stamp:
             return
         if not self.path.is_file():

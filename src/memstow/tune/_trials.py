@@ -16,7 +16,9 @@ from memstow.tune._algorithms import Algorithm, Trial, is_out_of_memory
 
 # A first run may build its kernel, which takes up to this long.
 _WARM_UP_SECONDS = 0.03
+# Algorithms within this factor of the best time are timed again in further rounds.
 _FINALIST_RATIO = 1.35
+# For the first rounds, the first listed algorithm may be this much further behind.
 _RETRY_RATIO = 2
 _MOST_ROUNDS = 12
 _FINAL_SECONDS = 0.15
@@ -24,7 +26,7 @@ _LEAST_ROUNDS = 2
 
 
 class Task(NamedTuple):
-    """What to choose for."""
+    """One key to choose an algorithm for, with its candidates and its limit."""
 
     label: str
     algorithms: Mapping[str, Algorithm]
@@ -33,12 +35,14 @@ class Task(NamedTuple):
     device: DeviceInterface
 
     def allows(self, algorithm: Algorithm) -> bool:
+        """Whether the algorithm's declared workspace is within the limit."""
         return self.limit is None or algorithm._declared_bytes <= self.limit
 
     def offers(self, name: str) -> bool:
         return name in self.algorithms and self.allows(self.algorithms[name])
 
     def attempt(self, algorithm: Algorithm, run: Callable[[], Any]) -> "Attempt":
+        """Calls `run` once under the limit, and reports how the algorithm did."""
         name, declared = algorithm.name, algorithm._declared_bytes
         if not self.allows(algorithm):
             return Attempt(Trial(name, "too large", declared))
@@ -50,13 +54,13 @@ class Task(NamedTuple):
         except Exception as error:
             outcome = "out of memory" if is_out_of_memory(error) else "failed"
             text = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-            # Its frames hold the very tensors that the next algorithm needs room for.
+            # The traceback is dropped, since its frames hold memory that the next algorithm needs.
             return Attempt(Trial(name, outcome, error=text), error=error.with_traceback(None))
         scratch = max(peak_bytes - self.output_bytes, declared)
         return Attempt(Trial(name, "ran", scratch, seconds), result)
 
     def failure(self, attempts: Sequence["Attempt"]) -> BaseException:
-        """What to raise when none has worked."""
+        """The error to raise when no algorithm has worked."""
         trials = [attempt.trial for attempt in attempts]
         errors = [attempt.error for attempt in attempts if attempt.error]
         if shortage := next(filter(is_out_of_memory, reversed(errors)), None):
@@ -76,6 +80,8 @@ class Task(NamedTuple):
 
 
 class Attempt(NamedTuple):
+    """One run of an algorithm, with what it returned or raised."""
+
     trial: Trial
     result: Any = None
     error: BaseException | None = None
@@ -86,7 +92,7 @@ def _exact(nbytes: int) -> str:
 
 
 def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> list[Trial]:
-    """Raises if no algorithm works."""
+    """Times a task's algorithms and returns their trials. Raises if none works."""
     task.device.empty_cache()
     _core.interrupt_step()
     attempts: dict[str, Attempt] = {}
@@ -116,12 +122,12 @@ def run_trials(task: Task, args: Sequence[Any], shows_progress: bool | None) -> 
             if run_again(algorithm) < 2 * best + _WARM_UP_SECONDS and not algorithm.fallback:
                 run_again(algorithm)
             advance()
-        # The close ones take turns, so that a noisy moment cannot decide.
+        # The algorithms that are close take turns, so that a burst of noise cannot decide.
         deadline = time.perf_counter() + _FINAL_SECONDS
         for number in range(_MOST_ROUNDS):
             bar = _FINALIST_RATIO * best_seconds()
             close = [name for name, each in attempts.items() if (each.trial.seconds or bar) < bar]
-            # The one that is preferred may have met such a moment in both of its first runs.
+            # The first listed gets another chance, in case noise slowed both of its first runs.
             first = attempts[ordered[0].name].trial
             if number < _LEAST_ROUNDS and bar <= (first.seconds or 0) < _RETRY_RATIO * bar:
                 close.append(first.name)

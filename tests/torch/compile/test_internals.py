@@ -86,7 +86,7 @@ def test_symbolic_sizes():
     assert isinstance(internals.any_symint(), torch.SymInt)
 
 
-def test_bare_kernels_track_no_view_and_cast_nothing():
+def test_below_autograd_tracks_no_view_and_casts_nothing():
     x = torch.ones(2, 2)
     with torch.autocast("cpu"), internals.below_autograd():
         assert x[0]._base is None

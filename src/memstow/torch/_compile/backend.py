@@ -18,7 +18,8 @@ from memstow.torch._convs.layouts import spread_channels_last
 
 _OLDEST_TORCH = "2.9"
 
-# All graphs of one torch.compile call are given the same options object.
+# The options objects of the torch.compile calls that have been warned of a graph break. All graphs
+# of one call are given the same object, so it identifies the call.
 _warned: deque[object] = deque(maxlen=64)
 
 
@@ -29,7 +30,9 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    # Errors and warnings come from the returned callable, where Dynamo does not wrap them.
+    """Compiles one graph from Dynamo. `options` may hold a memory budget."""
+    # Dynamo would wrap an error raised here in one of its own, so the returned callable raises it
+    # instead. Warnings come from there too.
     try:
         _check_version()
         budget = _parse_budget(options or {}, mode)
@@ -63,6 +66,8 @@ def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | N
 
 
 def _raising(kind: type[Exception], message: str) -> Callable[..., Any]:
+    """A callable that takes the compiled graph's place and raises this error."""
+
     def refuse(*_: object) -> NoReturn:
         raise kind(message)
 
@@ -70,6 +75,7 @@ def _raising(kind: type[Exception], message: str) -> Callable[..., Any]:
 
 
 def _warn_on_first_call(compiled: Callable[..., Any], options: object) -> Callable[..., Any]:
+    """Wraps a graph so that it warns of graph breaks, once for each torch.compile call."""
     is_first_call = True
 
     def call(*arguments: Any) -> Any:

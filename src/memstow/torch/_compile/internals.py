@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that the backend uses. Each has a test."""
+"""Wraps every private name of PyTorch's that the backend uses. Each has a test."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 __all__ = ["FakeTensor", "OpOverload"]
 
 Boxed = Callable[[list[Any]], list[Any]]
-"""Empties the list that it is given, so that no caller keeps the tensors alive."""
+"""A function that empties its list of arguments, so that no caller keeps the tensors alive."""
 
 _NO_BOUND = 2**62
 _WRAPPERS = "inner", "wrapper"
@@ -34,10 +34,11 @@ _WRAPPERS = "inner", "wrapper"
 
 
 def trace(module: GraphModule, inputs: list[Any], **compilers: Any) -> Callable[..., Any]:
+    """Runs AOTAutograd on a graph, with settings that keep eager's results."""
     with (
         # A backward pass is meant to run outside autocast, and eager's formulas assume so.
         torch._functorch.config.patch(backward_pass_autocast="off"),
-        # Keeps a draw that nothing uses, since it moves the generator.
+        # This keeps a random op whose result is unused, since it still advances the generator.
         torch._inductor.config.patch(fallback_random=True),
         _autocast_cache_kept() if _uses_autocast(module, inputs) else contextlib.nullcontext(),
     ):
@@ -47,8 +48,11 @@ def trace(module: GraphModule, inputs: list[Any], **compilers: Any) -> Callable[
 
 @contextlib.contextmanager
 def _autocast_cache_kept() -> Iterator[None]:
-    """Eager casts a leaf once however often it is used, and so sums its gradients in the low
-    precision. Tracing turns that cache off, and makes no tensor a leaf."""
+    """Keeps autocast's cache of cast weights working while tracing.
+
+    Eager casts a leaf once however often it is used, and so sums its gradients in the low
+    precision. Tracing normally turns that cache off, and makes no tensor a leaf.
+    """
     mirror = torch._mirror_autograd_meta_to  # type: ignore[attr-defined]
 
     def mirror_leaves_too(source: torch.Tensor, copy: torch.Tensor) -> None:
@@ -79,6 +83,8 @@ def _calls(module: GraphModule, target: object) -> bool:
 
 
 def boxed(function: Boxed) -> Boxed:
+    """Marks a function as Boxed, so that AOTAutograd passes it one list."""
+
     def call(arguments: list[Any]) -> list[Any]:
         return function(arguments)
 
@@ -87,6 +93,7 @@ def boxed(function: Boxed) -> Boxed:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function so that Dynamo does not trace into it."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
 
 
@@ -95,8 +102,11 @@ def tracing_overrides(
     decompositions: Mapping[Any, Callable[..., Any] | None],
     shapes: Mapping[Any, Callable[..., Any]],
 ) -> Iterator[None]:
-    """Changes what ops turn into when traced, where None means as in eager, and gives ops a rule
-    for their result's shape where they have none for symbolic sizes."""
+    """Overrides how some ops are traced, for the length of a `with` statement.
+
+    `decompositions` replaces an op's Python decomposition, and None leaves the op as in eager.
+    `shapes` gives a shape rule to an op that has none for symbolic sizes.
+    """
     keys = torch._C.DispatchKey
     originals = {op: dict(op.py_kernels) for op in (*decompositions, *shapes)}
     try:
@@ -117,14 +127,15 @@ def tracing_overrides(
 
 
 def is_whole_joint_graph(module: GraphModule) -> bool:
-    """The partitioner is also called for regions nested inside one."""
+    """Whether the partitioner was given the top-level joint graph, and not a nested region."""
     return "desc" in module.graph.output_node().meta
 
 
 def partition_region(
     joint: GraphModule, inputs: Any, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
-    # Or the forward pass's draws would be kept in backward too.
+    """Splits a nested region into forward and backward with PyTorch's own partitioner."""
+    # With fallback_random on, the forward pass's random ops would be kept in backward too.
     with torch._inductor.config.patch(fallback_random=False):
         return default_partition(joint, inputs, **options)
 
@@ -138,7 +149,7 @@ def is_tagged_backward(node: Node) -> bool:
 
 
 def checkpoint_region(node: Node) -> int | None:
-    """Which of the user's checkpoints asks for this node to be recomputed."""
+    """The id of the user's checkpoint that asks for this node to be recomputed, or None."""
     policies = CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE
     return node.meta.get("ac_graph_id", 0) if node.meta.get("recompute") in policies else None
 
@@ -148,7 +159,10 @@ def any_symint() -> torch.SymInt:
 
 
 def inputs_are_independent() -> bool:
-    """While compiling: no output aliases an input, and no input that takes a gradient changes."""
+    """Whether no output aliases an input, and no input that needs a gradient is mutated.
+
+    Call it while compiling.
+    """
     metadata: Any = TracingContext.get().fw_metadata
     return metadata.num_outputs_aliased_to_inputs == 0 and not any(
         info.requires_grad and (info.mutates_data or info.mutates_metadata)
@@ -161,6 +175,7 @@ def has_custom_backward(module: GraphModule) -> bool:
 
 
 def traced_function() -> str:
+    """The name and source line of the function that is being compiled."""
     codes = TracingContext.get().traced_code
     code = codes[0]
     if code.co_name in _WRAPPERS:
@@ -169,7 +184,7 @@ def traced_function() -> str:
 
 
 def has_graph_break(module: GraphModule) -> bool:
-    """While compiling: whether the compiled function does more than this graph holds."""
+    """Whether the compiled function does more than this graph holds. Call it while compiling."""
     if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
         return True
     # After a break in a loop, Dynamo runs that frame eagerly and compiles what it calls.
@@ -198,7 +213,7 @@ def overload_name(op: OpOverload) -> str:
 
 
 def direct(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Without the Python frame around an op."""
+    """The C++ entry point of an op, which saves a Python frame. Other functions are unchanged."""
     return function._op if type(function) is OpOverload else function
 
 
@@ -210,7 +225,7 @@ def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
 
 
 def expression(value: torch.SymInt) -> sympy.Expr:
-    """In a normal form, so that equal sizes compare equal."""
+    """The formula for a symbolic size, in a normal form so that equal sizes compare equal."""
     return _normal_form(value.node.shape_env, value.node.expr)
 
 
@@ -220,7 +235,7 @@ def _normal_form(environment: ShapeEnv, formula: sympy.Expr) -> sympy.Expr:
 
 
 def size_hint(value: int | torch.SymInt) -> int:
-    """Its value in the call that was traced, or 0 if it depends on data."""
+    """The value of a size in the call that was traced, or 0 if it depends on data."""
     return value if isinstance(value, int) else int(value.node.hint or 0)
 
 
@@ -230,7 +245,7 @@ def nbytes_hint(tensor: torch.Tensor) -> int:
 
 
 def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
-    """For each symbol in it. None where nothing bounds it."""
+    """The upper bound of each symbol in a size, or None for a symbol that has no bound."""
     ranges = value.node.shape_env.var_to_range
     return {
         symbol: int(ranges[symbol].upper) if ranges[symbol].upper < _NO_BOUND else None
@@ -243,12 +258,13 @@ def upper_bounds(value: torch.SymInt) -> dict[sympy.Symbol, int | None]:
 
 @contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
-    """The traced graph already holds all that autograd and autocast would add."""
+    """Turns off autograd and autocast, whose work the traced graph already holds."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         yield
 
 
 def backward_keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -261,7 +277,7 @@ def after_backward(callback: Callable[[], object]) -> None:
 
 
 def is_batched(gradient: object) -> bool:
-    """As under `is_grads_batched`."""
+    """Whether this is a batch of gradients, as under `is_grads_batched`."""
     is_legacy = torch._C._functorch.is_legacy_batchedtensor
     return isinstance(gradient, torch.Tensor) and is_legacy(gradient)
 
@@ -271,7 +287,7 @@ def saved_tensors_are_hooked() -> bool:
 
 
 def takes_gradient_early(leaf: torch.Tensor) -> bool:
-    """Whether its gradient is used up as soon as it arrives."""
+    """Whether a leaf's gradient is consumed on arrival: added to `.grad`, or given to a hook."""
     return leaf.grad is not None or bool(leaf._post_accumulate_grad_hooks)
 
 

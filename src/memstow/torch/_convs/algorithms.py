@@ -1,4 +1,4 @@
-"""The candidates for one pass. Each takes two tensors and a bias:
+"""The candidate algorithms for one pass of a convolution. Each takes two tensors and a bias:
 
 correlate: image, weight      scatter: map, weight      weigh: image, map
 """
@@ -28,14 +28,14 @@ _NAMES = {False: "default", True: "channels-last"}
 # Larger slices are no faster, and fall out of the processor's cache.
 _SLICE_BYTES = 16 * 2**20
 _SMALL_SLICE_BYTES = 2**20
-# With more tiles than this, Python's own time would decide.
+# With more tiles than this, Python's overhead dominates, so the algorithm is only a fallback.
 _MOST_TIMED_TILES = 512
 
 
 def candidates(
     problem: Problem, first: Tensor, second: Tensor, limit: int | None
 ) -> list[Algorithm]:
-    """The one that PyTorch would take for these layouts comes first."""
+    """Lists the algorithms for a problem, starting with the one that PyTorch would use."""
     usual = is_channels_last(first) or (problem.step != "weigh" and is_channels_last(second))
     natives = {_NAMES[layout]: Native(problem, layout) for layout in (usual, not usual)}
     found = [Algorithm(name, _untiled(kernel)) for name, kernel in natives.items()]
@@ -68,13 +68,16 @@ def candidates(
 
 
 def matrix_products_are_exact() -> bool:
-    """On the host. `set_float32_matmul_precision` is not meant to reach convolutions."""
+    """Whether float32 matrix products on the CPU run at full precision.
+
+    If not, they are avoided: `set_float32_matmul_precision` is not meant to affect convolutions.
+    """
     settings = getattr(torch.backends.mkldnn, "matmul", None)
     return getattr(settings, "fp32_precision", "ieee") in ("ieee", "none")
 
 
 def _untiled(kernel: Native) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """As `run_tiled` with one tile, but with all that can be worked out beforehand done."""
+    """A function that runs the pass in one piece: `run_tiled` with its setup done beforehand."""
     problem = kernel.problem
     if not problem.has_native_padding:
         return partial(run_tiled, kernel, tiles.whole(problem))
@@ -97,6 +100,7 @@ def _tiled(
 def run_tiled(
     kernel: Kernel, extent: Extent, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Runs the kernel's pass in tiles of size `extent`."""
     problem = kernel.problem
     run = {"correlate": _correlate, "scatter": _scatter, "weigh": _weigh}[problem.step]
     result = run(kernel, extent, first, second, bias)
@@ -165,7 +169,7 @@ def _is_pointwise(problem: Problem) -> bool:
 
 
 def _run_pointwise(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    """A 1x1 convolution is a matrix product as it stands, in either layout."""
+    """Runs a 1x1 convolution as a plain matrix product, in either layout."""
     if problem.step != "scatter" and problem.image[2:] != problem.map[2:]:
         rows, columns = problem.geometry.axes
         first = first[:, :, :: rows.stride, :: columns.stride]
@@ -184,5 +188,5 @@ def _run_pointwise(problem: Problem, first: Tensor, second: Tensor, bias: Tensor
 
 
 def _by_pixel(tensor: Tensor) -> Tensor:
-    """A view, of a channels-last tensor."""
+    """A matrix with one row per pixel. It is a view if the tensor is channels-last."""
     return tensor.permute(0, 2, 3, 1).flatten(0, 2)

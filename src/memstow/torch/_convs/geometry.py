@@ -21,6 +21,11 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 class Axis(NamedTuple):
+    """A convolution's settings along one axis.
+
+    `before` and `after` are the padding on each side.
+    """
+
     stride: int
     dilation: int
     before: int
@@ -28,6 +33,7 @@ class Axis(NamedTuple):
     output_padding: int
 
     def reach(self, taps: int) -> int:
+        """How many pixels a kernel with this many taps spans, given the dilation."""
         return self.dilation * (taps - 1) + 1
 
     def map_size(self, image: Any, taps: int) -> Any:
@@ -39,7 +45,7 @@ class Axis(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """It crosses PyTorch's dispatcher as a flat list of numbers."""
+    """A convolution's settings. They cross PyTorch's dispatcher as a flat list of numbers."""
 
     axes: tuple[Axis, Axis]
     groups: int
@@ -62,7 +68,7 @@ class Geometry(NamedTuple):
         return source[0], channels, *map(size, self.axes, source[2:], weight[2:])
 
     def accepts(self, source: Sequence[int], weight: Sequence[int]) -> bool:
-        """False for all that PyTorch would refuse, and for what is empty."""
+        """Whether these shapes are valid: PyTorch would accept them, and no tensor is empty."""
         channels = weight[0] if self.is_transposed else weight[1] * self.groups
         spare = {"reflect": 1, "circular": 0}.get(self.padding_mode)
         return (
@@ -84,13 +90,13 @@ class Problem(NamedTuple):
 
     geometry: Geometry
     step: str
-    """ "correlate", "scatter" or "weigh"."""
+    """Which pass it is: "correlate", "scatter" or "weigh"."""
     image: tuple[int, ...]
     map: tuple[int, ...]
     weight: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool
-    """How the result is to be laid out."""
+    """Whether the result must be channels-last."""
 
     @property
     def result(self) -> tuple[int, ...]:
@@ -127,7 +133,10 @@ def strides_of(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 
 
 def to_layout(tensor: Tensor, channels_last: bool) -> Tensor:
-    """With just those strides: an axis of size 1 may have any, and kernels go by them."""
+    """The tensor with exactly the strides of this layout, copied only if need be.
+
+    An axis of size 1 may have any stride, but kernels choose their path by it, so it is set too.
+    """
     strides = strides_of(tensor.shape, channels_last)
     if tensor.stride() == strides:
         return tensor
@@ -136,5 +145,5 @@ def to_layout(tensor: Tensor, channels_last: bool) -> Tensor:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Of a 4-D tensor: its channels lie nearer each other than its pixels do."""
+    """Whether a 4-D tensor's channels lie nearer each other in memory than its pixels do."""
     return bool(tensor.shape[1] > 1 and tensor.stride(1) == 1 and tensor.stride(3) > 1)

@@ -14,11 +14,13 @@ _ONLY_WEIGHT = [False, True, False]
 
 
 class Kernel(Protocol):
+    """One way to compute the three passes on a tile."""
+
     problem: Problem
     channels_last: bool
-    """How it likes its windows."""
+    """Whether it wants its windows channels-last."""
     dtype: torch.dtype
-    """What it computes in."""
+    """The dtype that it computes in."""
     pads_by_itself: bool
 
     def prepare(self, weight: Tensor) -> Tensor: ...
@@ -27,7 +29,7 @@ class Kernel(Protocol):
     ) -> Tensor: ...
     def scatter(self, tile: Tile, part: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
     def weigh(self, tile: Tile, window: Tensor, part: Tensor, total: Tensor | None) -> Tensor:
-        """Adds to `total`, if there is one."""
+        """The tile's part of the weight gradient, added to `total` if that is given."""
 
     def scratch_bytes(self, extent: Extent) -> int: ...
 
@@ -37,6 +39,8 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Native:
+    """Computes a tile with PyTorch's own convolution, in one layout."""
+
     pads_by_itself = True
 
     def __init__(self, problem: Problem, channels_last: bool) -> None:
@@ -46,6 +50,7 @@ class Native:
         return to_layout(weight, self.channels_last)
 
     def settings_for(self, tile: Tile) -> tuple[Any, ...]:
+        """The arguments of `torch.convolution` that follow the bias, for this tile."""
         problem, spans = self.problem, (tile.rows, tile.columns)
         axes, is_transposed = problem.geometry.axes, problem.step == "scatter"
         unreached = [
@@ -55,7 +60,7 @@ class Native:
         return (
             [axis.stride for axis in axes],
             [span.kernel_padding for span in spans],
-            # It means nothing for one tap, and there it can crash oneDNN.
+            # Dilation means nothing for a single tap, and there it can crash oneDNN.
             [
                 axis.dilation if taps > 1 else 1
                 for axis, taps in zip(axes, problem.weight[2:], strict=True)
@@ -68,7 +73,8 @@ class Native:
     def call(self, first: Tensor, second: Tensor, bias: Tensor | None, settings: Any) -> Tensor:
         if self.problem.step != "weigh":
             return torch.convolution(first, second, bias, *settings)
-        # Only its shape and layout are read, though a second derivative multiplies it by zero.
+        # Only the weight's shape and layout are read. A second derivative multiplies it by zero,
+        # though, so there it must not hold NaNs.
         shape = self.problem.weight
         dummy_weight = first.new_empty_strided(shape, strides_of(shape, self.channels_last))
         if torch.is_grad_enabled():
@@ -89,7 +95,7 @@ class Native:
         return gradient if total is None else total.add_(gradient)
 
     def scratch_bytes(self, extent: Extent) -> int:
-        """A guess: the library may copy each tensor into blocks of 16 channels."""
+        """Estimates a tile's scratch. oneDNN may copy each tensor into blocks of 16 channels."""
         problem = self.problem
         image, part = (max(shape[1], 16) for shape in (problem.image, problem.map))
         elements = image * window_pixels(problem, extent) + part * math.prod(extent)
@@ -111,7 +117,7 @@ class Im2col:
         return dense.reshape(self._groups, len(weight) // self._groups, -1)
 
     def _taps(self, tile: Tile, window: Tensor) -> Tensor:
-        """A view by channel, tap row, tap column, image, row and column."""
+        """A view of the window by channel, tap row, tap column, image, row and column."""
         (images, channels, *_), (by_image, by_channel, *by_axis) = window.shape, window.stride()
         axes = list(zip(self.problem.geometry.axes, by_axis, strict=True))
         return window.as_strided(
@@ -125,7 +131,7 @@ class Im2col:
         )
 
     def _by_group(self, tensor: Tensor) -> Tensor:
-        """Its last three axes are the pixels."""
+        """Copies a tensor whose last three axes are the pixels into one matrix for each group."""
         dense = tensor.new_empty(tensor.shape, dtype=self.dtype).copy_(tensor)
         return dense.view(self._groups, -1, math.prod(tensor.shape[-3:]))
 
@@ -155,7 +161,7 @@ class Im2col:
         return total
 
     def scratch_bytes(self, extent: Extent) -> int:
-        """An upper bound, less any copy of the weight."""
+        """An upper bound on a tile's scratch, not counting any copy of the weight."""
         channels, taps = self.problem.image[1], math.prod(self.problem.weight[2:])
         columns = (channels * taps + 2 * self.problem.map[1]) * math.prod(extent)
         return (3 * channels * window_pixels(self.problem, extent) + columns) * self.dtype.itemsize

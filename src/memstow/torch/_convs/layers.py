@@ -21,7 +21,10 @@ _SEQUENCES = tuple, list
 
 
 class _Tuned:
-    """Goes just above PyTorch's class, so that what a subclass overrides still wins."""
+    """A mixin that sends a convolution layer's calls to the tuner.
+
+    It comes just before PyTorch's class in the MRO, so that a subclass's overrides still win.
+    """
 
     _memstow_tuning: passes.Tuning | None = None
 
@@ -50,6 +53,7 @@ class _TunedTranspose(_Tuned):
 
 @functools.cache
 def _tuned_class(original: type) -> type:
+    """The tuned subclass of a convolution layer's class."""
     bases: tuple[type, ...]
     if original in _STOCK:
         bases = _TunedTranspose if original in _STOCK[2:] else _Tuned, original
@@ -66,14 +70,17 @@ def _stock_class(kind: type) -> Any:
 
 
 def _blank(original: type) -> Any:
-    """Pickled models name this function, so it cannot move."""
+    """An empty instance of a tuned class. Pickled models name this function, so it cannot move."""
     return object.__new__(_tuned_class(original))
 
 
 def _convolve(
     layer: Any, source: Tensor, weight: Tensor, bias: Tensor | None, extra: Sequence[int] = (0, 0)
 ) -> Tensor | None:
-    """None for what is left to PyTorch, which includes all that it would refuse."""
+    """Runs a layer's convolution by its tuned algorithm.
+
+    Returns None for a call that is left to PyTorch, which includes every invalid one.
+    """
     tuning, rank = layer._memstow_tuning, len(layer.kernel_size)
     operands = [source, weight] if bias is None else [source, weight, bias]
     is_compiling = torch.compiler.is_compiling()
@@ -131,7 +138,8 @@ def _eager(
 ) -> Tensor:
     source, weight = operands[:2]
     try:
-        # Or the observer would take a look at the strides for the model's own.
+        # Torch functions are disabled, or the observer would mistake these reads of the strides for
+        # the model's own.
         with torch._C.DisableTorchFunction():
             by_weight, by_source = is_channels_last(weight), is_channels_last(source)
             channels_last = bool(
@@ -155,7 +163,10 @@ def _eager(
 
 
 def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:
-    """Under a transform or an export, the graph should hold PyTorch's own op."""
+    """Whether these are plain tensors, outside any export, JIT trace or functorch transform.
+
+    In those cases the graph should hold PyTorch's own op.
+    """
     is_special = _is_exporting() if is_compiling else torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     return not (is_special or torch._C._are_functorch_transforms_active()) and all(
         type(tensor) in _PLAIN_TYPES
@@ -167,14 +178,17 @@ def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:
 
 
 def _is_exporting() -> bool:
-    """Older Dynamo takes `is_exporting()` for true whatever it compiles."""
+    """`torch.compiler.is_exporting()`, which older Dynamo takes for true whatever it compiles."""
     if hasattr(torch.compiler, "_is_exporting_flag"):
         return bool(torch.compiler._is_exporting_flag)
     return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...] | None:
-    """As `Geometry.of` reads them. They are looked up at each call, since users change them."""
+    """A layer's settings as the numbers that `Geometry.of` reads, or None if they are unusual.
+
+    They are looked up at each call, since users change them.
+    """
     rank = len(layer.kernel_size)
     padding = layer.stride if isinstance(layer.padding, str) else layer.padding
     for setting in (layer.stride, layer.dilation, padding):
@@ -192,8 +206,10 @@ def _numbers_of(layer: Any, extra: Sequence[int]) -> tuple[int, ...] | None:
 
 
 def _change_class(layer: Any, change: Any) -> None:
+    """Replaces a layer's class with `change(class)`, keeping any parametrization."""
     if is_parametrized(layer):
-        # Removing the parametrization goes back to the base. Copies share the class, so it is new.
+        # Removing a parametrization restores the base class, so it is the base that must change.
+        # Copies of the layer share the parametrized class, so a new one is made.
         kind = type(layer)
         layer.__class__ = type(kind.__name__, (change(kind.__bases__[0]),), dict(vars(kind)))
     else:
@@ -229,8 +245,9 @@ def untune(model: nn.Module) -> None:
 
 
 def choices_of(model: nn.Module) -> Choices:
+    """The choices made so far that match the weight shapes of this model's tuned layers."""
     layers: list[Any] = [each for each in model.modules() if vars(each).get("_memstow_tuning")]
-    # Not from the weights, since reading a parametrized one has effects.
+    # The shapes come from the layers' settings, since reading a parametrized weight has effects.
     sizes = {(1, *layer.kernel_size)[-2:] for layer in layers}
     widths = {layer.in_channels if layer.transposed else layer.out_channels for layer in layers}
     found = {

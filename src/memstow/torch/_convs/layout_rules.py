@@ -1,7 +1,8 @@
 """Which of PyTorch's functions give the same result for a channels-last tensor.
 
-One that is not listed is taken to notice. Among those, `view` fails, dropout draws another mask,
-`reshape` turns from a view into a copy, and group norm loses precision or crashes.
+A function that is not listed is assumed to notice the layout. For example, `view` fails, dropout
+draws another mask, `reshape` turns from a view into a copy, and group norm loses precision or
+crashes.
 """
 
 import enum
@@ -19,9 +20,13 @@ class Effect(enum.Enum):
     """What a function does with its operand's layout."""
 
     NOTICES = enum.auto()
+    """It may behave differently for each layout."""
     PASSES_ON = enum.auto()
+    """It gives the same values, in a new tensor with its operand's layout."""
     VIEWS = enum.auto()
+    """It gives a view of its operand."""
     FORGETS = enum.auto()
+    """Its result is the same whatever the layout."""
 
 
 _PASSING = words("""
@@ -73,7 +78,7 @@ def _is_pointwise(name: str) -> bool:
 
 
 def has_layout(function: object, result: object) -> bool:
-    """False for what is the same in either layout, whatever the input's size."""
+    """Whether a function's result can differ between the layouts, at any input size."""
     if not isinstance(result, Tensor) or result.dim() < 2:
         return False
     is_flat = all(type(size) is int and size == 1 for size in result.shape[2:])

@@ -1,8 +1,8 @@
-"""Decides which convolutions may hand on their result channels-last.
+"""Decides which convolutions may return their result channels-last.
 
-That saves converting between neighbours, but some code can tell. A result is followed until its
-layout is lost, as in the next convolution. If it meets such code first, or leaves the model, its
-layer keeps to PyTorch's layout.
+That saves converting between neighbouring layers, but some code behaves differently for it. So each
+result is followed until its layout stops mattering, as in the next convolution. If it meets such
+code first, or leaves the model, its layer keeps to PyTorch's layout.
 """
 
 import gc
@@ -30,7 +30,12 @@ _OUTPUT_DEPTH = 6
 
 
 class LayoutState:
-    """What is known of one layer's surroundings."""
+    """Per-layer state that decides whether a convolution may return channels-last.
+
+    `wish` is the user's `channels_last` argument. `is_noticed` is set once some code has depended
+    on the layout of the layer's result. Pickled models hold these attribute names, so they cannot
+    change.
+    """
 
     is_noticed = was_in_model = feeds_a_neighbour = follows_a_neighbour = False
 
@@ -38,15 +43,20 @@ class LayoutState:
         self.wish = wish
 
     def chooses_channels_last(self, by_source: bool, by_weight: bool, batch: int) -> bool:
-        """PyTorch does so if either operand is, but the source may be so by our doing."""
+        """Whether this call returns channels-last, given which of its operands are.
+
+        PyTorch does so if either operand is, but the source may be channels-last only because an
+        earlier tuned layer made it so.
+        """
         if self.wish is not None or by_weight:
             return self.wish or by_source or by_weight
-        # A checkpoint runs it again during backward, and must get what it got before.
+        # A checkpoint reruns the layer during backward, where it must choose as it did in forward.
         if torch._C._current_graph_task_id() < 0:
             self.was_in_model = _calls.model is not None
         if self.is_noticed or self.was_in_model:
             return not self.is_noticed
-        # No one watches here. But with one image, the usual views work in either layout.
+        # The layer was called outside its model, so no observer follows the result. With a batch of
+        # one, though, the usual views work in either layout.
         is_alone = batch == 1
         return (is_alone and self.feeds_a_neighbour) or (
             by_source and not (is_alone and self.follows_a_neighbour)
@@ -54,7 +64,10 @@ class LayoutState:
 
 
 def mark_neighbours(model: nn.Module, layout_states: Mapping[nn.Module, LayoutState]) -> None:
-    """What `nn.Sequential` shows by itself, which holds too when the model is run in pieces."""
+    """Marks the convolutions that feed each other within an `nn.Sequential`.
+
+    This needs no observed call, so it also holds when the model is run in pieces.
+    """
     for container in model.modules():
         previous: LayoutState | None = None
         for layer in _in_order(container) if _is_sequence(container) else ():
@@ -62,7 +75,8 @@ def mark_neighbours(model: nn.Module, layout_states: Mapping[nn.Module, LayoutSt
                 previous.feeds_a_neighbour = layout_states[layer].follows_a_neighbour = True
             if type(layer) not in _NEUTRAL_LAYERS:
                 previous = layout_states.get(layer)
-        # The observer would find this too, but only after it was tuned in the other layout.
+        # The last layer's result leaves the model. The observer would find that too, but only after
+        # the layer had been tuned for the wrong layout.
         if previous and container is model:
             previous.is_noticed = True
 
@@ -77,10 +91,11 @@ def _in_order(sequence: Any) -> Iterator[nn.Module]:
 
 
 class Observer(TorchFunctionMode):
-    """Watches one call of a model, and on the spot puts right what would go wrong in it.
+    """Follows channels-last results through one call of a model, to see what notices them.
 
-    That is done in place, which would leave views behind. So in this call a tensor gets PyTorch's
-    layout before any view of it is made, and is followed as if it had not.
+    A tensor is restored to PyTorch's layout just before it is noticed, so this call is right too.
+    Restoring swaps the tensor's data, which its views would miss. So a tensor is also restored
+    before any view of it is made, and is then followed as if it had not been.
     """
 
     def __init__(self) -> None:
@@ -96,6 +111,7 @@ class Observer(TorchFunctionMode):
         return tensor in self._sources
 
     def notice(self, tensors: Iterable[Tensor]) -> None:
+        """Restores these tensors, and keeps the layers that made them to PyTorch's layout."""
         for tensor in tensors:
             self._restore(tensor)
             for layout_state in self._sources.pop(tensor, ()):
@@ -132,17 +148,20 @@ class Observer(TorchFunctionMode):
 
     def _effect(self, function: Any, args: Any, kwargs: Any, followed: list[Tensor]) -> Effect:
         effect = effect_of(function, args, kwargs)
-        # As in a custom autograd.Function, whose backward no one watches.
+        # This happens in a custom autograd.Function, whose backward is not observed.
         if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in followed):
             return Effect.NOTICES
         if name_of(function) in RESHAPES and args and args[0] in self._changed:
             effect = Effect.VIEWS if _stays_a_view(function, args, kwargs) else effect
-        # A checkpoint would recompute this unwatched, and so in the other layout.
+        # A checkpoint would recompute this view without the observer, and so in the other layout.
         return Effect.NOTICES if effect is Effect.VIEWS and _saves_through_hooks() else effect
 
 
 def _stays_a_view(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """As it is of PyTorch's layout. If so at this size, then at any other."""
+    """Whether this reshape of a channels-last tensor is a view, as it is in PyTorch's layout.
+
+    If it is at this size, it is at any other.
+    """
     if args[0].dim() != 4 or args[0].is_contiguous():
         return False
     try:
@@ -160,12 +179,14 @@ def _tensors_in(value: object, depth: int = _OUTPUT_DEPTH) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth > 0 and not callable(value):
-        # All that it refers to, which covers containers, fields and slots alike.
+        # Asking the garbage collector covers containers, attributes and slots alike.
         for part in gc.get_referents(value):
             yield from _tensors_in(part, depth - 1)
 
 
 class _Calls(threading.local):
+    """The model that this thread is running, and its observer if the call has one."""
+
     model: "ModelWatch | None" = None
     observer: Observer | None = None
 
@@ -184,7 +205,7 @@ def leave_model() -> None:
 
 
 class ModelWatch:
-    """A model's two hooks. Each kind of call is observed the first time that it is made."""
+    """A tuned model's forward hooks, which observe the first call of each signature."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[Any, ...]] = set()
@@ -195,7 +216,7 @@ class ModelWatch:
     def enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if _is_being_traced():
             return
-        # PyTorch runs no hook after a KeyboardInterrupt.
+        # PyTorch runs no hook after a KeyboardInterrupt, so the last call may not have been left.
         if _calls.model is self:
             leave_model()
         if _calls.model is None:
@@ -221,7 +242,7 @@ def _is_being_traced() -> bool:
 
 
 def _signature(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """What is likely to decide the path that a call takes, and whether a view works."""
+    """A key for a call, from what is likely to decide its path and whether its views work."""
 
     def summary(value: object) -> object:
         if isinstance(value, Tensor):
@@ -232,7 +253,7 @@ def _signature(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any])
 
 
 def spread_channels_last(module: GraphModule) -> None:
-    """The same decision for a graph from Dynamo, in which every result starts as PyTorch's."""
+    """Turns on channels-last for each convolution in a Dynamo graph where nothing notices it."""
     sources: dict[Node, frozenset[Node]] = {}
     free = set()
     for node in module.graph.nodes:
@@ -254,5 +275,5 @@ def spread_channels_last(module: GraphModule) -> None:
         module.recompile()
 
 
-# Pickled models name the class in this way.
+# Older pickled models name the class in this way.
 Habit = LayoutState

@@ -15,7 +15,7 @@ _Pass = Callable[..., Tensor]
 
 
 def convolve(source: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    """As the op, but at a fraction of the dispatcher's cost."""
+    """Does what the CONVOLUTION op does, without the cost of PyTorch's dispatcher."""
     if torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (source, weight, bias)
     ):
@@ -33,7 +33,7 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        # The dispatcher knows how to take a batch of gradients apart.
+        # A batch of gradients goes through the ops, since the dispatcher can take it apart.
         functorch = torch._C._functorch
         if functorch.is_legacy_batchedtensor(gradients[0]) or functorch.is_batchedtensor(
             gradients[0]
@@ -46,7 +46,7 @@ def _forward(
     source: Tensor, weight: Tensor, bias: Tensor | None, numbers: Any, *rest: Any
 ) -> Tensor:
     result = passes.run("forward", source, weight, bias, (), tuple(numbers), *rest)
-    # Autograd would refuse to let a view be changed in place, as by ReLU.
+    # A view is detached from its base, or autograd would forbid changing it in place, as ReLU does.
     return result.data if result._is_view() else result
 
 
@@ -55,7 +55,7 @@ def _gradient(
 ) -> Tensor:
     if not torch.is_grad_enabled() or not (first.requires_grad or second.requires_grad):
         return passes.run(name, first, second, None, tuple(shape), tuple(numbers), *rest)
-    # For a second derivative, PyTorch's own kernels, which autograd can follow.
+    # A second derivative needs PyTorch's own kernels, which autograd can differentiate.
     problem = passes.problem_of(name, first, second, shape, Geometry.of(numbers), rest[0])
     kernel = Native(problem, is_channels_last(first))
     return algorithms.run_tiled(kernel, tiles.whole(problem), first, second, None)
@@ -111,6 +111,7 @@ _library = torch.library.Library("memstow", "FRAGMENT")  # type: ignore[no-untyp
 
 
 def _define(name: str, schema: str, function: Any, fake: Any) -> Any:
+    """Registers an op in the memstow namespace, with `fake` as its shape rule."""
     torch.library.define(f"memstow::{name}", f"({schema}, int tuning) -> Tensor", lib=_library)
     _library.impl(name, function, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"memstow::{name}", fake, lib=_library)

@@ -24,7 +24,10 @@ _tunings: list["Tuning"] = []
 
 
 class Tuning:
-    """One registry, limit and mode. An op is given its number, so it lasts as the process does."""
+    """A registry, limit and mode, with the choices made under them.
+
+    Ops refer to a Tuning by its number, so it is kept for the life of the process.
+    """
 
     def __init__(self, registry: Tuner, limit: int | None, mode: str, number: int) -> None:
         self.settings = registry, limit, mode
@@ -40,6 +43,7 @@ class Tuning:
 
 
 def tuning_for(registry: Tuner, limit: int | None, mode: str) -> Tuning:
+    """The one Tuning for these settings, created on first use."""
     with _lock():
         for tuning in _tunings:
             if tuning.settings == (registry, limit, mode):
@@ -49,7 +53,10 @@ def tuning_for(registry: Tuner, limit: int | None, mode: str) -> Tuning:
 
 
 def _tuning(number: int) -> Tuning:
-    """A traced graph may have the number's complement; see `layouts.spread_channels_last`."""
+    """The Tuning with this number, which a traced graph may hold as `~number`.
+
+    See `layouts.spread_channels_last`.
+    """
     return _tunings[max(number, ~number)]
 
 
@@ -63,9 +70,13 @@ def run(
     channels_last: bool,
     tuning_number: int,
 ) -> Tensor:
-    """`shape` is the result's, or empty for the forward pass."""
+    """Runs the pass called `name`, and tunes it first if its shapes are new.
+
+    `shape` is the result's shape, or empty for the forward pass.
+    """
     if torch.is_autocast_enabled(first.device.type):
-        # The casting has been done, and must not reach a kernel that sums in float32.
+        # The operands have been cast already, and autocast must not reach a kernel that sums in
+        # float32.
         with torch.autocast(first.device.type, enabled=False):
             return run(name, first, second, bias, shape, numbers, channels_last, tuning_number)
     tuning = _tuning(tuning_number)
@@ -83,7 +94,7 @@ def run(
 
 
 def sum_for_bias(gradient: Tensor, tuning_number: int) -> Tensor:
-    """In slices, since PyTorch would first copy all of a 16-bit tensor to float32."""
+    """Sums a 16-bit gradient for the bias in slices. PyTorch would copy all of it to float32."""
     limit = _tuning(tuning_number).settings[1]
     room = min(_BIAS_SLICE_BYTES, _BIAS_SLICE_BYTES if limit is None else limit) // 8
     parts = [gradient]
@@ -139,14 +150,14 @@ def _describe(shape: Sequence[int], mark: str) -> str:
 
 
 def _describe_tensor(tensor: Tensor) -> str:
-    """Marked "c" if it is channels-last, and "s" if it is in neither layout."""
+    """A tensor's shape for a key, marked "c" if channels-last and "s" if in neither layout."""
     layout = is_channels_last(tensor)
     is_dense = tensor.is_contiguous(memory_format=memory_format(layout))
     return _describe(tensor.shape, "c" * layout + "s" * (not is_dense))
 
 
 def _describe_layer(problem: Problem, has_bias: bool, device: torch.device) -> str:
-    """All that is not as usual."""
+    """A layer's settings for a key, leaving out those that have their usual value."""
     geometry = problem.geometry
     stride, dilation, before, after, _ = zip(*geometry.axes, strict=True)
     padding = before if before == after else before + after

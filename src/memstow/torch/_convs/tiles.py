@@ -11,11 +11,14 @@ from torch import Tensor
 from memstow.torch._convs.geometry import Problem, memory_format
 
 Extent = tuple[int, int, int]
-"""A tile's images, rows and columns."""
+"""A tile's size: its numbers of images, rows and columns."""
 
 
 class _Run(NamedTuple):
-    """A stretch of a window. A source of one element is repeated, and none stands for zeros."""
+    """A stretch of a window along one axis, and the stretch of the image that fills it.
+
+    A source of one element is repeated, and None stands for zeros.
+    """
 
     place: slice
     source: slice | None
@@ -26,12 +29,12 @@ class Span(NamedTuple):
     """A tile along one axis."""
 
     pixels: slice
-    """Of the map."""
+    """The pixels of the map that it covers."""
     length: int
-    """Of the window."""
+    """The length of its window."""
     runs: list[_Run]
     kernel_padding: int = 0
-    """What is left for the kernel to add."""
+    """The padding that is not in the window, and that the kernel must add."""
 
     @property
     def size(self) -> int:
@@ -47,7 +50,7 @@ class Tile(NamedTuple):
         return whole[self.images, :, self.rows.pixels, self.columns.pixels]
 
     def window(self, image: Tensor, channels_last: bool, dtype: torch.dtype) -> Tensor:
-        """A view where no padding is needed."""
+        """The padded part of the image that this tile reads. It is a view if it has no padding."""
         image, pieces = image[self.images], self._pieces()
         if len(pieces) == 1 and all(_is_verbatim(run) for run in pieces[0]):
             return image[:, :, pieces[0][0].source, pieces[0][1].source].to(dtype)
@@ -64,7 +67,7 @@ class Tile(NamedTuple):
         return window
 
     def add_to_image(self, window: Tensor, image: Tensor) -> None:
-        """The reverse of `window`: each element goes to the pixel that it would come from."""
+        """The reverse of `window`: adds each element to the pixel that it would come from."""
         for row, column in self._pieces():
             if row.source is not None and column.source is not None:
                 target = image[self.images, :, row.source, column.source]
@@ -99,7 +102,10 @@ def window_pixels(problem: Problem, extent: Extent) -> int:
 
 
 def largest_within(problem: Problem, cost: Callable[[Extent], int], budget: int) -> Extent:
-    """Whole images if it can be, else whole rows. One pixel, if even that costs too much."""
+    """The largest tile whose `cost` is within the budget.
+
+    It holds whole images if it can, and else whole rows. It is one pixel if nothing fits.
+    """
     extent = list(whole(problem))
     for index, size in enumerate(extent):
         if cost((extent[0], extent[1], extent[2])) <= budget:
@@ -146,7 +152,7 @@ def _spans(problem: Problem, index: int, step: int, kernel_pads: bool) -> list[S
 
 
 def _runs(start: int, stop: int, size: int, mode: str) -> list[_Run]:
-    """For the window from `start` to `stop`, which may reach outside the image on either side."""
+    """Splits the window from `start` to `stop` into the image itself and the padding around it."""
     runs = []
     for side, (low, high) in enumerate([(start, 0), (0, size), (size, stop)], -1):
         low, high = max(low, start), min(high, stop)

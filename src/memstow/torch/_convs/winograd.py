@@ -1,8 +1,8 @@
-"""Half the multiplications for a kernel of three rows: Winograd's F(4, 3), down the rows alone.
+"""Winograd's F(4, 3) down the rows, which halves the multiplications of a three-row kernel.
 
-Six rows of the image are mixed into six others, each goes through a convolution one row high, and
-the six results mix into four rows of the map. Channels-last rows are contiguous, so each mixing is
-one small matrix product.
+Six rows of the image are transformed into six others, each goes through a convolution one row high,
+and the six results are transformed into four rows of the map. Channels-last rows are contiguous, so
+each transform is one small matrix product.
 """
 
 import itertools
@@ -14,10 +14,11 @@ from torch import Tensor
 from memstow.torch._convs.geometry import Problem, new_result, to_layout
 from memstow.torch._convs.tiles import even_step
 
-# With fewer, the mixing costs more than the multiplications that it saves.
+# With fewer channels, the transforms cost more than the multiplications that they save.
 _LEAST_CHANNELS = 64
 _TRANSFORMS = (
-    # Of the image, the weight and the result, for the points 0, 1, -1, 2, -1/2 and infinity.
+    # The transforms of the image, the weight and the result, for the interpolation points 0, 1, -1,
+    # 2, -1/2 and infinity.
     [
         [1, 1.5, -2, -1.5, 1, 0],
         [0, -1, -2.5, -0.5, 1, 0],
@@ -62,7 +63,7 @@ def suits(problem: Problem) -> bool:
 
 
 def scratch_bytes(problem: Problem, bands: int) -> int:
-    """A guess. A band is four rows of the result."""
+    """Estimates the scratch for this many bands at once. A band is four rows of the result."""
     by_band = 6 * problem.image[3] * (sum(problem.weight[:2]) + 2 * problem.result[1])
     return (bands * by_band + 4 * math.prod(problem.weight)) * problem.dtype.itemsize
 
@@ -73,7 +74,7 @@ def run(
     top, left = (axis.before for axis in problem.geometry.axes)
     of_source, of_weight, of_result = (source.new_tensor(matrix) for matrix in _TRANSFORMS)
     if problem.step == "scatter":
-        # At stride 1, that is correlating with the weight turned round.
+        # At stride 1, scattering is the same as correlating with the flipped weight.
         top, left = 2 - top, weight.shape[3] - 1 - left
         weight, of_weight = weight.transpose(0, 1).flip(3), of_weight.flip(1)
     outputs, inputs, _, taps = weight.shape
@@ -94,7 +95,7 @@ def run(
         products = source.new_empty(6, len(group), result_rows.shape[2])
         for point in range(6):
             lines = mixed[point].view(1, len(group), -1, inputs).permute(0, 3, 1, 2)
-            # The second point counts once in every row of the result.
+            # The bias is added at the second point, which counts once in every row of the result.
             added = bias if point == 1 else None
             part = torch.conv2d(lines, weights[point].permute(0, 3, 1, 2), added, padding=(0, left))
             products[point] = part[0].permute(1, 2, 0).flatten(1)

@@ -16,7 +16,7 @@ from pathlib import Path
 from memstow import _core
 from memstow._errors import HookError, HookWarning
 
-# c10::Allocator is declared alike in all of these.
+# c10::Allocator has the same declaration in this whole range of releases.
 OLDEST_TORCH = (2, 5)
 NEWEST_TORCH = (2, 16)
 
@@ -71,7 +71,10 @@ def cache_folder() -> Path:
 
 
 def cached_hook_path(torch: TorchInstallation) -> Path:
-    """Named by content and not by place or time, so that a cache can be copied between images."""
+    """Where the hook for this PyTorch is cached.
+
+    The name depends only on file contents, so that a cache can be copied between images.
+    """
     digest = hashlib.sha256(os.uname().machine.encode())
     try:
         for path in (*sorted(_SOURCES.iterdir()), torch.folder / "version.py", torch.c10_library):
@@ -95,7 +98,11 @@ def check_version(torch: TorchInstallation) -> None:
 
 
 def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
-    """The path of a whole hook. Any number of processes may call this at once."""
+    """Compiles the hook unless it is cached, and returns its path.
+
+    Any number of processes may call this at once. If the cache cannot be written, it builds in a
+    temporary folder, unless `must_cache` is set.
+    """
     path = cached_hook_path(torch)
     if is_intact(path):
         return path
@@ -123,7 +130,10 @@ def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
 
 
 def is_intact(path: Path) -> bool:
-    """Loading a cut-off library would crash the process, so each ends with its own digest."""
+    """Whether a cached hook is complete, going by the SHA-256 digest appended to it.
+
+    Loading a truncated library would crash the process.
+    """
     try:
         content = path.read_bytes()
     except OSError:
@@ -176,8 +186,9 @@ def _compile(torch: TorchInstallation, destination: Path) -> None:
 
 
 def compiler_flags(torch: TorchInstallation) -> list[str]:
-    """For a library that is loaded after torch, and so needs no path to it."""
-    # A function of its own with the old std::string. Parts of libstdc++ in it show the new one.
+    """The flags for a library that links to libc10. It is loaded after torch, so needs no rpath."""
+    # The old ABI shows in the mangled name of a c10 function that takes a std::string. Looking for
+    # the new ABI would mislead, since parts of libstdc++ in the library always have it.
     new_abi = b"torchCheckFailEPKcS2_jRKSs" not in torch.c10_library.read_bytes()
     return [
         "-std=c++20" if torch.release >= (2, 12) else "-std=c++17",

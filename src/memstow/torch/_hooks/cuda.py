@@ -26,7 +26,10 @@ def is_installed() -> bool:
 
 
 def install(device: str, kind: str, settings: Mapping[str, object]) -> None:
-    """For "cuda" it does not start the driver, so that the program can still fork."""
+    """Routes PyTorch's CUDA allocations to the allocator of this kind.
+
+    For the device "cuda" it does not start the driver, so that the program can still fork.
+    """
     global _kind
     resolve(kind, settings)
     _core.load_cuda_driver()
@@ -49,6 +52,7 @@ def install(device: str, kind: str, settings: Mapping[str, object]) -> None:
 
 
 def connected_library() -> Any:
+    """Loads the hook library, and gives its CUDA entry points the core's functions."""
     import ctypes
 
     library = load_library()

@@ -1,4 +1,4 @@
-"""What PyTorch asks of its own CUDA allocator, and would be refused by a plugged-in one."""
+"""Patches the parts of `torch.cuda` that work only with PyTorch's own caching allocator."""
 
 import warnings
 from collections.abc import Callable
@@ -26,7 +26,10 @@ _HISTORY = (
 
 
 def patch_caching_allocator_api(torch: Any, current_kind: Callable[[], str]) -> None:
-    """Replaces functions of `torch._C`, so that names imported earlier are covered too."""
+    """Makes PyTorch's memory functions answer from memstow, or raise a clear error.
+
+    It replaces functions of `torch._C`, so that names imported earlier are covered too.
+    """
 
     def set_fraction(fraction: float, index: int) -> None:
         device = f"cuda:{index}"
@@ -52,12 +55,13 @@ def patch_caching_allocator_api(torch: Any, current_kind: Callable[[], str]) -> 
     for name, function in replacements.items():
         setattr(torch._C, name, function)
     _keep_benchmark_off(torch)
-    # Before they start: the hook's own refusal would leave the stream and the generator capturing.
+    # CUDA graphs are refused before capture starts. If the hook refused them later, the stream and
+    # the generator would be left capturing.
     torch.cuda.graph.__enter__ = torch.cuda.CUDAGraph.capture_begin = _refuse_graphs
 
 
 def memory_stats(index: int) -> dict[str, Any]:
-    """As PyTorch's, with zeros for what memstow does not count."""
+    """A GPU's counters in the form of PyTorch's, with zeros for what memstow does not count."""
     is_open = index in _core.open_cuda_indices()
     counters = _core.cuda_allocator(index).stats(None) if is_open else {}
 
@@ -100,7 +104,10 @@ def _refuse_history(*_: object, **__: object) -> NoReturn:
 
 
 def _keep_benchmark_off(torch: Any) -> None:
-    """cuDNN's search asks the allocator for its largest free block, which a plug-in cannot say."""
+    """Keeps `cudnn.benchmark` off, with a warning if it is asked for.
+
+    cuDNN's search asks the allocator for its largest free block, which a plug-in cannot say.
+    """
     set_benchmark, get_benchmark = torch._C._set_cudnn_benchmark, torch._C._get_cudnn_benchmark
 
     def set_off(is_wanted: bool) -> None:

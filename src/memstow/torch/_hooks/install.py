@@ -67,7 +67,7 @@ def is_installed() -> bool:
 
 
 def install_if_absent() -> None:
-    """Leaves every earlier setting alone."""
+    """Installs the CPU hook unless it is installed already. Changes no earlier setting."""
     if _installed is None:
         _install(unconfigured(parse_kind(default("heap")), find_device("cpu")), {}, "auto")
 
@@ -75,7 +75,7 @@ def install_if_absent() -> None:
 def _install(chosen: Allocator, settings: dict[str, Any], kernel_cache: str | int | None) -> None:
     global _installed
     capacities = parse_capacities(kernel_cache)
-    # Before the lock: under `memstow run`, importing torch calls this function.
+    # This comes before the lock, since under `memstow run` importing torch calls this function.
     import_torch()
     with _lock():
         chosen._configure(settings)

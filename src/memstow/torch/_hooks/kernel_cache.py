@@ -28,7 +28,10 @@ def parse_capacities(kernel_cache: object) -> dict[str, int]:
 
 
 def cap_kernel_caches(capacities: dict[str, int]) -> None:
-    """Both libraries read their variable once, at the first convolution. The user's value wins."""
+    """Sets the variables that cap the caches, except those that the user has set.
+
+    Both libraries read their variable once, at the first convolution.
+    """
     earlier = os.environ.pop(_OWN_VALUES, "").split()
     for name in _AUTO_CAPACITIES:
         if f"{name}={os.environ.get(name)}" in earlier:

@@ -15,7 +15,7 @@ def import_torch() -> None:
 
 @functools.cache
 def load_library() -> Any:
-    """A `ctypes.PyDLL`. PyTorch must have been imported."""
+    """Builds the hook if need be, and loads it as a `ctypes.PyDLL`. Import PyTorch first."""
     # Imported late, to keep `import memstow` quick.
     import ctypes
 

@@ -1,4 +1,4 @@
-"""Keeps side effects in their order, and forbids repeating what they would change."""
+"""Keeps side effects in order, and forbids recomputing a kernel whose inputs may change."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
@@ -10,7 +10,10 @@ def order_effects(
     random: Container[Kernel],
     mutable_inputs: Iterable[Value],
 ) -> None:
-    """Sets `after` and narrows `repeat`. `writes` has every kernel, in the order traced.
+    """Sets each kernel's `after`, and clears `remat` where a rerun could read changed data.
+
+    `writes` maps every kernel, in traced order, to the roots that it mutates. `mutable_inputs` are
+    the inputs that something outside the graph may change.
 
     `mutable_inputs` has the inputs that something outside the graph may change.
     """
@@ -29,6 +32,7 @@ def order_effects(
                 readers_since[root].append(kernel)
         if kernel.remat and not changing.isdisjoint(kernel.remat.reads):
             kernel.remat = None
+        # A check, such as an assertion, may raise. Later mutations must wait for it.
         is_check = not written and kernel.trial is None and kernel not in random
         if is_check or kernel in random or not kernel.is_known:
             after.append(previous_effect)

@@ -19,12 +19,13 @@ _RESAMPLERS = words("""
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """)
-# Their gradients are channels-last if the incoming one is.
+# The gradient of these ops is channels-last if the incoming gradient is.
 _KEEP_FORMAT = words("upsample_bilinear2d upsample_trilinear3d")
 
 
 @contextlib.contextmanager
 def native_kernels() -> Iterator[None]:
+    """Stops tracing from decomposing these ops, and gives their gradients shape rules."""
     decompositions: dict[Any, Callable[..., Any] | None] = {
         getattr(aten, name).default: None for name in _NATIVE
     }
@@ -53,7 +54,7 @@ def _resampled_gradient(
 
 
 def _resampler(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """As eager's `vec` overload, which cannot take symbolic sizes."""
+    """Implements a resampling op's `vec` overload, which in eager cannot take symbolic sizes."""
 
     def resample(source: Tensor, sizes: Sequence[int] | None, *options: Any) -> Tensor:
         *alignment, scales = options

@@ -1,7 +1,7 @@
-"""Takes a graph from Dynamo through AOTAutograd, and joins the result to autograd.
+"""Takes a graph from Dynamo through AOTAutograd, and links the result to autograd.
 
 What to save for backward depends on the shapes, which are not known until a call. So the
-partitioner keeps the joint graph whole, and gives AOTAutograd two outlines that never run.
+partitioner keeps the joint graph whole, and gives AOTAutograd two stub graphs that never run.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,7 @@ _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, internals.FakeTensor
 def compile_graph(
     module: GraphModule, inputs: list[Any], budget: int | str | None
 ) -> Callable[..., Any]:
+    """Traces a graph with its backward pass, and returns the callable that runs it."""
     compiler = _Compiler(internals.traced_function(), budget)
     tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
     has_subclasses = any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
@@ -42,7 +43,8 @@ def compile_graph(
     if runner is None or has_subclasses:
         return compiled
     program = runner.program
-    # A hand-written backward is given zeros for an unused output, and need not be linear in them.
+    # Eager gives a hand-written backward zeros for an unused output, and its result need not be
+    # zero. So the backward of unused outputs cannot be pruned from such a graph.
     has_custom_backward |= any(not k.is_known and len(k.results) > 1 for k in program.forward)
     prunes = program.is_on_device and program.symbols.are_exact and not has_custom_backward
     can_stage = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
@@ -52,6 +54,8 @@ def compile_graph(
 
 
 class _Compiler:
+    """The callbacks that AOTAutograd takes, and the Runner that they share."""
+
     def __init__(self, name: str, budget: int | str | None) -> None:
         self._name = name
         self._budget = budget
@@ -92,6 +96,7 @@ class _Compiler:
 
 
 def _stub_graph(results: Sequence[str | None]) -> GraphModule:
+    """A graph that only tells AOTAutograd what a pass returns: "tensor", "number" or None."""
     graph = Graph()
     nodes = {kind: graph.call_function(_never_runs) for kind in ("tensor", "number")}
     nodes["number"].meta["val"] = internals.any_symint()
@@ -106,6 +111,11 @@ def _never_runs() -> None:
 def _linked_to_autograd(
     compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[Sequence[int]]
 ) -> Callable[..., Any]:
+    """Wraps a compiled graph so that each call sets up the autograd node that it creates.
+
+    With `prunes`, an unused output's gradient arrives as None and not as zeros. The inputs in
+    `stages` get their gradients through a StagedBackward when that would save memory.
+    """
     slots = gradient_slots(runner.program)
     positions = [position for stage in stages for position in stage]
 
@@ -131,7 +141,7 @@ def _linked_to_autograd(
 
 
 def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, ForwardContext | None]:
-    """The autograd node that this call has just made."""
+    """Finds the autograd node that this call has just created, and its ForwardContext."""
     for output in outputs:
         if isinstance(output, torch.Tensor) and output.requires_grad:
             node, numbers = internals.saved_numbers(output)

@@ -20,6 +20,7 @@ from memstow.torch._device import interface_for
 
 
 def translate(traced: TracedGraph, *, has_budget: bool) -> Program:
+    """Runs the graph passes on a traced graph, and converts the result to a Program."""
     symbols = Symbols([ops.fake_of(node) for node in traced.inputs], assumes_worst=has_budget)
     mutable_inputs = (
         aliasing.inputs_that_may_change(traced) if has_budget and traced.tangents else []
@@ -30,6 +31,8 @@ def translate(traced: TracedGraph, *, has_budget: bool) -> Program:
 
 
 class _Translator:
+    """Converts a traced graph node by node: views become derived values, and the rest kernels."""
+
     def __init__(self, traced: TracedGraph, symbols: Symbols, has_budget: bool) -> None:
         self._traced = traced
         self._symbols = symbols
@@ -127,10 +130,15 @@ class _Translator:
         return tree
 
     def _make_replayable(self, node: Node, kernel: Kernel) -> None:
+        """Lets a random kernel be profiled and recomputed without advancing the generator.
+
+        For recomputation, the kernel also returns the generator's state from before its draw, and
+        its remat kernel draws again from that state.
+        """
         if not (op := ops.with_generator(node)):
             return
         options = {name: value for name, value in node.kwargs.items() if name != "generator"}
-        # Its slot must come right after the other results'.
+        # The state's slot is taken first, since it must directly follow those of the other results.
         state = self._values.root(None)
         draw, operands = self._values.call(op, node.args, options)
         device, generator = self._device.device, self._device.default_generator()
@@ -148,6 +156,7 @@ class _Translator:
         kernel.destination = _slots(kernel.results)
 
     def _batch_norm_remat(self, kernel: Kernel, arguments: Sequence[Any]) -> Kernel:
+        """A kernel that recomputes a batch norm without updating its running statistics again."""
         op = torch.ops.aten._native_batch_norm_legit.no_stats
         call, results = self._values.call(op, arguments, {}), kernel.results[:3]
         remat = _remat_kernel(kernel, call, results, _slots(results), (op, kernel.signature), call)
@@ -155,7 +164,10 @@ class _Translator:
         return remat
 
     def _restrict_in_place(self) -> None:
-        """Only a known kernel's result, which no unknown op has seen, may be overwritten."""
+        """Drops the in-place calls that would overwrite a tensor which someone else may hold.
+
+        Only a known kernel's result, which no unknown op has read, may be overwritten.
+        """
         everything = [*self._kernels.values()]
         ours = {result for kernel in everything if kernel.is_known for result in kernel.results}
         ours -= {k.results[0] for n, k in self._kernels.items() if n.target is kernels.exact_copy}
@@ -164,7 +176,7 @@ class _Translator:
             kernel.in_place = {root: f for root, f in kernel.in_place.items() if root in ours}
 
     def _checkpointed(self, rematerializable: Mapping[Node, Kernel]) -> frozenset[Value]:
-        """What a region makes and keeps to itself."""
+        """The values that are made in one of the user's checkpoints and read only inside it."""
         found = set()
         for node, kernel in rematerializable.items():
             region = internals.checkpoint_region(node)
@@ -182,7 +194,7 @@ class _Translator:
 def _in_place_calls(
     kernel: Kernel, op: object, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[Value, Callable[..., Any]]:
-    """The roots that it could overwrite, each with what to call instead."""
+    """Maps each root that the kernel could overwrite to the function that does so."""
     forms, layout = in_place.forms(op), kernel.results[0].layout
     if not forms or layout is None:
         return {}
@@ -214,6 +226,7 @@ def _remat_kernel(
     signature: Hashable,
     trial: Call,
 ) -> Kernel:
+    """A pure kernel that recomputes the results of one that has side effects."""
     remat = Kernel(
         f"{kernel.name} again", kernel.kind, call, results, destination, signature, trial
     )
@@ -226,7 +239,7 @@ def _slots(values: Sequence[Value]) -> slice:
 
 
 def _flattened(function: Callable[..., Any], fake: object) -> Callable[..., list[Any]]:
-    """Returns exactly one item for each slot."""
+    """Wraps a function with nested results so that it returns a flat list, one item per slot."""
     nesting = _nesting_of(fake)
     return lambda *operands: _flatten(function(*operands), nesting)
 

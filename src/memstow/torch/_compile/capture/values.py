@@ -15,12 +15,14 @@ _LITERALS = int, float, str, torch.dtype, torch.device, torch.layout, torch.memo
 
 
 class Values:
+    """Creates a Program's values, and gives each a slot in the Program's memory."""
+
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
         self._formulas: dict[Hashable, Value] = {}
         self.memory: list[Any] = []
         self.by_node: dict[Node, Any] = {}
-        """A Value, or for a kernel with several results, nested lists of them."""
+        """Each node's Value. A kernel with several results has nested lists of them."""
         self.shape = self.root(None)
 
     def _new_value(self, fake: object) -> Value:
@@ -51,6 +53,7 @@ class Values:
         return value
 
     def of(self, argument: Any) -> Value:
+        """The Value for an argument: a node, a symbolic size, a container or a constant."""
         if isinstance(argument, Node):
             argument = self.by_node[argument]
         if isinstance(argument, Value):
@@ -78,10 +81,14 @@ class Values:
         return Call(by_position(function, kwargs), operands)
 
     def roots(self, fake: object) -> Any:
+        """New roots for a kernel's results, nested as `fake` is."""
         return [*map(self.roots, fake)] if isinstance(fake, list | tuple) else self.root(fake)
 
     def same_view_earlier(self, node: Node) -> Value | None:
-        """Backward is full of views that undo each other, and each would cost a call."""
+        """Finds an earlier value in this chain of views that has the same layout as `node`.
+
+        Backward is full of views that undo each other, and each would otherwise cost a call.
+        """
         if not ops.only_rearranges(node):
             return None
         layout, source = self._symbols.layout(ops.fake_of(node)), node
@@ -93,7 +100,7 @@ class Values:
 
 
 def by_position(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-    """Takes the keywords' values as its last operands."""
+    """Wraps a function so that it takes the values of `kwargs` as its last positional operands."""
     function, names = internals.direct(function), tuple(kwargs)
     if not names:
         return function

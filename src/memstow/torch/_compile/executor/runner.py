@@ -18,26 +18,31 @@ from memstow.torch._explain import note_run
 
 
 class ForwardContext(int):
-    """What one forward pass tells its backward pass. Autograd saves it as if it were a size."""
+    """The plan and the non-tensor values that one forward pass saves for its backward pass.
+
+    It is an int subclass, so that AOTAutograd saves it as it would a size.
+    """
 
     runner: "Runner"
     plan: Plan
     numbers: dict[int, Any]
-    """By slot, whatever is saved and is not a tensor."""
+    """The saved values that are not tensors, by slot."""
     is_hooked: bool
-    """Whether the caller's hooks have seen the saved tensors."""
+    """Whether the saved tensors went through the caller's saved-tensor hooks."""
     pending_backward: "_PendingBackward | None"
     input_ids: Sequence[int]
     is_linked = False
-    """Whether the call that made it has returned."""
+    """Whether the call that made this context has found its autograd node."""
     staged_backward: StagedBackward | None = None
 
 
 class _PendingBackward:
-    """Lives from a forward pass until its backward pass, or until its graph is dropped."""
+    """A token that lives from a forward pass until its backward runs or its graph is dropped."""
 
 
 class Runner:
+    """Runs one Program. AOTAutograd calls `infer`, or else `forward` and `backward`."""
+
     def __init__(self, program: Program, name: str, budget: int | str | None) -> None:
         self.program = program
         self._planner = (
@@ -57,6 +62,7 @@ class Runner:
         return [memory[value.slot] for value in self.program.outputs]
 
     def forward(self, inputs: list[Any]) -> list[Any]:
+        """Runs the forward pass. Returns its outputs, the saved tensors and a ForwardContext."""
         context = ForwardContext()
         context.runner, context.input_ids = self, [*map(id, inputs)]
         context.is_hooked = internals.saved_tensors_are_hooked()
@@ -72,13 +78,15 @@ class Runner:
             saved.append(memory[slot] if is_tensor else nothing)
             if slot in needed and not is_tensor:
                 context.numbers[slot] = memory[slot]
-        # Saved so that autograd notices if the caller changes bytes that backward will read.
+        # Outputs that are views are saved too, so that autograd notices if the caller changes bytes
+        # that backward will read.
         for value in self._views_out:
             is_read = value.storage.slot in needed and isinstance(memory[value.slot], torch.Tensor)
             saved.append(memory[value.slot] if is_read else nothing)
         return [*(memory[value.slot] for value in self.program.outputs), *saved, context]
 
     def backward(self, arguments: list[Any]) -> list[Any]:
+        """Runs the backward pass. Takes the ForwardContext, the saved tensors and the tangents."""
         program, slots = self.program, gradient_slots(self.program)
         context: ForwardContext = arguments[0]
         context.pending_backward = None
@@ -93,6 +101,7 @@ class Runner:
         memory = [*program.memory, *(None for _ in slots)]
         for slot in executable.needs.intersection(given):
             memory[slot] = given[slot]
+        # Only `memory` may refer to the tensors, so that each is freed after its last use.
         for holder in (arguments, tangents, given):
             holder.clear()
         if context.staged_backward:
@@ -101,6 +110,7 @@ class Runner:
         return memory[slots.start :]
 
     def _overwriting(self, context: ForwardContext, tangents: Iterable[Any]) -> Overwriting:
+        """Decides which tensors this backward pass may overwrite."""
         if any(map(internals.is_batched, tangents)):
             return Overwriting.NOTHING
         if not internals.backward_keeps_graph():

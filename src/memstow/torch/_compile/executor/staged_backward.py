@@ -17,11 +17,14 @@ from torch.fx import GraphModule
 from memstow.torch._compile import internals
 from memstow.torch._compile.lowering.executable import Executable, Instruction, run
 
-# A stage costs a call, so small inputs such as biases join the one before, up to this much.
+# Each stage costs a call, so small inputs such as biases join the previous stage, up to this many
+# bytes.
 _STAGE_MERGE_BYTES = 16 * 1024
 
 
 class _SuspendedBackward:
+    """A backward pass that runs only as far as is needed for the next gradient."""
+
     def __init__(self, executable: Executable, memory: list[Any]) -> None:
         self._remaining = iter(executable.instructions)
         self._memory = memory
@@ -40,15 +43,15 @@ class _SuspendedBackward:
 
 
 class StagedBackward:
-    """For one call of a graph."""
+    """Connects the stages of one call of a graph to that call's backward pass."""
 
     def __init__(self) -> None:
         self._slots: dict[int, int] = {}
-        """By the position of a staged argument, where its gradient will appear."""
+        """Maps a staged argument's position to the slot where its gradient will appear."""
         self._backwards: dict[int, tuple[_SuspendedBackward, set[int]]] = {}
 
     def staged(self, arguments: Sequence[Any], stages: Sequence[Sequence[int]]) -> list[Any]:
-        """Autograd runs the stages in reverse."""
+        """Passes the arguments through their stages, which autograd will run in reverse order."""
         staged = list(arguments)
         for positions in stages:
             tensors = _Stage.apply(self, positions, *(arguments[p] for p in positions))  # type: ignore[no-untyped-call]
@@ -60,7 +63,10 @@ class StagedBackward:
         self._slots[position] = slot
 
     def start(self, executable: Executable, memory: list[Any], slots: Sequence[int]) -> list[Any]:
-        """Returns the gradients that no stage will ask for, and None for the rest."""
+        """Begins a backward pass, and leaves the rest of it for the stages to run.
+
+        Returns the gradients that no stage will ask for, and None for the others.
+        """
         backward, key = _SuspendedBackward(executable, memory), internals.backward_id()
         written = {i.destination for i in executable.instructions if isinstance(i.destination, int)}
         self._backwards[key] = backward, written
@@ -69,6 +75,7 @@ class StagedBackward:
         return [backward.take(slot) if slot in direct else None for slot in slots]
 
     def gradient(self, position: int) -> Any:
+        """Runs the backward pass until this argument's gradient is ready, and returns it."""
         backward, written = self._backwards.get(internals.backward_id(), (None, set()))
         slot = self._slots.get(position)
         if backward is None or slot is None or slot not in written:
@@ -81,7 +88,10 @@ class StagedBackward:
 
 
 def plan_stages(module: GraphModule, inputs: Sequence[Any]) -> list[list[int]]:
-    """The positions of the inputs that take a gradient. The first to be used gets it last."""
+    """Groups the positions of the inputs that need a gradient into stages.
+
+    They are in order of first use, since the input that is used first gets its gradient last.
+    """
     order = {node: index for index, node in enumerate(module.graph.nodes)}
     first_use = {
         position: min(order[user] for user in node.users)
@@ -100,6 +110,8 @@ def plan_stages(module: GraphModule, inputs: Sequence[Any]) -> list[list[int]]:
 
 
 class _Stage(torch.autograd.Function):
+    """An identity on some inputs, whose backward fetches their gradients from a StagedBackward."""
+
     @staticmethod
     def forward(
         ctx: Any, staged_backward: StagedBackward, positions: Sequence[int], *tensors: Tensor
@@ -115,6 +127,8 @@ class _Stage(torch.autograd.Function):
 
 
 class _FirstOrderOnly(torch.autograd.Function):
+    """An identity that raises if it is differentiated."""
+
     @staticmethod
     def forward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.detach()

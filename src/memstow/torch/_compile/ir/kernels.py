@@ -1,4 +1,4 @@
-"""The few kernels that memstow puts in a graph. Each is made of PyTorch's, and keeps their bits."""
+"""The few kernels that memstow adds to a graph. They call PyTorch's, and are bit-exact."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,14 +21,14 @@ def dropout_mask(
     *,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """The same draw as dropout's, at one byte an element."""
+    """Draws the same random mask as dropout does, at one byte per element."""
     return blank(sizes, strides, torch.uint8, device).bernoulli_(probability, generator=generator)
 
 
 def dropout_scale(
     mask: Tensor, strides: Sequence[int], dtype: torch.dtype, probability: float
 ) -> Tensor:
-    """What dropout multiplies by."""
+    """Rebuilds from a mask the tensor that dropout multiplies by."""
     return blank(mask.shape, strides, dtype, mask.device).copy_(mask).div_(probability)
 
 
@@ -42,17 +42,19 @@ def safe_softmax(scores: Tensor, dim: int, *, out: Tensor | None = None) -> Tens
 def blank(
     sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
+    """An uninitialized tensor, for an operand of which only the shape is read."""
     return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
 def converted(
     source: Tensor, sizes: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
+    """A contiguous copy of `source`, broadcast to these sizes and cast to this dtype."""
     return torch.empty(sizes, dtype=dtype, device=device).copy_(source)
 
 
 def exact_copy(tensor: Tensor) -> Tensor:
-    """With the same strides and alignment, on both of which a kernel's rounding can depend."""
+    """Copies a tensor with its strides and alignment, which can both affect a kernel's rounding."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     count = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in axes)
     offset = tensor.data_ptr() % _ALIGNMENT // tensor.element_size()
@@ -69,7 +71,10 @@ def pack_pool_indices(
     padding: Sequence[int],
     dilation: Sequence[int],
 ) -> Tensor:
-    """Each index less that of its window's place. The difference is exact though both wrap."""
+    """Stores max pooling's indices relative to their windows, in 16 bits where they fit.
+
+    Both terms may overflow 16 bits, but they wrap alike, so their difference is exact.
+    """
     rows, columns = (k * d + p for k, d, p in zip(window, dilation, padding, strict=True))
     dtype = torch.int16 if rows * width + columns < 2**15 else torch.int64
     return indices.to(dtype, copy=True).sub_(_window_places(indices, width, stride).to(dtype))
@@ -80,6 +85,7 @@ def unpack_pool_indices(packed: Tensor, width: int, stride: Sequence[int]) -> Te
 
 
 def _window_places(pooled: Tensor, width: int, stride: Sequence[int]) -> Tensor:
+    """The flat index at which each pooling window starts, ignoring padding."""
     rows, columns = (torch.arange(size, device=pooled.device) for size in pooled.shape[-2:])
     return rows[:, None] * (stride[0] * width) + columns * stride[1]
 
@@ -87,7 +93,7 @@ def _window_places(pooled: Tensor, width: int, stride: Sequence[int]) -> Tensor:
 def recording(
     draw: Callable[..., Any], default: torch.Generator
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Also returns the generator's state from before the draw.
+    """Wraps a random op so that it also returns the generator's state from before the draw.
 
     It draws from a copy, since another thread could move the generator after its state was read.
     """
@@ -104,6 +110,8 @@ def recording(
 
 
 def replaying(draw: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Wraps a random op so that it draws from a recorded state, which is its first operand."""
+
     def replay(state: Tensor, *operands: object) -> object:
         return draw(*operands, generator=torch.Generator(device).set_state(state))
 

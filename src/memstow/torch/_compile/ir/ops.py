@@ -1,4 +1,4 @@
-"""What may be assumed about a traced node."""
+"""Facts about a traced node: whether it is a view, is random, mutates an operand, and so on."""
 
 import functools
 import operator
@@ -19,13 +19,15 @@ aten = torch.ops.aten
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
 _REARRANGING = words("_unsafe_view alias detach expand permute squeeze t transpose unsqueeze view")
-# Their results are not ordinary memory, or they write what their schemas say they only read.
+# These ops are never treated as known: their results are not ordinary memory, or they write what
+# their schemas say they only read.
 _OPAQUE_OPS = words("""
     _efficientzerotensor batch_norm_update_stats mkldnn_rnn_layer mkldnn_rnn_layer_backward
 """)
 
 
 def fake_of(node: object) -> Any:
+    """The fake value that tracing gave a node. Anything other than a node is returned as it is."""
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
@@ -44,12 +46,13 @@ def aten_name(node: Node) -> str | None:
 
 
 def kind(node: Node) -> str:
+    """The op's short name for reports, such as "convolution"."""
     name: str = getattr(node.target, "__name__", "call")
     return name.partition(".")[0].strip("_")
 
 
 def argument(node: Node, name: str) -> Any:
-    """None if it was left out."""
+    """The node's argument of this name, or None if it was left out."""
     assert isinstance(node.target, OpOverload)
     position = internals.argument_names(node.target).index(name)
     return node.args[position] if position < len(node.args) else node.kwargs.get(name)
@@ -62,6 +65,7 @@ def is_view(node: Node) -> bool:
 
 
 def only_rearranges(node: Node) -> bool:
+    """Whether the node is a view that shows all of its source, such as a transpose."""
     return aten_name(node) in _REARRANGING
 
 
@@ -70,13 +74,17 @@ def is_size_query(node: Node) -> bool:
 
 
 def is_arithmetic(node: Node) -> bool:
-    """Python's own, on numbers."""
+    """Whether the node is a Python operation on numbers, such as the product of two sizes."""
     fakes = map(fake_of, [node, *node.all_input_nodes])
     return not isinstance(node.target, OpOverload) and all(isinstance(f, _NUMBERS) for f in fakes)
 
 
 def is_known(node: Node) -> bool:
-    """It runs on the host, keeps no tensor, and returns none that aliases another."""
+    """Whether the backend understands how this node uses memory.
+
+    A known op works on plain tensors, keeps none of them, and returns none that aliases another.
+    Any other op runs as it was traced, and is never recomputed or run in place.
+    """
     target = node.target
     is_own = target in kernels.OWN or getattr(target, "namespace", None) == "memstow"
     if not is_own and target is not torch.ops.prims.convert_element_type.default:
@@ -89,7 +97,7 @@ def is_known(node: Node) -> bool:
 
 
 def written(node: Node) -> list[Node]:
-    """The arguments that it changes."""
+    """The arguments that the node mutates."""
     if "writes" in node.meta:
         return [node.meta["writes"]]
     if not isinstance(node.target, OpOverload):
@@ -108,7 +116,10 @@ def is_random(node: Node) -> bool:
 
 
 def with_generator(node: Node) -> Callable[..., Any] | None:
-    """The form of a random op that takes `generator=`, if it has one and was given none."""
+    """The form of a random op that takes `generator=`.
+
+    None if there is no such form, or if the node already has a generator.
+    """
     if node.kwargs.get("generator") is not None:
         return None
     if isinstance(node.target, OpOverload):
@@ -129,7 +140,10 @@ def _overload_with_generator(op: OpOverload) -> OpOverload | None:
 
 
 def without_running_statistics(node: Node) -> tuple[Any, ...] | None:
-    """For a batch norm in training, the arguments that give its first three results again."""
+    """The arguments that recompute a training batch norm without its running statistics.
+
+    They give its first three results. None for any other node, or if the bits could differ.
+    """
     if node.target is not aten._native_batch_norm_legit_functional.default:
         return None
     source, weight, bias, mean, _, is_training, momentum, epsilon = node.args

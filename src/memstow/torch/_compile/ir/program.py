@@ -22,14 +22,17 @@ class Call(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Value:
+    """A tensor, number or constant that a Program reads or makes."""
+
     slot: int
-    """Its place in a running program's memory. Operands have lower slots than their results."""
+    """Its index in a running program's memory. Operands have lower slots than their results."""
     layout: Layout | None = None
     description: Hashable = None
-    """All that a kernel's time and scratch can depend on."""
+    """All about this operand that can affect a kernel's time and scratch."""
     recipe: Call | None = None
+    """For a derived value, the call that makes it."""
     roots: Sequence["Value"] = ()
-    """What it needs, apart from constants."""
+    """The roots that it is derived from, apart from constants. A root lists itself."""
     base: "Value | None" = None
     """For a view, the root whose bytes it shows."""
 
@@ -48,24 +51,27 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Kernel:
+    """One call that the scheduler orders, and may run in place or recompute."""
+
     name: str
     kind: str
     call: Call
     results: Sequence[Value]
     destination: int | slice
-    """The slots that take what the call returns."""
+    """The slots that receive what the call returns."""
     signature: Hashable
-    """Kernels that have the same one cost the same."""
+    """The key for profiling: kernels with equal signatures cost the same."""
     trial: Call | None = None
-    """A call that costs as much and has no effect, if there is one."""
+    """The call to profile, which costs as much but has no side effect. None if there is none."""
     is_known: bool = True
     remat: "Kernel | None" = None
-    """What can write its results again: itself if it is pure."""
+    """The kernel that recomputes these results, if any. A pure kernel is its own."""
     after: Sequence["Kernel"] = ()
+    """The kernels that must run first because of side effects."""
     in_place: Mapping[Value, Callable[..., Any]] = field(default_factory=dict)
-    """By the root that is overwritten, what to call instead."""
+    """Maps each root that it may overwrite to the function that does so."""
     saved_in_eager: Sequence[Value] = ()
-    """What eager would keep for it, and it does without."""
+    """The tensors that eager would save for it, and that a graph pass has made needless."""
     reads: Sequence[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -78,10 +84,13 @@ class Kernel:
 
 @dataclass(eq=False, repr=False)
 class Program:
+    """The forward and backward kernels of one graph, valid for every shape of its inputs."""
+
     symbols: Symbols
     memory: Sequence[Any]
-    """Holds the constants, and None in every other slot."""
+    """The initial memory of a run: the constants, and None in every other slot."""
     shape: Value
+    """The value that holds the Shape of the current call."""
     inputs: Sequence[Value]
     forward: Sequence[Kernel]
     outputs: Sequence[Value]
@@ -94,13 +103,13 @@ class Program:
     backward: Sequence[Kernel]
     gradients: Sequence[Value]
     checkpointed: frozenset[Value]
-    """What the user asked to have recomputed."""
+    """The values that the user's checkpoints ask to have recomputed."""
     cheap_to_remat: frozenset[Value]
-    """What takes less to make again than to keep."""
+    """The values that are always recomputed, since that costs less than saving them."""
 
     @property
     def kernels(self) -> list[Kernel]:
-        """With their stand-ins."""
+        """All forward and backward kernels, and then the remat kernels of those not pure."""
         listed = [*self.forward, *self.backward]
         return listed + [k.remat for k in listed if k.remat and not k.is_pure]
 
@@ -110,7 +119,7 @@ def roots_of(values: Iterable[Value]) -> list[Value]:
 
 
 def derivation(values: Iterable[Value], available: Container[Value] = ()) -> list[Value]:
-    """The derived values to make, in order, to have these."""
+    """Lists the derived values to make, in order, to get `values` from roots and `available`."""
     found, pending = set(), list(values)
     while pending:
         value = pending.pop()

@@ -12,23 +12,25 @@ from memstow.torch._compile import internals
 Extent: TypeAlias = int | sympy.Expr
 
 _SHAPE_CACHE_SIZE = 1024
-# Stands for a size that depends on data, where no budget calls for its upper bound.
+# The size hint for a size that depends on data, unless a budget calls for its upper bound.
 _SIZE_HINT = 1024
 
 
 class Layout(NamedTuple):
+    """A tensor's dtype, sizes and strides, any of which may be symbolic."""
+
     dtype: torch.dtype
     sizes: tuple[Extent, ...]
     strides: tuple[Extent, ...]
     offset: Extent
     nbytes: Extent
-    """From the start of its storage to the end of its last element."""
+    """The bytes from the start of its storage to the end of its last element."""
     element_count: Extent
     device: torch.device
 
 
 class Shape:
-    """A value for each of a graph's symbols."""
+    """The values of a graph's symbols in one call. Calling it evaluates a symbolic size."""
 
     def __init__(self, values: dict[sympy.Symbol, int]) -> None:
         self.key = tuple(values.values())
@@ -55,7 +57,11 @@ class Shape:
 
 
 class Symbols:
-    """Reads a graph's symbols off its inputs. One that depends on data gets a stand-in value."""
+    """A graph's symbolic sizes, and how to read their values from its inputs.
+
+    A symbol that depends on data cannot be read. It gets a size hint, or with `assumes_worst` its
+    upper bound.
+    """
 
     def __init__(self, fake_inputs: Sequence[object], *, assumes_worst: bool) -> None:
         self._assumes_worst = assumes_worst
@@ -72,10 +78,12 @@ class Symbols:
 
     @property
     def are_bounded(self) -> bool:
+        """Whether every size that depends on data has an upper bound."""
         return None not in self._bounds.values()
 
     @property
     def are_exact(self) -> bool:
+        """Whether no size depends on data."""
         return not self._bounds
 
     def determine(self, *numbers: int | torch.SymInt) -> bool:
@@ -87,6 +95,7 @@ class Symbols:
         )
 
     def extent(self, number: int | torch.SymInt) -> Extent:
+        """A size as an int or a formula. Notes the bounds of its symbols that depend on data."""
         if isinstance(number, int):
             return number
         if not self.determine(number):
@@ -95,7 +104,7 @@ class Symbols:
         return _as_extent(internals.expression(number))
 
     def layout(self, fake: object) -> Layout | None:
-        """None unless it is a plain tensor."""
+        """The layout of a fake tensor, or None if it is not a plain tensor."""
         if not is_plain(fake):
             return None
         assert isinstance(fake, torch.Tensor)
@@ -106,6 +115,7 @@ class Symbols:
         return self._layouts[key]
 
     def bind(self, inputs: Sequence[object]) -> Shape:
+        """The Shape of a call with these real inputs."""
         return self._shape(*(read(inputs[position]) for position, read in self._readers.values()))
 
     def _new_shape(self, *values: int) -> Shape:

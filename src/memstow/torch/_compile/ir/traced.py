@@ -12,12 +12,15 @@ from memstow.torch._compile.ir import kernels, ops
 
 @dataclass
 class TracedGraph:
+    """An inference graph or a joint forward and backward graph, which the passes edit in place."""
+
     module: GraphModule
     inputs: list[Node]
     tangents: list[Node]
     output_count: int | None
     """How many results are the forward pass's. The rest are gradients. None for inference."""
     backward: set[Node]
+    """The nodes that belong to the backward pass."""
     parameters: set[Node] = field(default_factory=set)
     """The inputs that are being trained."""
 
@@ -25,7 +28,10 @@ class TracedGraph:
     def of(
         cls, module: GraphModule, output_count: int | None = None, weights: Iterable[int] = ()
     ) -> Self:
-        """`weights` has the positions of the inputs that are parameters or buffers."""
+        """Wraps a graph.
+
+        `weights` has the positions of the parameters and buffers among its inputs.
+        """
         placeholders = module.graph.find_nodes(op="placeholder")
         if output_count is None:
             return cls(module, placeholders, [], None, set())
@@ -43,7 +49,7 @@ class TracedGraph:
 
     @property
     def gradients(self) -> list[Any]:
-        """One for each input, or None."""
+        """The gradient's node for each input, or None for an input that gets no gradient."""
         return [] if self.output_count is None else self._results()[self.output_count :]
 
     def calls_of(self, *targets: Any) -> list[Node]:
@@ -51,10 +57,10 @@ class TracedGraph:
         return [node for target in targets for node in find(op="call_function", target=target)]
 
     def insert(self, before: Node, function: Any, *arguments: Any, fake: Any) -> Node:
-        """A new call, in the same pass as `before`."""
+        """Inserts a call ahead of `before`, in the same pass as that node."""
         with self.module.graph.inserting_before(before):
             node = self.module.graph.call_function(function)
-        # Afterwards, since FX warns of a symbolic size among a new node's arguments.
+        # The arguments are set afterwards, since FX warns of a symbolic size among a new node's.
         node.args = arguments
         node.meta["val"] = fake
         if before in self.backward:
@@ -62,7 +68,7 @@ class TracedGraph:
         return node
 
     def copy_input(self, node: Node) -> None:
-        """Whatever only reads this input will read a copy that is taken first."""
+        """Copies an input at the start of the graph, and points its readers at the copy."""
         first = next(other for other in self.module.graph.nodes if other.op != "placeholder")
         fake = ops.fake_of(node)
         like = fake.new_empty_strided(fake.shape, fake.stride())
@@ -89,14 +95,14 @@ class TracedGraph:
 
 
 def view_base(node: Node) -> Node:
-    """The node whose bytes this one shows."""
+    """Follows a chain of views back to the node that owns the storage."""
     while ops.is_view(node):
         node = node.all_input_nodes[0]
     return node
 
 
 def readers(node: Node) -> set[Node]:
-    """Whatever reads its bytes, itself or through a view. The graph's output node counts."""
+    """The nodes that read this one's data, directly or through a view. The output node counts."""
     found, views = set(), [node]
     while views:
         for user in views.pop().users:

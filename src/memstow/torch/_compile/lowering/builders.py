@@ -13,24 +13,27 @@ from memstow.torch._compile.ir.shapes import Layout, Shape
 from memstow.torch._compile.lowering.executable import Assembler, Executable
 
 KernelWrapper = Callable[[Kernel, Callable[..., Any]], Callable[..., Any]]
-"""May wrap what a kernel calls."""
+"""Takes a kernel and the function that it calls, and returns the function to call instead."""
 
 
 class Overwriting(enum.IntEnum):
-    """What a backward pass may write over."""
+    """Which tensors a backward pass may overwrite."""
 
     NOTHING = 0
     OWN = 1
-    """Only what it has made itself, so that the saved tensors serve again."""
+    """Only those that it has made itself, so that the saved tensors can be used again."""
     ANY = 2
 
 
 class KernelRun(NamedTuple):
+    """One step of a schedule: a kernel, and the root that it overwrites if it runs in place."""
+
     kernel: Kernel
     overwrites: Value | None
 
 
 def split_at_turn(program: Program, schedule: Schedule) -> tuple[list[KernelRun], list[KernelRun]]:
+    """Splits a schedule into the kernel runs of the forward pass and those of the backward."""
     kernels = {kernel.name: kernel for kernel in program.kernels}
     forward: list[KernelRun] = []
     backward: list[KernelRun] = []
@@ -56,16 +59,19 @@ def forward_executable(
 
 
 def outputs_executable(program: Program) -> Executable:
-    """Derives the outputs that are views. Autograd should see these, so they are made apart."""
+    """Builds the executable that derives the outputs which are views.
+
+    It is separate from the forward pass, since it runs with autograd on.
+    """
     assembler = Assembler()
     assembler.derive(program.outputs)
     executable = assembler.finish(value.slot for value in program.outputs)
-    # Backward may need what these leave.
+    # Nothing is freed here, since backward may need the same values.
     return executable._replace(instructions=[i._replace(frees=()) for i in executable.instructions])
 
 
 def gradient_slots(program: Program) -> range:
-    """They follow the program's own."""
+    """The slots that receive the gradients. They come after the program's own slots."""
     return range(len(program.memory), len(program.memory) + len(program.gradients))
 
 
@@ -77,7 +83,7 @@ def backward_executable(
     absent: Collection[Value] = (),
     may_overwrite: Overwriting = Overwriting.ANY,
 ) -> Executable:
-    """`absent` has the tangents of outputs that the loss did not use."""
+    """Builds the backward pass. `absent` has the tangents of outputs that the loss did not use."""
     assembler = Assembler()
     pruner = _Pruner(program, assembler, absent)
     due = _gradients_due(program, runs)
@@ -107,7 +113,10 @@ def _add_run(assembler: Assembler, run: KernelRun, wrap: KernelWrapper) -> None:
 def _gradients_due(
     program: Program, runs: Sequence[KernelRun]
 ) -> dict[int, list[tuple[int, Value]]]:
-    """By the number of runs after which a hook may change the gradient, or even its input."""
+    """Maps a number of runs to the gradients, with their slots, to hand over after that many.
+
+    A hook may change a gradient or even its input, so each waits for the last use of both.
+    """
     last_use: dict[Value, int] = {}
     for step, (kernel, _) in enumerate(runs, 1):
         tensors_read = [root for root in kernel.reads if root.layout]
@@ -124,7 +133,7 @@ def _gradients_due(
 
 
 class _Pruner:
-    """Does as eager does with an unused output: skips its part of backward, and adds no zeros."""
+    """Skips the backward of unused outputs, as eager does, in place of feeding it zeros."""
 
     def __init__(self, program: Program, assembler: Assembler, absent: Collection[Value]) -> None:
         self._shape = program.shape
@@ -133,10 +142,11 @@ class _Pruner:
         self._gradients = set(program.tangents)
 
     def has(self, value: Value) -> bool:
+        """Whether this value will exist, that is, it does not come from an absent gradient."""
         return self._absent.isdisjoint(value.roots)
 
     def needs(self, run: KernelRun) -> bool:
-        """If it does, whatever it reads is there."""
+        """Whether this kernel must run. If so, its absent operands are first filled with zeros."""
         kernel = run.kernel
         incoming = self._gradients.intersection(kernel.reads)
         absent = incoming & self._absent
@@ -153,6 +163,7 @@ class _Pruner:
         return True
 
     def _passes_through(self, run: KernelRun) -> bool:
+        """Replaces an add with an absent operand by its other operand. Returns whether it did."""
         kernel, operands = run.kernel, run.kernel.call.operands
         if kernel.call.function is not internals.direct(torch.ops.aten.add.Tensor):
             return False

@@ -1,4 +1,4 @@
-"""A straight list of calls, and the loop that runs it."""
+"""A flat list of calls, the assembler that builds it, and the loop that runs it."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +9,8 @@ from memstow.torch._compile.ir.program import Call, Value, derivation
 
 
 class Instruction(NamedTuple):
+    """One call: `memory[destination] = function(*fetch(memory))`, and then `frees` are cleared."""
+
     function: Callable[..., Any]
     fetch: Callable[[list[Any]], Any]
     destination: int | slice
@@ -22,12 +24,13 @@ class Executable(NamedTuple):
 
 
 def run(instructions: Iterable[Instruction], memory: list[Any]) -> None:
+    """Runs instructions with autograd and autocast off."""
     with internals.below_autograd():
         run_tracked(instructions, memory)
 
 
 def run_tracked(instructions: Iterable[Instruction], memory: list[Any]) -> None:
-    """Autograd learns of the views that these make."""
+    """Runs instructions with autograd left on, so that it tracks the views that they make."""
     for function, fetch, destination, frees in instructions:
         memory[destination] = function(*fetch(memory))
         for slot in frees:
@@ -41,7 +44,10 @@ class _Entry(NamedTuple):
 
 
 class Assembler:
-    """Derives each value when it is first needed, and clears each slot after its last use."""
+    """Builds an Executable.
+
+    It derives each value when first needed, and frees it after last use.
+    """
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
@@ -67,11 +73,11 @@ class Assembler:
         self.derive(call.operands)
         self._entries.append(_Entry(call, destination, is_pure))
         for root in results:
-            # A view of the copy that this replaces would keep that one alive.
+            # A recomputed root needs new views, since an old view would keep the old copy alive.
             self._derived.difference_update(self._derived_from.pop(root, ()))
 
     def finish(self, kept: Iterable[int]) -> Executable:
-        """Leaves out pure calls whose results nothing needs."""
+        """Builds the executable that fills the `kept` slots, without unneeded pure calls."""
         needed = set(kept)
         instructions = []
         for (function, operands), destination, is_pure in reversed(self._entries):
@@ -91,7 +97,7 @@ class Assembler:
 
 
 def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Any]:
-    """Always returns a sequence, which itemgetter does not for fewer than two items."""
+    """An itemgetter for these slots that returns a sequence even for fewer than two of them."""
     if len(slots) > 1:
         return operator.itemgetter(*slots)
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

@@ -1,4 +1,4 @@
-"""Rewrites for tensors that the caller can see: changed inputs, and gradients that share bytes."""
+"""Graph passes for tensors that the caller sees: mutated inputs, and gradients that alias."""
 
 import torch
 from torch.fx import Node
@@ -23,14 +23,18 @@ def rewrite(traced: TracedGraph, symbols: Symbols) -> None:
     for node in list(graph.nodes):
         if node not in traced.backward:
             for changed in ops.written(node):
-                # In the functional graph, backward reads it as it was before the change.
+                # In the functional graph, backward reads the input as it was before the mutation,
+                # so it needs a copy.
                 if changed.op == "placeholder" and readers(changed) & traced.backward:
                     traced.copy_input(changed)
     _separate_shared_gradients(traced, symbols)
 
 
 def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
-    """For `x[i] = y`, tracing first puts `y` in a copy of all of `x`, and scatters from there."""
+    """Removes a needless copy from an assignment such as `x[i] = y`.
+
+    Tracing first puts `y` in a copy of all of `x`, and scatters from there.
+    """
     old, new = copy.args[:2]
     if not (isinstance(old, Node) and isinstance(new, Node) and ops.is_known(copy)):
         return
@@ -50,7 +54,10 @@ def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
 def _mutate_directly(
     copy: Node, traced: TracedGraph, symbols: Symbols, position: dict[Node, int]
 ) -> None:
-    """`cache[i] = x` is traced as a new cache that is copied back. Write into the old one."""
+    """Makes the mutation of an input write straight into that input.
+
+    `cache[i] = x` is traced as building a new cache, which is then copied over the old one.
+    """
     target, new = copy.args[:2]
     if not (isinstance(target, Node) and isinstance(new, Node) and target.op == "placeholder"):
         return
@@ -87,8 +94,11 @@ def _mutate_directly(
 
 
 def inputs_that_may_change(traced: TracedGraph) -> list[Node]:
-    """Eager does not save these, so the caller may change them before backward, and what reads
-    them cannot be recomputed. One that is small beside what is made of it is copied instead."""
+    """Finds the inputs that the caller may change between forward and backward.
+
+    Eager does not save these, so a kernel that reads one cannot be recomputed. If such an input is
+    small beside what is computed from it, this also makes its readers use a copy.
+    """
     found = []
     for node in traced.inputs:
         fake, users = ops.fake_of(node), readers(node)
@@ -107,7 +117,7 @@ def inputs_that_may_change(traced: TracedGraph) -> list[Node]:
 
 
 def _is_only_read(node: Node) -> bool:
-    """By known kernels, and at no fixed offset in its storage."""
+    """Whether only known kernels read the node, and none at a fixed offset in its storage."""
     return all(
         _is_only_read(user) and "as_strided" not in str(user.target)
         if ops.is_view(user)
@@ -117,7 +127,7 @@ def _is_only_read(node: Node) -> bool:
 
 
 def _separate_shared_gradients(traced: TracedGraph, symbols: Symbols) -> None:
-    """Autograd would adopt two views of the same bytes as two `.grad`s."""
+    """Clones a gradient that aliases another, so that two `.grad`s never share their bytes."""
     output = traced.module.graph.output_node()
     gradients, seen = traced.gradients, set()
     for index, node in enumerate(gradients):

@@ -1,4 +1,4 @@
-"""The ops that may write over an operand, and how. Tests hold each against its ordinary form."""
+"""The ops that may overwrite an operand, and how. Tests compare each with its ordinary form."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -16,11 +16,14 @@ aten = torch.ops.aten
 
 
 class Form(NamedTuple):
-    """It takes and returns what the op does. Its operand is laid out just like the first result."""
+    """An in-place form of an op, with the op's own arguments and results.
+
+    The operand that it overwrites must have the same layout as the first result.
+    """
 
     function: Callable[..., Any]
     is_elementwise: bool
-    """The same tensor may be other operands too."""
+    """Whether the overwritten tensor may also be passed as other operands."""
 
 
 # These have a variant whose name ends in an underscore, which overwrites the first operand.
@@ -32,12 +35,13 @@ POINTWISE = words("""
     nan_to_num neg pow reciprocal relu remainder round rsqrt sgn sigmoid sign silu sin sinh sqrt sub
     tan tanh threshold trunc zero
 """)
-# So do these, but they read other operands at other places than they write.
+# These have such a variant too, but are not elementwise: they read other operands at other
+# positions than they write.
 UPDATES = words("""
     copy index_add index_copy index_fill index_put masked_fill masked_scatter scatter scatter_add
     tril triu
 """)
-# With `out=`, these overwrite any of the operands listed and hide no copy.
+# With `out=`, these can overwrite any of the operands listed, and make no hidden copy.
 POINTWISE_OUT: Mapping[Any, tuple[Any, tuple[int, ...]]] = {
     aten.add.Tensor: (aten.add.out, (1,)),
     aten.addcdiv.default: (aten.addcdiv.out, (1, 2)),
@@ -77,13 +81,16 @@ SCATTERS: Mapping[Any, Any] = {
 
 
 def needs_like_operands(op: object) -> bool:
-    """Tracing mispredicts the type and strides of a gradient whose operands differ in them."""
+    """Whether the op may run in place only if all its operands have the same dtype and strides.
+
+    Tracing mispredicts the dtype and strides of a gradient whose operands differ in them.
+    """
     return op in SOFTMAXES or "_backward" in str(op)
 
 
 @functools.cache
 def forms(op: Any) -> Mapping[int, Form]:
-    """By the position of the operand that is overwritten."""
+    """The in-place forms of an op, by the position of the operand that each overwrites."""
     if op in SPECIAL:
         return {0: Form(SPECIAL[op], False)}
     if op in SCATTERS:
@@ -101,6 +108,7 @@ def forms(op: Any) -> Mapping[int, Form]:
 
 
 def _in_place_overload(op: object) -> OpOverload | None:
+    """The overload of `op_` that matches this overload of `op`, if it is safe to use."""
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return None
     if op is aten.mul.Scalar:
@@ -118,6 +126,7 @@ def _in_place_overload(op: object) -> OpOverload | None:
 
 
 def _with_out(variant: Any, position: int) -> Callable[..., Any]:
+    """Wraps an `out=` variant so that it writes into the operand at `position`."""
     keyword = internals.written_arguments(variant)[0] if isinstance(variant, OpOverload) else "out"
     variant = internals.direct(variant)
 
@@ -128,7 +137,7 @@ def _with_out(variant: Any, position: int) -> Callable[..., Any]:
 
 
 def _if_contiguous(overwrite: Callable[..., Any], op: Callable[..., Any]) -> Callable[..., Any]:
-    """Tracing predicts strides, and can be wrong about them."""
+    """Runs in place only if the real operands are contiguous, which tracing can mispredict."""
 
     def guarded(*operands: Any) -> Any:
         is_safe = all(item.is_contiguous() for item in operands if isinstance(item, Tensor))

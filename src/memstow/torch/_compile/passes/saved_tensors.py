@@ -1,4 +1,4 @@
-"""Rewrites that let backward do with less, and change no bit."""
+"""Bit-exact graph passes that shrink the tensors saved for backward."""
 
 import torch
 from torch.fx import Node
@@ -33,7 +33,7 @@ def rewrite(traced: TracedGraph, symbols: Symbols) -> None:
 
 
 def _shrink_dropout_mask(draw: Node, symbols: Symbols) -> None:
-    """Dropout saves a scale as large as its input. Save the mask, and make the scale again."""
+    """Saves dropout's mask as bytes, in place of a scale tensor as large as its input."""
     empty, scale = draw.all_input_nodes[0], next(iter(draw.users), draw)
     if (
         empty.target is not aten.empty_like.default
@@ -57,6 +57,7 @@ def _shrink_dropout_mask(draw: Node, symbols: Symbols) -> None:
 
 
 def _use_own_safe_softmax(node: Node) -> None:
+    """Replaces attention's softmax with memstow's, which needs no second copy of the scores."""
     scores = ops.fake_of(node.args[0])
     if ops.is_known(node) and scores.dtype == ops.fake_of(node).dtype and scores.dim() > 0:
         sizes = [size for size in scores.shape if isinstance(size, int)]
@@ -65,7 +66,10 @@ def _use_own_safe_softmax(node: Node) -> None:
 
 
 def _split_convolution_backward(node: Node, traced: TracedGraph) -> None:
-    """It runs two kernels. Apart, the weight's gradient can wait until memory is free."""
+    """Splits a convolution's backward into the input's gradient and the weight's.
+
+    They are two kernels anyway. Once apart, the weight's gradient can wait until memory is free.
+    """
     operands, (for_input, for_weight, for_bias) = node.args[:-1], ops.argument(node, "output_mask")
     if not (for_input and for_weight and ops.is_known(node)):
         return
@@ -83,7 +87,7 @@ def _split_convolution_backward(node: Node, traced: TracedGraph) -> None:
 
 
 def _shrink_pool_indices(node: Node, traced: TracedGraph, symbols: Symbols) -> None:
-    """Max pooling saves eight bytes for each element of its result, where two will do."""
+    """Saves max pooling's indices in two bytes each, where eager takes eight."""
     _, source, window, stride, padding, dilation, _, indices = node.args
     width = ops.fake_of(source).shape[-1]
     if not isinstance(indices, Node) or indices in traced.backward or node not in traced.backward:
@@ -114,7 +118,10 @@ def _pair(numbers: object) -> list[object]:
 
 
 def _use_placeholder_for_unread(node: Node, traced: TracedGraph, symbols: Symbols) -> None:
-    """Eager saves the input of a frozen convolution or of a pool, though only its shape is used."""
+    """Gives backward an empty placeholder for an input of which it reads only the shape.
+
+    Eager saves the whole input of a pool or of a frozen convolution for that purpose.
+    """
     source = node.args[1]
     if not (isinstance(source, Node) and _reads_only_shape(node) and ops.is_known(node)):
         return

@@ -10,11 +10,14 @@ from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.schedule.profiler import Cost, Costs
 
 _UNMEASURED = Cost(0, 0.0, (), True)
-# For the numbers that PyTorch wraps in tensors, which differ between a kernel's forms.
+# Added to each kernel's scratch, to cover the scalars that PyTorch wraps in tensors. These differ
+# between the forms of a kernel.
 _SLACK_BYTES = 64
 
 
 class Dataflow:
+    """Combines a Program with the sizes and measured costs of one shape."""
+
     def __init__(self, program: Program, shape: Shape, costs: Costs) -> None:
         self._program = program
         self._shape = shape
@@ -37,7 +40,11 @@ class Dataflow:
         return sum(self._sizes[value] for value in self._program.tangents)
 
     def graph(self, *, holds_tangents: bool = False, headroom: int = 0) -> Graph:
-        """`headroom` is left free between forward and backward, for the caller's loss."""
+        """Builds the graph to schedule.
+
+        `holds_tangents` keeps the tangents live to the end. `headroom` is the bytes left free
+        between forward and backward, for the caller's loss.
+        """
         program = self._program
         tensors = {value.name: size for value, size in self._sizes.items()}
         for kernel, cost in self._costs.items():
@@ -56,7 +63,7 @@ class Dataflow:
         return Graph(tensors, ops)
 
     def as_in_eager(self, graph: Graph) -> tuple[Graph, Rules]:
-        """With nothing in place, and saving all that eager saves."""
+        """The graph and rules that model eager: nothing in place, and all that eager saves."""
         saved_in_eager = {
             kernel.name: self._names(kernel.saved_in_eager) for kernel in self._program.backward
         }
@@ -69,6 +76,7 @@ class Dataflow:
         return replace(graph, ops=ops), replace(rules, forgotten=checkpointed)
 
     def rules(self) -> Rules:
+        """Says which ops can be recomputed, and which tensors must not be saved for backward."""
         program = self._program
         listed = [*program.forward, *program.backward]
         remat_ops = {kernel.name: self._ops[kernel.remat] for kernel in listed if kernel.remat}
@@ -101,14 +109,17 @@ class Dataflow:
         )
 
     def _names(self, roots: Iterable[Value]) -> list[str]:
-        """Leaves out the caller's."""
+        """The names of these roots in the graph, leaving out those in the caller's memory."""
         return [root.name for root in roots if root in self._sizes]
 
     def _traced_bytes(self, value: Value) -> int:
         return max(self._shape(value.layout.nbytes), 0) if value.layout else 0
 
     def _gradient_copies(self) -> int:
-        """Autograd copies a gradient that is not laid out like its input, or is not its own."""
+        """The bytes that autograd will need to copy gradients into `.grad`.
+
+        It copies a gradient that is not laid out like its input, or that does not own its storage.
+        """
         program = self._program
         ours = {value for kernel in program.backward for value in kernel.results}
         kept_bytes = transient_bytes = 0
@@ -130,6 +141,7 @@ def _scratch(op_name: str) -> str:
 
 
 def _significant_strides(value: Value, shape: Shape) -> list[int]:
+    """The strides of the axes longer than 1. The others' strides mean nothing."""
     assert value.layout is not None
     axes = zip(value.layout.sizes, value.layout.strides, strict=True)
     return [shape(stride) for size, stride in axes if shape(size) != 1]

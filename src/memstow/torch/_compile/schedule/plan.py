@@ -16,6 +16,8 @@ _MOST_BACKWARD_VARIANTS = 32
 
 
 class Plan:
+    """A schedule lowered to a forward executable, with backward executables built on demand."""
+
     def __init__(
         self,
         program: Program,
@@ -25,14 +27,16 @@ class Plan:
         accumulating: Schedule | None = None,
         profiling: tuple[Shape, Costs] | None = None,
     ) -> None:
-        """`accumulating` saves the same tensors, and suits gradients that are used up at once.
+        """Lowers `schedule`.
 
-        With `profiling`, kernels that have no cost yet are measured when they first run.
+        `accumulating` is another schedule that saves the same tensors, for use when gradients are
+        consumed on arrival. With `profiling`, kernels that have no cost yet are measured when they
+        first run.
         """
         self.report = report
         self.new_costs: Costs = {}
         self.hooked_calls: weakref.WeakSet[object] = weakref.WeakSet()
-        """A checkpoint around the graph will run these again, and needs the same plan then."""
+        """The pending calls that an outer checkpoint will rerun, which need this same plan."""
         self._program = program
         self._profiling = profiling
         forward, backward = builders.split_at_turn(program, schedule)
@@ -42,13 +46,14 @@ class Plan:
         }
         self._backwards: dict[tuple[object, ...], Executable] = {}
         self.saved = self.backward().needs | {program.shape.slot}
-        """The slots that backward takes from forward, among others."""
+        """The slots that backward needs filled, which include those that forward must save."""
         self.forward = builders.forward_executable(
             program, forward, self.saved, self._wrap_for_profiling
         )
 
     @property
     def is_outdated(self) -> bool:
+        """Whether new costs call for planning again, and no pending call still needs this plan."""
         return bool(self.new_costs) and not self.hooked_calls
 
     def backward(

@@ -21,19 +21,21 @@ from memstow.torch._hooks.install import install_if_absent, is_installed
 
 MIN_BUDGET = "min"
 
-# With no budget, a plan serves until the tensors have grown by this much.
+# With no budget, a plan is reused until the tensors have grown by this factor.
 _REPLAN_GROWTH = 1.5
 _SHAPES_PLANNED = 512
 _SCHEDULES_KEPT = 16
-# Once shapes have forced this many searches, each aims lower, so that it serves larger shapes too.
+# After this many searches, each new one aims `_MARGIN` below the budget, so that its schedule fits
+# somewhat larger shapes too.
 _EXACT_SEARCHES = 3
 _MARGIN = 0.1
-# A schedule made for another shape recomputes too much if it leaves this much of the budget unused.
+# A schedule made for another shape is not reused if it leaves more than this share of the budget
+# unused, since it would recompute more than it needs to.
 _MOST_UNUSED = 0.25
 
 
 class UnbudgetedPlanner:
-    """With no budget. Its plans are valid for every shape."""
+    """Plans a graph that has no budget. A plan is valid for every shape, so it rarely replans."""
 
     def __init__(self, program: Program, name: str) -> None:
         self._program = program
@@ -56,7 +58,8 @@ class UnbudgetedPlanner:
         return self._plan
 
     def _make(self, inputs: Sequence[Any], shape: Shape) -> Plan:
-        # A missing compiler should not stop the backend, which only loses sight of scratch.
+        # Without a C++ compiler there is no hook. The backend still works, but cannot measure
+        # scratch.
         with contextlib.suppress(HookError):
             install_if_absent()
         flow = Dataflow(self._program, shape, self._profiler.costs(inputs, shape))
@@ -76,7 +79,7 @@ class _Entry(NamedTuple):
 
 
 class BudgetPlanner:
-    """Measures each new shape, so that its plan is known to fit."""
+    """Plans a graph under a budget. It profiles each new shape, so its plans are known to fit."""
 
     def __init__(self, program: Program, name: str, budget: int | str) -> None:
         self._program = program
@@ -124,6 +127,7 @@ class BudgetPlanner:
         return _Entry(Plan(self._program, schedule, report, profiling=(shape, costs)), costs)
 
     def _least(self, scheduler: Scheduler, seconds: Mapping[str, float]) -> Schedule:
+        """A schedule with the lowest peak, or after a few searches, an earlier one of like size."""
         if len(self._schedules) >= _EXACT_SEARCHES:
             peaks = [(old.peak_bytes, scheduler.like(old)) for old in self._schedules]
             near = [
@@ -137,7 +141,12 @@ class BudgetPlanner:
         return self._schedules[-1]
 
     def _within(self, budget: int, flow: Dataflow, rules: Rules, exact: Scheduler) -> Schedule:
-        # The caller's loss is no part of the graph, but is part of what the caller will measure.
+        """A fast schedule that fits the budget, reused if possible.
+
+        Raises BudgetError if none fits.
+        """
+        # The caller's loss is computed outside the graph, but counts towards the peak that the
+        # caller sees, so room is left for it where the budget allows.
         headroom = min(3 * flow.tangent_bytes, budget // 8)
         with_headroom = Scheduler(flow.graph(holds_tangents=True, headroom=headroom), rules)
         if (listed := with_headroom.as_listed()).peak_bytes <= budget:
@@ -175,6 +184,7 @@ def _report(
     rules: Rules,
     schedule: Schedule,
 ) -> GraphReport:
+    """Summarizes a schedule for `memstow.explain`, beside the peak that eager would have."""
     once = {op.name for op in graph.ops}
     counts: Counter[str] = Counter()
     times: dict[str, float] = {}

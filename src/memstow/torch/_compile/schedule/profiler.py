@@ -14,24 +14,29 @@ from memstow.torch._compile.ir.shapes import Shape, has_symbols, is_plain
 from memstow.torch._device.base import TorchDevice
 
 profiling_lock = ProcessLock()
-"""Measurements at the same time would count each other's workers. Planning takes it too."""
+"""Serializes profiling and planning.
+
+A worker thread's allocations count towards every open measurement.
+"""
 
 
 class Cost(NamedTuple):
+    """What one kernel was measured to take at one shape."""
+
     scratch_bytes: int
     seconds: float
     result_bytes: Sequence[int]
-    """A result can be a small part of a large block."""
+    """The size of each result's storage, which can be much larger than the result."""
     is_as_traced: bool
-    """Its results have the strides predicted, and share bytes only where they are meant to."""
+    """Whether its results have the strides and the aliasing that tracing predicted."""
 
 
 Costs = dict[Hashable, Cost]
-"""By signature."""
+"""Costs by kernel signature."""
 
 
 class KernelProfiler:
-    """Runs one kernel of each signature alone, on the real inputs and otherwise on made-up ones."""
+    """Measures one kernel of each signature alone, on real inputs and synthetic intermediates."""
 
     def __init__(self, program: Program, *, has_budget: bool) -> None:
         self._program = program
@@ -41,7 +46,7 @@ class KernelProfiler:
         self._static_costs: dict[Hashable, Costs] = {}
 
     def costs(self, inputs: Sequence[Any], shape: Shape) -> Costs:
-        """Leaves out the kernels that cannot be tried."""
+        """Measures the kernels at this shape, leaving out those that cannot safely be run alone."""
         program = self._program
         real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
         real = {root: item for root, item in real.items() if not _is_mask(root)}
@@ -64,7 +69,7 @@ class KernelProfiler:
         assert kernel.trial is not None
         function = kernel.trial.function
         if self._has_budget:
-            # A trial must fit too, and the plan may count on working in place.
+            # Profiling must stay within the budget too, and the plan may rely on running in place.
             function = next(iter(kernel.in_place.values()), function)
         missing = [root for root in roots_of(kernel.trial.operands) if root not in real]
         if any(root.layout is None for root in missing):
@@ -72,7 +77,8 @@ class KernelProfiler:
         layouts = [value.layout for value in (*missing, *kernel.results) if value.layout]
         if sum(shape(layout.nbytes) for layout in layouts) > free_bytes:
             return None
-        # Zero is the safest index, but not a divisor or a probability.
+        # Zeros are the safest filling for indices. Ones are tried next, for divisors and
+        # probabilities.
         for filler in (0, 1):
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 return self._run(
@@ -92,6 +98,7 @@ class KernelProfiler:
         return cost._replace(seconds=min(cost.seconds, again.seconds))
 
     def _synthetic_operands(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
+        """The operands for a call: real where `real` has them, and otherwise full of `filler`."""
         held: dict[Value, Any] = {}
         for root in roots_of(call.operands):
             if root in real:
@@ -122,6 +129,7 @@ def measure(
     operands: Sequence[Any],
     shape: Shape,
 ) -> tuple[Any, Cost]:
+    """Calls a kernel once, and returns its result and its Cost."""
     with profiling_lock():
         returned, peak, seconds = device.measure(lambda: function(*operands))
     seen = {item.untyped_storage().data_ptr() for item in ops.leaves(operands) if is_plain(item)}
