@@ -21,6 +21,8 @@ from memstow.torch._convs import algorithms
 from memstow.tune import _trials
 from processes import KiB, MiB, succeed
 
+pytestmark = pytest.mark.hooked
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 3e-5, torch.bfloat16: 5e-2, torch.float16: 6e-3}
 
@@ -443,8 +445,6 @@ def test_a_second_process_tunes_nothing(tmp_path):
     torch.save((model, source, expected, registry), tmp_path / "model.pt")
     program = """
 import sys, torch, test_convs
-
-pytestmark = pytest.mark.hooked
 model, source, expected, registry = torch.load(sys.argv[1], weights_only=False)
 torch.testing.assert_close(test_convs.results_of(model, source), expected, rtol=0, atol=0)
 print(registry.tunings, len(registry.choices()))
