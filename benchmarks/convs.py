@@ -4,18 +4,18 @@ import argparse
 from dataclasses import replace
 from importlib.metadata import version
 
-from benchmarks.contest import PATIENT, Contender, Contest
+from benchmarks.contest import KEEP_IDLE_PAGES, Contender, Contest
 from benchmarks.logbook import Logbook, add_logbook_options
 from benchmarks.ratios import speed_ratios, with_interval
 from benchmarks.terminal import MiB, describe_machine, table
 
-_STOCK = Contender(install_options=PATIENT, is_exact=False)
+_STOCK = Contender(install_options=KEEP_IDLE_PAGES, is_exact=False)
 _TUNED = replace(_STOCK, convolutions="tuned")
 PEERS = {"stock": _STOCK, "channels-last": replace(_STOCK, convolutions="channels-last")}
 OURS = {"tuned": _TUNED, "and compiled": replace(_TUNED, compile_options={"backend": "memstow"})}
 COMPILED = ("ResNet-50 inference", "ResNet-50 training", "Neural Style")
 WORKLOADS = (*COMPILED, "many kernels", "varying images")
-# Long enough for varying shapes to have used up their free tuning.
+# This is long enough for varying shapes to have used up their unthrottled tuning.
 WARM_UP_TURNS = 3
 
 

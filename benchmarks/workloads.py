@@ -25,9 +25,9 @@ GENERATED_TOKENS = 48
 @dataclass(frozen=True)
 class Workload:
     load: Callable[..., Step]
-    """Takes a Compile and, if it has convolutions, perhaps an Adapt."""
+    """Loads the model and returns its step. Takes a Compile, and for some models an Adapt."""
     steps_a_turn: int = 1
-    """Enough to pass through every shape, so that all turns do the same work."""
+    """Enough steps to pass through every shape, so that all turns do the same work."""
 
 
 def _unchanged(model: Any) -> Any:
@@ -52,7 +52,10 @@ def _pretrained(class_name: str, name: str) -> Any:
 
 def _training(model: nn.Module, loss_of: Step) -> Step:
     model.train()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    return _optimizing(torch.optim.SGD(model.parameters(), lr=1e-4), loss_of)
+
+
+def _optimizing(optimizer: torch.optim.Optimizer, loss_of: Step) -> Step:
 
     def step(number: int) -> Tensor:
         loss = loss_of(number)
@@ -125,18 +128,14 @@ def neural_style(compile: Compile, adapt: Adapt = _unchanged) -> Step:
         pairs = zip(features(image), targets, strict=True)
         return torch.stack([functional.mse_loss(*pair) for pair in pairs]).sum()
 
-    loss_of: Callable[[Tensor], Tensor] = compile(style_loss)
+    compiled: Callable[[Tensor], Tensor] = compile(style_loss)
 
-    def step(number: int) -> Tensor:
+    def loss_of(number: int) -> Tensor:
         if not targets:
             targets.extend(features(torch.rand_like(image)))
-        loss = loss_of(image)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+        return compiled(image)
 
-    return step
+    return _optimizing(optimizer, loss_of)
 
 
 def resnet50(
@@ -146,7 +145,7 @@ def resnet50(
         model = _pretrained("ResNetForImageClassification", "microsoft/resnet-50")
     else:
         model = _random_resnet()
-    # Or the first call would set this, and so force a second compilation.
+    # The first call would otherwise set this, and so force a second compilation.
     model.config.problem_type = "single_label_classification"
     model = compile(adapt(model))
     images = torch.randn(8 if train else 16, 3, 224, 224)
@@ -207,7 +206,7 @@ def many_kernels(compile: Compile, adapt: Adapt = _unchanged) -> Step:
 
 
 def text_generation(compile: Compile) -> Step:
-    """A token a step, so that each is longer than the last, and a new prompt every 48 steps."""
+    """Generates one token a step with distilgpt2, from a new prompt every 48 steps."""
     model = compile(_pretrained("AutoModelForCausalLM", "distilbert/distilgpt2"))
     last: Any = None
 

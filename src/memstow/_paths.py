@@ -13,8 +13,8 @@ FilePath = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def blaming(path: FilePath) -> Iterator[None]:
-    """Makes any error inside one line that starts with the file's name."""
+def naming_file(path: FilePath) -> Iterator[None]:
+    """Turns a format or OS error in the body into one line that starts with the file's name."""
     name = os.fspath(path)
     try:
         yield
@@ -26,9 +26,12 @@ def blaming(path: FilePath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[IO[str]]:
-    """Text written here takes the file's place only once it is complete."""
-    with blaming(path):
+def atomic_write(path: FilePath) -> Iterator[IO[str]]:
+    """Opens a text file that replaces `path` only once it has been written in full.
+
+    A path that is not a regular file, such as a pipe, is written directly.
+    """
+    with naming_file(path):
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as device:
                 yield device

@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
 import argparse
+import contextlib
 import os
+from collections.abc import Iterator
 
 from memstow._errors import ArgumentError
 from memstow._text import quoted
@@ -37,7 +39,7 @@ def parse_dims(settings: list[str]) -> dict[str, list[int]]:
 
 
 def check_output(output: str, inputs: list[str]) -> None:
-    """Before the work, so that none of it is wasted."""
+    """Raises if the output path is unusable or is an input. Call it before any long work."""
     if not os.path.isdir(os.path.dirname(output) or "."):
         raise ArgumentError(f"{output}: its folder does not exist")
     if os.path.isdir(output) or not output:
@@ -46,3 +48,12 @@ def check_output(output: str, inputs: list[str]) -> None:
         os.path.exists(p) and os.path.samefile(p, output) for p in inputs
     ):
         raise ArgumentError(f"{output}: that would overwrite the input; choose another name")
+
+
+@contextlib.contextmanager
+def naming_input(name: str) -> Iterator[None]:
+    """Puts the name of the input file in front of an ArgumentError that the body raises."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None

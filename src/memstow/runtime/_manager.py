@@ -19,7 +19,7 @@ from memstow.runtime._streams import parse_stream
 if TYPE_CHECKING:
     from memstow.planning._plan import BucketPlan, Plan
 
-_MOST_ALIGNMENT = 2 * 1024**2
+MOST_ALIGNMENT = 2 * 1024**2
 
 
 class Allocator:
@@ -40,7 +40,7 @@ class Allocator:
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Read-only. To change some, pass them to `memstow.allocator`."""
+        """Its current settings, read-only. To change some, pass them to `memstow.allocator`."""
         return MappingProxyType(self._settings or {})
 
     def alloc(self, nbytes: Size, alignment: Size = 64, *, stream: object = None) -> Block:
@@ -51,7 +51,7 @@ class Allocator:
         Raises `memstow.OutOfMemoryError` if releasing what is cached does not make room.
         """
         count, boundary = parse_size(nbytes, "nbytes"), parse_size(alignment, "alignment")
-        if boundary.bit_count() != 1 or boundary > _MOST_ALIGNMENT:
+        if boundary.bit_count() != 1 or boundary > MOST_ALIGNMENT:
             raise ArgumentError(
                 f"alignment must be a power of two, at most 2 MiB; got {quoted(alignment)}"
             )
@@ -72,9 +72,9 @@ class Allocator:
     def bind(self, plan: "BucketPlan") -> dict[Any, dict[str, Tensor]]: ...
     def bind(self, plan: Any) -> Any:
         """As `Block.bind`, in a new block of the plan's size and alignment."""
-        from memstow.runtime._binding import needs_of
+        from memstow.runtime._binding import size_and_alignment
 
-        return self.alloc(*needs_of(plan)).bind(plan)
+        return self.alloc(*size_and_alignment(plan)).bind(plan)
 
     def stats(self) -> Stats:
         return with_rss(self._device.device_allocator.stats(self._kind))
@@ -93,6 +93,7 @@ class Allocator:
         return allocator, (self.kind, self.device)
 
     def _resolve(self, given: Mapping[str, object]) -> Settings:
+        """The settings that would result from `given`, checked but not applied."""
         if self._device.is_cuda:
             return _resolve_for_gpus(
                 self.kind, given, self._settings or _for_all_gpus.get(self.kind)
@@ -116,7 +117,8 @@ _for_all_gpus: dict[str, Settings] = {}
 
 
 def _resolve_for_gpus(kind: str, given: Mapping[str, object], earlier: Settings | None) -> Settings:
-    # Releasing waits for the GPU, and lets other processes take the memory, so it is asked for.
+    # By default a GPU keeps its idle memory, since releasing waits for the GPU and lets other
+    # processes take the memory.
     idle_seconds = given.get("idle_seconds", None if earlier else default(None))
     if isinstance(idle_seconds, _settings.Default):
         given = {**given, "idle_seconds": default(None)}
@@ -124,7 +126,10 @@ def _resolve_for_gpus(kind: str, given: Mapping[str, object], earlier: Settings 
 
 
 def configure_gpus(kind: str, given: Mapping[str, object]) -> None:
-    """For every GPU. It opens none, since that would take memory on each."""
+    """Applies settings to every GPU, now or when first used.
+
+    It opens no GPU, since that would take memory on each.
+    """
     with lock():
         _for_all_gpus[kind] = _resolve_for_gpus(kind, given, _for_all_gpus.get(kind))
         _core.set_cuda_defaults(_core.Kind[kind], _settings.to_native(_for_all_gpus[kind]))
@@ -156,5 +161,6 @@ def allocator(kind: str = default("heap"), device: object = "cpu", **settings: A
 
 
 def unconfigured(kind: str, device: Device) -> Allocator:
+    """The allocator for this kind and device, without applying any settings to it."""
     key = kind, device.name
     return _allocators.get(key) or _allocators.setdefault(key, Allocator(kind, device))

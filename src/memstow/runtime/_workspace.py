@@ -6,16 +6,19 @@ from memstow import _core
 from memstow._errors import BlockError
 from memstow._sizes import parse_size
 from memstow.runtime._blocks import Block
+from memstow.runtime._caches import make_room
 from memstow.runtime._devices import Device, find_device
 from memstow.runtime._layouts import Size
 from memstow.runtime._manager import allocator
 from memstow.runtime._streams import parse_stream
 
-# Programs make streams and drop them, and nothing says when.
+# A thread keeps at most this many scratch areas, since it cannot tell when a stream is gone.
 _MOST_SCRATCHES = 64
 
 
 class _Scratches(threading.local):
+    """This thread's scratch areas, by device and stream."""
+
     def __init__(self) -> None:
         self.kept: dict[tuple[str, int], _core.Scratch] = {}
 
@@ -23,8 +26,7 @@ class _Scratches(threading.local):
         key = device.name, parse_stream(stream, device)
         if key not in self.kept:
             allocator("heap", device.name)
-            if len(self.kept) >= _MOST_SCRATCHES:
-                del self.kept[next(iter(self.kept))]
+            make_room(self.kept, _MOST_SCRATCHES)
             self.kept[key] = _core.Scratch(device.device_allocator, key[1])
         return self.kept[key]
 

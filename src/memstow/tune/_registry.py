@@ -15,26 +15,29 @@ from typing import Any
 from memstow._errors import ArgumentError, TuningWarning
 from memstow._sizes import parse_size
 from memstow._text import listed, printable, quoted
+from memstow.runtime._caches import make_room
 from memstow.runtime._device_interface import DeviceInterface, MeteredDevice
 from memstow.runtime._devices import find_device
 from memstow.tune._algorithms import Candidates, parse_candidates, ranking
-from memstow.tune._choice import Choice, Choices, Verdict
-from memstow.tune._store import Address, Store
+from memstow.tune._choice import Choice, Choices, Decision
+from memstow.tune._store import CacheKey, Store
 from memstow.tune._trials import Task, run_trials
 
 MODES = ("off", "limited", "fastest")
 
-# How many keys of one family are tuned freely. Keys with none may belong to many ops.
-_PATIENCE, _PATIENCE_WITHOUT_FAMILY = 16, 100
-# From then on, tuning may take a second, and this share of the time that passes.
+# How many keys of one family are tuned before tuning is throttled. Keys with no family may belong
+# to many ops, so they are allowed more.
+_FREE_TUNINGS, _FREE_TUNINGS_WITHOUT_FAMILY = 16, 100
+# Once throttled, tuning may take one second plus this share of the time that passes.
 _TUNING_SHARE = 0.02
 _MOST_UNTIMED = 4096
-# A narrow lead on one shape says little about another.
-_TIE_WHEN_LENT = 1.2
+# A narrow lead on one shape says little about another, so ties are wider when a ranking is reused
+# for other shapes.
+_TIE_ACROSS_SHAPES = 1.2
 
 
 def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
-    """The limit that applies, and the mode."""
+    """Checks a workspace limit and a mode. Returns the limit that applies, and the mode."""
     if not isinstance(mode, str) or mode not in MODES:
         raise ArgumentError(f"mode must be one of {listed(MODES)}; got {quoted(mode)}")
     limit = None if workspace_limit is None else parse_size(workspace_limit, "workspace_limit")
@@ -43,9 +46,11 @@ def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
 
 @dataclass
 class _Family:
+    """What has been tuned for a group of keys that differ only in their shapes."""
+
     tunings: int = 0
     rankings: dict[int, Sequence[str]] = field(default_factory=dict)
-    """The latest for each size of result, by its logarithm."""
+    """The latest ranking for each size of result, keyed by the size's bit length."""
 
     def ranking_near(self, output_bytes: int) -> Sequence[str]:
         scale = output_bytes.bit_length()
@@ -54,7 +59,7 @@ class _Family:
 
 
 class Tuner:
-    """A registry, less what it must know of frameworks."""
+    """The part of `memstow.Registry` that knows no framework."""
 
     def __init__(
         self, path: str | os.PathLike[str] | None = None, *, progress: bool | None = None
@@ -67,12 +72,12 @@ class Tuner:
         if self._store and self._store.path.is_dir():
             raise ArgumentError(f"{quoted(str(path))} is a folder; give a file's name")
         self._progress = progress
-        self._timed: dict[Address, Choice] = {}
-        self._untimed: dict[tuple[Address, str], Choice] = {}
+        self._timed: dict[CacheKey, Choice] = {}
+        self._untimed: dict[tuple[CacheKey, str], Choice] = {}
         self._families: dict[Hashable, _Family] = {}
-        self._rationed_since: float | None = None
-        self._rationed_seconds = 0.0
-        self._locks: dict[tuple[int, Address | None], threading.RLock] = {}
+        self._throttled_since: float | None = None
+        self._throttled_seconds = 0.0
+        self._locks: dict[tuple[int, CacheKey | None], threading.RLock] = {}
 
     @property
     def path(self) -> Path | None:
@@ -84,7 +89,7 @@ class Tuner:
         return sum(family.tunings for family in list(self._families.values()))
 
     def choices(self) -> Choices:
-        """Those that this process has asked for. Print the result, or the registry."""
+        """The choices that this process has asked for. Print the result, or the registry."""
         return Choices([*self._timed.values(), *self._untimed.values()])
 
     def __str__(self) -> str:
@@ -128,18 +133,18 @@ class Tuner:
         if not isinstance(device, DeviceInterface):
             device = MeteredDevice(find_device(device), synchronize)
         task = Task(label, parse_candidates(candidates), limit, output, device)
-        address = Address(repr(key), limit, _hardware(), *self._software())
-        if choice := self._remembered(address, task, mode):
+        cache_key = CacheKey(repr(key), limit, _hardware(), *self._software())
+        if choice := self._cached(cache_key, task, mode):
             return choice
         self._install_hooks()
-        with self._lock(address):
+        with self._lock(cache_key):
             try:
-                return self._remembered(address, task, mode) or self._decide(
-                    address, task, mode, args, family
+                return self._cached(cache_key, task, mode) or self._decide(
+                    cache_key, task, mode, args, family
                 )
             finally:
-                if (address, mode) in self._untimed:
-                    self._locks.pop((os.getpid(), address), None)
+                if (cache_key, mode) in self._untimed:
+                    self._locks.pop((os.getpid(), cache_key), None)
 
     def _install_hooks(self) -> None:
         """Makes the frameworks' allocations visible."""
@@ -149,63 +154,75 @@ class Tuner:
         """The number of threads, and PyTorch's version."""
         raise NotImplementedError
 
-    def _lock(self, address: Address | None) -> "threading.RLock":
-        """By process, since a forked child would inherit those that are held."""
-        return self._locks.setdefault((os.getpid(), address), threading.RLock())
+    def _lock(self, cache_key: CacheKey | None) -> "threading.RLock":
+        """The lock for one key, or with None for the registry's own state.
 
-    def _remembered(self, address: Address, task: Task, mode: str) -> Choice | None:
-        timed = None if mode == "off" else self._timed.get(address)
-        known = timed or self._untimed.get((address, mode))
-        return Choice(task, known._verdict) if known and task.offers(known.name) else None
+        Locks are kept by process id, since a forked child would inherit those that are held.
+        """
+        return self._locks.setdefault((os.getpid(), cache_key), threading.RLock())
+
+    def _cached(self, cache_key: CacheKey, task: Task, mode: str) -> Choice | None:
+        timed = None if mode == "off" else self._timed.get(cache_key)
+        known = timed or self._untimed.get((cache_key, mode))
+        return Choice(task, known._decision) if known and task.offers(known.name) else None
 
     def _decide(
-        self, address: Address, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
+        self, cache_key: CacheKey, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
     ) -> Choice:
+        """Chooses for a new key: from the file, by timing, or from the family if throttled."""
         if mode == "off":
-            return self._guess(address, task, mode, (), "tuning is off")
-        family = self._families.setdefault((family_key, address[1:]), _Family())
-        # Such a key means nothing to another process.
-        store = None if " at 0x" in address.key else self._store
-        verdict = Verdict.of((store and store.find(address)) or ())
-        if not verdict.names or not task.offers(verdict.names[0]):
-            patience = _PATIENCE_WITHOUT_FAMILY if family_key is None else _PATIENCE
-            is_rationed = family.tunings >= patience
-            if is_rationed and not self._has_time(task.label, patience):
-                excuse = "not timed, since shapes keep changing"
-                return self._guess(
-                    address, task, mode, family.ranking_near(task.output_bytes), excuse
+            return self._choose_untimed(cache_key, task, mode, (), "tuning is off")
+        family = self._families.setdefault((family_key, cache_key[1:]), _Family())
+        # A key that holds an object's address means nothing to another process, so it is not
+        # stored.
+        store = None if " at 0x" in cache_key.key else self._store
+        decision = Decision.of((store and store.find(cache_key)) or ())
+        if not decision.names or not task.offers(decision.names[0]):
+            free_tunings = _FREE_TUNINGS_WITHOUT_FAMILY if family_key is None else _FREE_TUNINGS
+            is_throttled = family.tunings >= free_tunings
+            if is_throttled and not self._has_time(task.label, free_tunings):
+                untimed_reason = "not timed, since shapes keep changing"
+                return self._choose_untimed(
+                    cache_key, task, mode, family.ranking_near(task.output_bytes), untimed_reason
                 )
             start = time.monotonic()
             trials = run_trials(task, args, self._progress)
             with self._lock(None):
                 family.tunings += 1
-                self._rationed_seconds += time.monotonic() - start if is_rationed else 0
-                # A shortage that passes should not decide for every later process.
+                self._throttled_seconds += time.monotonic() - start if is_throttled else 0
+                # Running out of memory may be temporary, so it must not decide for later processes.
                 if store and all(trial.outcome != "out of memory" for trial in trials):
-                    store.add(address, trials)
-            verdict = Verdict.of(trials)
-        to_lend = ranking(verdict.trials, _TIE_WHEN_LENT)
-        family.rankings[task.output_bytes.bit_length()] = [trial.name for trial in to_lend]
-        self._timed[address] = _for_the_record(task, verdict)
-        return Choice(task, verdict)
+                    store.add(cache_key, trials)
+            decision = Decision.of(trials)
+        for_other_shapes = ranking(decision.trials, _TIE_ACROSS_SHAPES)
+        family.rankings[task.output_bytes.bit_length()] = [trial.name for trial in for_other_shapes]
+        self._timed[cache_key] = _without_callables(task, decision)
+        return Choice(task, decision)
 
-    def _has_time(self, label: str, patience: int) -> bool:
+    def _has_time(self, label: str, free_tunings: int) -> bool:
+        """Whether throttled tuning has time for another key. Warns when throttling begins."""
         with self._lock(None):
-            is_first = self._rationed_since is None
-            since = self._rationed_since = self._rationed_since or time.monotonic()
+            is_first = self._throttled_since is None
+            since = self._throttled_since = self._throttled_since or time.monotonic()
         if is_first:
             warnings.warn(
-                f"new shapes keep forcing new tuning ({patience} so far, and now "
+                f"new shapes keep forcing new tuning ({free_tunings} so far, and now "
                 f"{printable(label)}), so from here on most will borrow a choice. Pad the "
                 "inputs to a few sizes to have each tuned",
                 TuningWarning,
                 stacklevel=1,
             )
-        return self._rationed_seconds < 1 + _TUNING_SHARE * (time.monotonic() - since)
+        return self._throttled_seconds < 1 + _TUNING_SHARE * (time.monotonic() - since)
 
-    def _guess(
-        self, address: Address, task: Task, mode: str, preferred: Sequence[str], excuse: str
+    def _choose_untimed(
+        self,
+        cache_key: CacheKey,
+        task: Task,
+        mode: str,
+        preferred: Sequence[str],
+        untimed_reason: str,
     ) -> Choice:
+        """Chooses without timing: the first that fits, trying `preferred` before the rest."""
         listed_order = sorted(task.algorithms, key=lambda name: task.algorithms[name].fallback)
         names = [
             name for name in dict.fromkeys([*preferred, *listed_order]) if name in listed_order
@@ -213,21 +230,21 @@ class Tuner:
         names.sort(key=lambda name: not task.allows(task.algorithms[name]))
         if not task.allows(task.algorithms[names[0]]):
             raise task.failure([task.attempt(each, each.run) for each in task.algorithms.values()])
-        verdict = Verdict(names, excuse=excuse)
+        decision = Decision(names, untimed_reason=untimed_reason)
         with self._lock(None):
-            if len(self._untimed) >= _MOST_UNTIMED:
-                del self._untimed[next(iter(self._untimed))]
-            self._untimed[address, mode] = _for_the_record(task, verdict)
-        return Choice(task, verdict)
+            make_room(self._untimed, _MOST_UNTIMED)
+            self._untimed[cache_key, mode] = _without_callables(task, decision)
+        return Choice(task, decision)
 
 
-def _for_the_record(task: Task, verdict: Verdict) -> Choice:
-    """A choice without the caller's functions, which may hold on to their tensors."""
-    return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), verdict)
+def _without_callables(task: Task, decision: Decision) -> Choice:
+    """A Choice to keep, without the caller's functions, which may hold on to their tensors."""
+    return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), decision)
 
 
 @functools.cache
 def _hardware() -> str:
+    """A description of the processor, since stored choices hold for only one kind."""
     try:
         text = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
     except OSError:

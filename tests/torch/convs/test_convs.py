@@ -21,6 +21,8 @@ from memstow.torch._convs import algorithms
 from memstow.tune import _trials
 from processes import KiB, MiB, succeed
 
+pytestmark = pytest.mark.hooked
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 3e-5, torch.bfloat16: 5e-2, torch.float16: 6e-3}
 
@@ -29,7 +31,7 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 3e-5, torch.bfloat16: 5e-2, t
 def quick_trials(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_trials, "_MOST_ROUNDS", 0)
-    monkeypatch.setattr(_trials, "release", lambda _: None)
+    monkeypatch.setattr("memstow.runtime._device_interface.release", lambda _: None)
 
 
 def tuned(model, *settings, **options):
@@ -427,7 +429,7 @@ def test_each_shape_is_tuned_once_and_endless_shapes_are_not(monkeypatch):
     for batch in [1, 4, 8] * 100:
         layer(torch.ones(batch, 2, 8, 8))
     assert registry.tunings == 3
-    registry._rationed_seconds = 1000
+    registry._throttled_seconds = 1000
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for width in range(9, 60):
@@ -443,8 +445,6 @@ def test_a_second_process_tunes_nothing(tmp_path):
     torch.save((model, source, expected, registry), tmp_path / "model.pt")
     program = """
 import sys, torch, test_convs
-
-pytestmark = pytest.mark.hooked
 model, source, expected, registry = torch.load(sys.argv[1], weights_only=False)
 torch.testing.assert_close(test_convs.results_of(model, source), expected, rtol=0, atol=0)
 print(registry.tunings, len(registry.choices()))

@@ -1,4 +1,4 @@
-"""The candidates for one pass. Each takes two tensors and a bias:
+"""The candidate algorithms for one pass of a convolution. Each takes two tensors and a bias:
 
 correlate: image, weight      scatter: map, weight      weigh: image, map
 """
@@ -15,12 +15,12 @@ from memstow.torch._convs import tiles, winograd
 from memstow.torch._convs.geometry import (
     Problem,
     is_channels_last,
-    laid_out,
     memory_format,
     new_result,
     strides_of,
+    to_layout,
 )
-from memstow.torch._convs.kernels import Im2col, Kernel, Native, summing_type
+from memstow.torch._convs.kernels import Im2col, Kernel, Native, accumulation_dtype
 from memstow.torch._convs.tiles import Extent
 from memstow.tune._algorithms import Algorithm
 
@@ -28,17 +28,17 @@ _NAMES = {False: "default", True: "channels-last"}
 # Larger slices are no faster, and fall out of the processor's cache.
 _SLICE_BYTES = 16 * 2**20
 _SMALL_SLICE_BYTES = 2**20
-# With more tiles than this, Python's own time would decide.
+# With more tiles than this, Python's overhead dominates, so the algorithm is only a fallback.
 _MOST_TIMED_TILES = 512
 
 
 def candidates(
     problem: Problem, first: Tensor, second: Tensor, limit: int | None
 ) -> list[Algorithm]:
-    """The one that PyTorch would take for these layouts comes first."""
+    """Lists the algorithms for a problem, starting with the one that PyTorch would use."""
     usual = is_channels_last(first) or (problem.step != "weigh" and is_channels_last(second))
     natives = {_NAMES[layout]: Native(problem, layout) for layout in (usual, not usual)}
-    found = [Algorithm(name, _at_once(kernel)) for name, kernel in natives.items()]
+    found = [Algorithm(name, _untiled(kernel)) for name, kernel in natives.items()]
     room = math.inf if limit is None else limit
     is_exact = first.device.type != "cpu" or matrix_products_are_exact()
     if is_exact and _is_pointwise(problem):
@@ -68,21 +68,24 @@ def candidates(
 
 
 def matrix_products_are_exact() -> bool:
-    """On the host. `set_float32_matmul_precision` is not meant to reach convolutions."""
+    """Whether float32 matrix products on the CPU run at full precision.
+
+    If not, they are avoided: `set_float32_matmul_precision` is not meant to affect convolutions.
+    """
     settings = getattr(torch.backends.mkldnn, "matmul", None)
     return getattr(settings, "fp32_precision", "ieee") in ("ieee", "none")
 
 
-def _at_once(kernel: Native) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """As `run_tiled` with one tile, but with all that can be worked out beforehand done."""
+def _untiled(kernel: Native) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """A function that runs the pass in one piece: `run_tiled` with its setup done beforehand."""
     problem = kernel.problem
-    if not (problem.is_plain(0) and problem.is_plain(1)):
+    if not problem.has_native_padding:
         return partial(run_tiled, kernel, tiles.whole(problem))
     settings = kernel.settings_for(next(tiles.tiles_of(problem, tiles.whole(problem), True)))
 
     def run(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         result = kernel.call(kernel.prepare(first), kernel.prepare(second), bias, settings)
-        return laid_out(result, problem.channels_last)
+        return to_layout(result, problem.channels_last)
 
     return run
 
@@ -97,11 +100,12 @@ def _tiled(
 def run_tiled(
     kernel: Kernel, extent: Extent, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Runs the kernel's pass in tiles of size `extent`."""
     problem = kernel.problem
     run = {"correlate": _correlate, "scatter": _scatter, "weigh": _weigh}[problem.step]
     result = run(kernel, extent, first, second, bias)
     layout = memory_format(problem.channels_last)
-    return laid_out(result.to(problem.dtype, memory_format=layout), problem.channels_last)
+    return to_layout(result.to(problem.dtype, memory_format=layout), problem.channels_last)
 
 
 def _correlate(
@@ -127,11 +131,11 @@ def _scatter(
 ) -> Tensor:
     problem, weight = kernel.problem, kernel.prepare(weight)
     every_tile = tiles.tiles_of(problem, extent, kernel.pads_by_itself)
-    is_plain = kernel.pads_by_itself and problem.is_plain(0) and problem.is_plain(1)
-    if is_plain and extent == tiles.whole(problem):
+    has_native_padding = kernel.pads_by_itself and problem.has_native_padding
+    if has_native_padding and extent == tiles.whole(problem):
         return kernel.scatter(next(every_tile), whole_map, weight, bias)
     result = new_result(problem, whole_map)
-    if is_plain and extent[1:] == problem.map[2:]:
+    if has_native_padding and extent[1:] == problem.map[2:]:
         for tile in every_tile:
             result[tile.images] = kernel.scatter(tile, tile.of_map(whole_map), weight, bias)
         return result
@@ -145,7 +149,7 @@ def _scatter(
 def _weigh(kernel: Kernel, extent: Extent, image: Tensor, whole_map: Tensor, _: object) -> Tensor:
     problem, total = kernel.problem, None
     if extent != tiles.whole(problem):
-        total = image.new_zeros(problem.weight, dtype=summing_type(problem.dtype))
+        total = image.new_zeros(problem.weight, dtype=accumulation_dtype(problem.dtype))
     for tile in tiles.tiles_of(problem, extent, kernel.pads_by_itself):
         window = tile.window(image, kernel.channels_last, kernel.dtype)
         total = kernel.weigh(tile, window, tile.of_map(whole_map), total)
@@ -159,14 +163,13 @@ def _is_pointwise(problem: Problem) -> bool:
         problem.weight[2:] == (1, 1)
         and problem.geometry.groups == 1
         and all(axis.before == axis.after == 0 for axis in problem.geometry.axes)
-        and problem.is_plain(0)
-        and problem.is_plain(1)
+        and problem.has_native_padding
         and (problem.step != "scatter" or problem.image[2:] == problem.map[2:])
     )
 
 
 def _run_pointwise(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    """A 1x1 convolution is a matrix product as it stands, in either layout."""
+    """Runs a 1x1 convolution as a plain matrix product, in either layout."""
     if problem.step != "scatter" and problem.image[2:] != problem.map[2:]:
         rows, columns = problem.geometry.axes
         first = first[:, :, :: rows.stride, :: columns.stride]
@@ -185,5 +188,5 @@ def _run_pointwise(problem: Problem, first: Tensor, second: Tensor, bias: Tensor
 
 
 def _by_pixel(tensor: Tensor) -> Tensor:
-    """A view, of a channels-last tensor."""
+    """A matrix with one row per pixel. It is a view if the tensor is channels-last."""
     return tensor.permute(0, 2, 3, 1).flatten(0, 2)

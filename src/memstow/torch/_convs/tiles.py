@@ -11,11 +11,14 @@ from torch import Tensor
 from memstow.torch._convs.geometry import Problem, memory_format
 
 Extent = tuple[int, int, int]
-"""A tile's images, rows and columns."""
+"""A tile's size: its numbers of images, rows and columns."""
 
 
 class _Run(NamedTuple):
-    """A stretch of a window. A source of one element is repeated, and none stands for zeros."""
+    """A stretch of a window along one axis, and the stretch of the image that fills it.
+
+    A source of one element is repeated, and None stands for zeros.
+    """
 
     place: slice
     source: slice | None
@@ -26,12 +29,12 @@ class Span(NamedTuple):
     """A tile along one axis."""
 
     pixels: slice
-    """Of the map."""
+    """The pixels of the map that it covers."""
     length: int
-    """Of the window."""
+    """The length of its window."""
     runs: list[_Run]
     kernel_padding: int = 0
-    """What is left for the kernel to add."""
+    """The padding that is not in the window, and that the kernel must add."""
 
     @property
     def size(self) -> int:
@@ -47,7 +50,7 @@ class Tile(NamedTuple):
         return whole[self.images, :, self.rows.pixels, self.columns.pixels]
 
     def window(self, image: Tensor, channels_last: bool, dtype: torch.dtype) -> Tensor:
-        """A view where no padding is needed."""
+        """The padded part of the image that this tile reads. It is a view if it has no padding."""
         image, pieces = image[self.images], self._pieces()
         if len(pieces) == 1 and all(_is_verbatim(run) for run in pieces[0]):
             return image[:, :, pieces[0][0].source, pieces[0][1].source].to(dtype)
@@ -60,15 +63,15 @@ class Tile(NamedTuple):
             if row.source is None or column.source is None:
                 part.zero_()
             else:
-                part.copy_(_turned(image[:, :, row.source, column.source], row, column))
+                part.copy_(_flipped(image[:, :, row.source, column.source], row, column))
         return window
 
     def add_to_image(self, window: Tensor, image: Tensor) -> None:
-        """The reverse of `window`: each element goes to the pixel that it would come from."""
+        """The reverse of `window`: adds each element to the pixel that it would come from."""
         for row, column in self._pieces():
             if row.source is not None and column.source is not None:
                 target = image[self.images, :, row.source, column.source]
-                part = _turned(window[:, :, row.place, column.place], row, column)
+                part = _flipped(window[:, :, row.place, column.place], row, column)
                 target.add_(part.sum_to_size(target.shape))
 
     def _pieces(self) -> list[tuple[_Run, _Run]]:
@@ -80,7 +83,7 @@ def _is_verbatim(run: _Run) -> bool:
     return source is not None and not run.is_reversed and source.stop - source.start == length
 
 
-def _turned(part: Tensor, row: _Run, column: _Run) -> Tensor:
+def _flipped(part: Tensor, row: _Run, column: _Run) -> Tensor:
     axes = [axis for axis, run in ((2, row), (3, column)) if run.is_reversed]
     return part.flip(axes) if axes else part
 
@@ -99,7 +102,10 @@ def window_pixels(problem: Problem, extent: Extent) -> int:
 
 
 def largest_within(problem: Problem, cost: Callable[[Extent], int], budget: int) -> Extent:
-    """Whole images if it can be, else whole rows. One pixel, if even that costs too much."""
+    """The largest tile whose `cost` is within the budget.
+
+    It holds whole images if it can, and else whole rows. It is one pixel if nothing fits.
+    """
     extent = list(whole(problem))
     for index, size in enumerate(extent):
         if cost((extent[0], extent[1], extent[2])) <= budget:
@@ -111,9 +117,17 @@ def largest_within(problem: Problem, cost: Callable[[Extent], int], budget: int)
                 low = extent[index]
             else:
                 high = extent[index] - 1
-        # Even tiles, so that a kernel is built for few shapes and the last is no sliver.
-        extent[index] = -(-size // -(-size // low))
+        extent[index] = even_step(size, low)
     return extent[0], extent[1], extent[2]
+
+
+def even_step(size: int, most: int) -> int:
+    """The step that cuts `size` into the fewest parts of at most `most`, as evenly as it can.
+
+    With even parts a kernel is built for few shapes, and the last part is not tiny.
+    """
+    parts = -(-size // most)
+    return -(-size // parts)
 
 
 def tiles_of(problem: Problem, extent: Extent, kernel_pads: bool) -> Iterator[Tile]:
@@ -125,7 +139,7 @@ def tiles_of(problem: Problem, extent: Extent, kernel_pads: bool) -> Iterator[Ti
 def _spans(problem: Problem, index: int, step: int, kernel_pads: bool) -> list[Span]:
     axis, taps = problem.geometry.axes[index], problem.weight[2 + index]
     size, pixels = problem.image[2 + index], problem.map[2 + index]
-    if step >= pixels and kernel_pads and problem.is_plain(index):
+    if step >= pixels and kernel_pads and problem.pads_natively(index):
         return [Span(slice(0, pixels), size, [_Run(slice(0, size), slice(0, size))], axis.before)]
     spans = []
     for first in range(0, pixels, step):
@@ -138,7 +152,7 @@ def _spans(problem: Problem, index: int, step: int, kernel_pads: bool) -> list[S
 
 
 def _runs(start: int, stop: int, size: int, mode: str) -> list[_Run]:
-    """For the window from `start` to `stop`, which may reach outside the image on either side."""
+    """Splits the window from `start` to `stop` into the image itself and the padding around it."""
     runs = []
     for side, (low, high) in enumerate([(start, 0), (0, size), (size, stop)], -1):
         low, high = max(low, start), min(high, stop)

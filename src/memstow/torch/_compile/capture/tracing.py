@@ -1,7 +1,7 @@
-"""Takes a graph from Dynamo through AOTAutograd, and joins the result to autograd.
+"""Takes a graph from Dynamo through AOTAutograd, and links the result to autograd.
 
 What to save for backward depends on the shapes, which are not known until a call. So the
-partitioner keeps the joint graph whole, and gives AOTAutograd two outlines that never run.
+partitioner keeps the joint graph whole, and gives AOTAutograd two stub graphs that never run.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,7 @@ _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, internals.FakeTensor
 def compile_graph(
     module: GraphModule, inputs: list[Any], budget: int | str | None
 ) -> Callable[..., Any]:
+    """Traces a graph with its backward pass, and returns the callable that runs it."""
     compiler = _Compiler(internals.traced_function(), budget)
     tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
     has_subclasses = any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
@@ -42,14 +43,19 @@ def compile_graph(
     if runner is None or has_subclasses:
         return compiled
     program = runner.program
-    # A hand-written backward is given zeros for an unused output, and need not be linear in them.
+    # Eager gives a hand-written backward zeros for an unused output, and its result need not be
+    # zero. So the backward of unused outputs cannot be pruned from such a graph.
     has_custom_backward |= any(not k.is_known and len(k.results) > 1 for k in program.forward)
     prunes = program.is_on_device and program.symbols.are_exact and not has_custom_backward
     can_stage = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
-    return internals.untraced(_joined(compiled, runner, prunes, stages if can_stage else []))
+    return internals.untraced(
+        _linked_to_autograd(compiled, runner, prunes, stages if can_stage else [])
+    )
 
 
 class _Compiler:
+    """The callbacks that AOTAutograd takes, and the Runner that they share."""
+
     def __init__(self, name: str, budget: int | str | None) -> None:
         self._name = name
         self._budget = budget
@@ -71,8 +77,8 @@ class _Compiler:
         self.training = self._runner(traced)
         tensor_count = num_fwd_outputs + self.training.saved_count
         return (
-            _outline([*["tensor"] * tensor_count, "number"]),
-            _outline([None if node is None else "tensor" for node in traced.gradients]),
+            _stub_graph([*["tensor"] * tensor_count, "number"]),
+            _stub_graph([None if node is None else "tensor" for node in traced.gradients]),
         )
 
     def forward(self, *_: object) -> internals.Boxed:
@@ -89,7 +95,8 @@ class _Compiler:
         return Runner(program, self._name, self._budget)
 
 
-def _outline(results: Sequence[str | None]) -> GraphModule:
+def _stub_graph(results: Sequence[str | None]) -> GraphModule:
+    """A graph that only tells AOTAutograd what a pass returns: "tensor", "number" or None."""
     graph = Graph()
     nodes = {kind: graph.call_function(_never_runs) for kind in ("tensor", "number")}
     nodes["number"].meta["val"] = internals.any_symint()
@@ -101,9 +108,14 @@ def _never_runs() -> None:
     raise RuntimeError("memstow's backend cannot be combined with compiled autograd")
 
 
-def _joined(
+def _linked_to_autograd(
     compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[Sequence[int]]
 ) -> Callable[..., Any]:
+    """Wraps a compiled graph so that each call sets up the autograd node that it creates.
+
+    With `prunes`, an unused output's gradient arrives as None and not as zeros. The inputs in
+    `stages` get their gradients through a StagedBackward when that would save memory.
+    """
     slots = gradient_slots(runner.program)
     positions = [position for stage in stages for position in stage]
 
@@ -129,7 +141,7 @@ def _joined(
 
 
 def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, ForwardContext | None]:
-    """The autograd node that this call has just made."""
+    """Finds the autograd node that this call has just created, and its ForwardContext."""
     for output in outputs:
         if isinstance(output, torch.Tensor) and output.requires_grad:
             node, numbers = internals.saved_numbers(output)
@@ -137,8 +149,8 @@ def _find_node(outputs: Sequence[Any], runner: Runner) -> tuple[Any, ForwardCont
             if (
                 isinstance(context, ForwardContext)
                 and context.runner is runner
-                and not context.is_joined
+                and not context.is_linked
             ):
-                context.is_joined = True
+                context.is_linked = True
                 return node, context
     return None, None

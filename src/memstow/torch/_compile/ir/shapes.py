@@ -11,24 +11,26 @@ from memstow.torch._compile import internals
 
 Extent: TypeAlias = int | sympy.Expr
 
-_SHAPES_REMEMBERED = 1024
-# Stands for a size that depends on data, where no budget calls for its upper bound.
+_SHAPE_CACHE_SIZE = 1024
+# The size hint for a size that depends on data, unless a budget calls for its upper bound.
 _SIZE_HINT = 1024
 
 
 class Layout(NamedTuple):
+    """A tensor's dtype, sizes and strides, any of which may be symbolic."""
+
     dtype: torch.dtype
     sizes: tuple[Extent, ...]
     strides: tuple[Extent, ...]
     offset: Extent
     nbytes: Extent
-    """From the start of its storage to the end of its last element."""
+    """The bytes from the start of its storage to the end of its last element."""
     element_count: Extent
     device: torch.device
 
 
 class Shape:
-    """A value for each of a graph's symbols."""
+    """The values of a graph's symbols in one call. Calling it evaluates a symbolic size."""
 
     def __init__(self, values: dict[sympy.Symbol, int]) -> None:
         self.key = tuple(values.values())
@@ -55,16 +57,20 @@ class Shape:
 
 
 class Symbols:
-    """Reads a graph's symbols off its inputs. One that depends on data gets a stand-in value."""
+    """A graph's symbolic sizes, and how to read their values from its inputs.
+
+    A symbol that depends on data cannot be read. It gets a size hint, or with `assumes_worst` its
+    upper bound.
+    """
 
     def __init__(self, fake_inputs: Sequence[object], *, assumes_worst: bool) -> None:
         self._assumes_worst = assumes_worst
         self._readers: dict[sympy.Symbol, tuple[int, Callable[[Any], int]]] = {}
         self._bounds: dict[sympy.Symbol, int | None] = {}
         self._layouts: dict[tuple[object, ...], Layout] = {}
-        self._shape = functools.lru_cache(_SHAPES_REMEMBERED)(self._new_shape)
+        self._shape = functools.lru_cache(_SHAPE_CACHE_SIZE)(self._new_shape)
         for position, fake in enumerate(fake_inputs):
-            for number, read in _numbers_in(fake):
+            for number, read in _sizes_of_input(fake):
                 if isinstance(number, torch.SymInt):
                     formula = internals.expression(number)
                     if formula.is_Symbol:
@@ -72,10 +78,12 @@ class Symbols:
 
     @property
     def are_bounded(self) -> bool:
+        """Whether every size that depends on data has an upper bound."""
         return None not in self._bounds.values()
 
     @property
     def are_exact(self) -> bool:
+        """Whether no size depends on data."""
         return not self._bounds
 
     def determine(self, *numbers: int | torch.SymInt) -> bool:
@@ -87,25 +95,27 @@ class Symbols:
         )
 
     def extent(self, number: int | torch.SymInt) -> Extent:
+        """A size as an int or a formula. Notes the bounds of its symbols that depend on data."""
         if isinstance(number, int):
             return number
         if not self.determine(number):
             bounds = internals.upper_bounds(number).items()
             self._bounds |= {key: bound for key, bound in bounds if key not in self._readers}
-        return _plain(internals.expression(number))
+        return _as_extent(internals.expression(number))
 
     def layout(self, fake: object) -> Layout | None:
-        """None unless it is a plain tensor."""
+        """The layout of a fake tensor, or None if it is not a plain tensor."""
         if not is_plain(fake):
             return None
         assert isinstance(fake, torch.Tensor)
         sizes, strides = (tuple(map(self.extent, part)) for part in (fake.shape, fake.stride()))
         key = fake.dtype, sizes, strides, self.extent(fake.storage_offset()), fake.device
         if key not in self._layouts:
-            self._layouts[key] = _complete(*key)
+            self._layouts[key] = _make_layout(*key)
         return self._layouts[key]
 
     def bind(self, inputs: Sequence[object]) -> Shape:
+        """The Shape of a call with these real inputs."""
         return self._shape(*(read(inputs[position]) for position, read in self._readers.values()))
 
     def _new_shape(self, *values: int) -> Shape:
@@ -138,24 +148,24 @@ def has_symbols(description: object) -> bool:
     return isinstance(description, sympy.Expr)
 
 
-def _complete(
+def _make_layout(
     dtype: torch.dtype,
     sizes: tuple[Extent, ...],
     strides: tuple[Extent, ...],
     offset: Extent,
     device: torch.device,
 ) -> Layout:
-    count = _plain(sympy.expand(sympy.prod(sizes)))
+    count = _as_extent(sympy.expand(sympy.prod(sizes)))
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    nbytes = 0 if count == 0 else _plain(sympy.expand((last + 1) * dtype.itemsize))
+    nbytes = 0 if count == 0 else _as_extent(sympy.expand((last + 1) * dtype.itemsize))
     return Layout(dtype, sizes, strides, offset, nbytes, count, device)
 
 
-def _plain(formula: sympy.Expr) -> Extent:
+def _as_extent(formula: sympy.Expr) -> Extent:
     return int(formula) if formula.is_Integer else formula
 
 
-def _numbers_in(fake: object) -> list[tuple[object, Callable[[Any], Any]]]:
+def _sizes_of_input(fake: object) -> list[tuple[object, Callable[[Any], Any]]]:
     """Each number that describes an input, with the way to read it from the real one."""
     if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
         return [(fake, int)]

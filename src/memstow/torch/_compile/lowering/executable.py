@@ -1,4 +1,4 @@
-"""A straight list of calls, and the loop that runs it."""
+"""A flat list of calls, the assembler that builds it, and the loop that runs it."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -9,9 +9,11 @@ from memstow.torch._compile.ir.program import Call, Value, derivation
 
 
 class Instruction(NamedTuple):
+    """One call: `memory[destination] = function(*fetch(memory))`, and then `frees` are cleared."""
+
     function: Callable[..., Any]
     fetch: Callable[[list[Any]], Any]
-    place: int | slice
+    destination: int | slice
     frees: Sequence[int]
 
 
@@ -22,26 +24,30 @@ class Executable(NamedTuple):
 
 
 def run(instructions: Iterable[Instruction], memory: list[Any]) -> None:
-    with internals.bare_kernels():
+    """Runs instructions with autograd and autocast off."""
+    with internals.below_autograd():
         run_tracked(instructions, memory)
 
 
 def run_tracked(instructions: Iterable[Instruction], memory: list[Any]) -> None:
-    """Autograd learns of the views that these make."""
-    for function, fetch, place, frees in instructions:
-        memory[place] = function(*fetch(memory))
+    """Runs instructions with autograd left on, so that it tracks the views that they make."""
+    for function, fetch, destination, frees in instructions:
+        memory[destination] = function(*fetch(memory))
         for slot in frees:
             memory[slot] = None
 
 
 class _Entry(NamedTuple):
     call: Call
-    place: int | slice
+    destination: int | slice
     is_pure: bool
 
 
 class Assembler:
-    """Derives each value when it is first needed, and clears each slot after its last use."""
+    """Builds an Executable.
+
+    It derives each value when first needed, and frees it after last use.
+    """
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
@@ -57,32 +63,41 @@ class Assembler:
                 self._derived_from.setdefault(root, []).append(value)
 
     def add(
-        self, call: Call, place: int | slice, results: Iterable[Value] = (), *, is_pure: bool = True
+        self,
+        call: Call,
+        destination: int | slice,
+        results: Iterable[Value] = (),
+        *,
+        is_pure: bool = True,
     ) -> None:
         self.derive(call.operands)
-        self._entries.append(_Entry(call, place, is_pure))
+        self._entries.append(_Entry(call, destination, is_pure))
         for root in results:
-            # A view of the copy that this replaces would keep that one alive.
+            # A recomputed root needs new views, since an old view would keep the old copy alive.
             self._derived.difference_update(self._derived_from.pop(root, ()))
 
     def finish(self, kept: Iterable[int]) -> Executable:
-        """Leaves out pure calls whose results nothing needs."""
+        """Builds the executable that fills the `kept` slots, without unneeded pure calls."""
         needed = set(kept)
         instructions = []
-        for (function, operands), place, is_pure in reversed(self._entries):
-            written = {*range(place.start, place.stop)} if isinstance(place, slice) else {place}
+        for (function, operands), destination, is_pure in reversed(self._entries):
+            written = (
+                {*range(destination.start, destination.stop)}
+                if isinstance(destination, slice)
+                else {destination}
+            )
             if is_pure and needed.isdisjoint(written):
                 continue
             read = [value.slot for value in operands]
             frees = written.union(v.slot for v in operands if not v.is_constant) - needed
             needed.difference_update(written)
             needed.update(read)
-            instructions.append(Instruction(function, _fetcher(read), place, tuple(frees)))
+            instructions.append(Instruction(function, _fetcher(read), destination, tuple(frees)))
         return Executable(instructions[::-1], frozenset(needed))
 
 
 def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Any]:
-    """Always returns a sequence, which itemgetter does not for fewer than two items."""
+    """An itemgetter for these slots that returns a sequence even for fewer than two of them."""
     if len(slots) > 1:
         return operator.itemgetter(*slots)
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

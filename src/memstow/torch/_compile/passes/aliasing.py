@@ -1,4 +1,4 @@
-"""Rewrites for tensors that the caller can see: changed inputs, and gradients that share bytes."""
+"""Graph passes for tensors that the caller sees: mutated inputs, and gradients that alias."""
 
 import torch
 from torch.fx import Node
@@ -6,7 +6,7 @@ from torch.fx import Node
 from memstow.torch._compile import internals
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.shapes import Symbols, is_plain
-from memstow.torch._compile.ir.traced import TracedGraph, readers, viewed
+from memstow.torch._compile.ir.traced import TracedGraph, readers, view_base
 from memstow.torch._compile.passes import in_place
 
 aten = torch.ops.aten
@@ -23,14 +23,18 @@ def rewrite(traced: TracedGraph, symbols: Symbols) -> None:
     for node in list(graph.nodes):
         if node not in traced.backward:
             for changed in ops.written(node):
-                # In the functional graph, backward reads it as it was before the change.
+                # In the functional graph, backward reads the input as it was before the mutation,
+                # so it needs a copy.
                 if changed.op == "placeholder" and readers(changed) & traced.backward:
                     traced.copy_input(changed)
     _separate_shared_gradients(traced, symbols)
 
 
 def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
-    """For `x[i] = y`, tracing first puts `y` in a copy of all of `x`, and scatters from there."""
+    """Removes a needless copy from an assignment such as `x[i] = y`.
+
+    Tracing first puts `y` in a copy of all of `x`, and scatters from there.
+    """
     old, new = copy.args[:2]
     if not (isinstance(old, Node) and isinstance(new, Node) and ops.is_known(copy)):
         return
@@ -39,7 +43,7 @@ def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
     fake = ops.fake_of(copy)
     wanted, given = symbols.layout(fake), symbols.layout(ops.fake_of(new))
     fits = wanted and given and (wanted.dtype, wanted.sizes) == (given.dtype, given.sizes)
-    if fits and viewed(new) is not viewed(old):
+    if fits and view_base(new) is not view_base(old):
         copy.replace_all_uses_with(new)
         copy.graph.erase_node(copy)
     elif symbols.determine(*fake.shape):
@@ -50,7 +54,10 @@ def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
 def _mutate_directly(
     copy: Node, traced: TracedGraph, symbols: Symbols, position: dict[Node, int]
 ) -> None:
-    """`cache[i] = x` is traced as a new cache that is copied back. Write into the old one."""
+    """Makes the mutation of an input write straight into that input.
+
+    `cache[i] = x` is traced as building a new cache, which is then copied over the old one.
+    """
     target, new = copy.args[:2]
     if not (isinstance(target, Node) and isinstance(new, Node) and target.op == "placeholder"):
         return
@@ -74,7 +81,7 @@ def _mutate_directly(
             or symbols.layout(ops.fake_of(node)) != layout
             or source is not node.args[0]
             or source in ops.leaves([*node.args[1:], *node.kwargs.values()])
-            or any(viewed(other) is source for other in others)
+            or any(view_base(other) is source for other in others)
         ):
             return
         chain.append(node)
@@ -87,8 +94,11 @@ def _mutate_directly(
 
 
 def inputs_that_may_change(traced: TracedGraph) -> list[Node]:
-    """Eager does not save these, so the caller may change them before backward, and what reads
-    them cannot be recomputed. One that is small beside what is made of it is copied instead."""
+    """Finds the inputs that the caller may change between forward and backward.
+
+    Eager does not save these, so a kernel that reads one cannot be recomputed. If such an input is
+    small beside what is computed from it, this also makes its readers use a copy.
+    """
     found = []
     for node in traced.inputs:
         fake, users = ops.fake_of(node), readers(node)
@@ -98,18 +108,16 @@ def inputs_that_may_change(traced: TracedGraph) -> list[Node]:
             continue
         found.append(node)
         results = [f for f in ops.leaves([*map(ops.fake_of, users)]) if is_plain(f)]
-        is_small = any(2 * _traced_bytes(fake) <= _traced_bytes(result) for result in results)
+        is_small = any(
+            2 * internals.nbytes_hint(fake) <= internals.nbytes_hint(result) for result in results
+        )
         if is_small and _is_only_read(node):
             traced.copy_input(node)
     return found
 
 
-def _traced_bytes(fake: torch.Tensor) -> int:
-    return internals.example_of(fake.numel()) * fake.element_size()
-
-
 def _is_only_read(node: Node) -> bool:
-    """By known kernels, and at no fixed offset in its storage."""
+    """Whether only known kernels read the node, and none at a fixed offset in its storage."""
     return all(
         _is_only_read(user) and "as_strided" not in str(user.target)
         if ops.is_view(user)
@@ -119,13 +127,13 @@ def _is_only_read(node: Node) -> bool:
 
 
 def _separate_shared_gradients(traced: TracedGraph, symbols: Symbols) -> None:
-    """Autograd would adopt two views of the same bytes as two `.grad`s."""
+    """Clones a gradient that aliases another, so that two `.grad`s never share their bytes."""
     output = traced.module.graph.output_node()
     gradients, seen = traced.gradients, set()
     for index, node in enumerate(gradients):
         if not isinstance(node, Node):
             continue
-        root = viewed(node)
+        root = view_base(node)
         part, whole = (symbols.layout(ops.fake_of(item)) for item in (node, root))
         if root in seen and part and whole and part.element_count == whole.element_count:
             with ops.fake_of(node).fake_mode:

@@ -10,29 +10,32 @@ from memstow._sizes import format_enough, format_size
 from memstow.planning._graph import Graph
 from memstow.planning._schedule import Rules, Schedule, Scheduler
 from memstow.planning._schedule_check import check_schedule
+from memstow.runtime._caches import make_room
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.schedule.dataflow import Dataflow
 from memstow.torch._compile.schedule.plan import Plan
-from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, measuring
+from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, profiling_lock
 from memstow.torch._explanation import GraphReport
 from memstow.torch._hooks.install import install_if_absent, is_installed
 
-LEAST = "min"
+MIN_BUDGET = "min"
 
-# With no budget, a plan serves until the tensors have grown by this much.
-_GROWTH = 1.5
+# With no budget, a plan is reused until the tensors have grown by this factor.
+_REPLAN_GROWTH = 1.5
 _SHAPES_PLANNED = 512
 _SCHEDULES_KEPT = 16
-# Once shapes have forced this many searches, each aims lower, so that it serves larger shapes too.
+# After this many searches, each new one aims `_MARGIN` below the budget, so that its schedule fits
+# somewhat larger shapes too.
 _EXACT_SEARCHES = 3
 _MARGIN = 0.1
-# A schedule made for another shape recomputes too much if it leaves this much of the budget unused.
+# A schedule made for another shape is not reused if it leaves more than this share of the budget
+# unused, since it would recompute more than it needs to.
 _MOST_UNUSED = 0.25
 
 
 class UnbudgetedPlanner:
-    """With no budget. Its plans are valid for every shape."""
+    """Plans a graph that has no budget. A plan is valid for every shape, so it rarely replans."""
 
     def __init__(self, program: Program, name: str) -> None:
         self._program = program
@@ -48,14 +51,15 @@ class UnbudgetedPlanner:
     def plan_for(self, inputs: Sequence[Any], shape: Shape) -> Plan:
         if self._plan is None or shape is not self._last_shape:
             total = sum(shape(size) * count for size, count in self._sizes.items())
-            with measuring():
+            with profiling_lock():
                 if self._plan is None or total > self._ceiling:
-                    self._plan, self._ceiling = self._make(inputs, shape), total * _GROWTH
+                    self._plan, self._ceiling = self._make(inputs, shape), total * _REPLAN_GROWTH
                 self._last_shape = shape
         return self._plan
 
     def _make(self, inputs: Sequence[Any], shape: Shape) -> Plan:
-        # A missing compiler should not stop the backend, which only loses sight of scratch.
+        # Without a C++ compiler there is no hook. The backend still works, but cannot measure
+        # scratch.
         with contextlib.suppress(HookError):
             install_if_absent()
         flow = Dataflow(self._program, shape, self._profiler.costs(inputs, shape))
@@ -75,7 +79,7 @@ class _Entry(NamedTuple):
 
 
 class BudgetPlanner:
-    """Measures each new shape, so that its plan is known to fit."""
+    """Plans a graph under a budget. It profiles each new shape, so its plans are known to fit."""
 
     def __init__(self, program: Program, name: str, budget: int | str) -> None:
         self._program = program
@@ -89,16 +93,15 @@ class BudgetPlanner:
         key = shape.key, self._program.device.kernel_config()
         if (entry := self._entries.get(key)) and not entry.plan.is_outdated:
             return entry.plan
-        with measuring():
+        with profiling_lock():
             entry = self._entries.get(key)
             if entry is None:
                 self._require_measurable()
                 entry = self._make(shape, self._profiler.costs(inputs, shape))
+                make_room(self._entries, _SHAPES_PLANNED)
             elif entry.plan.is_outdated:
-                entry = self._make(shape, entry.costs | entry.plan.learned)
+                entry = self._make(shape, entry.costs | entry.plan.new_costs)
             self._entries[key] = entry
-            if len(self._entries) > _SHAPES_PLANNED:
-                del self._entries[next(iter(self._entries))]
         return entry.plan
 
     def _require_measurable(self) -> None:
@@ -121,32 +124,42 @@ class BudgetPlanner:
             schedule = self._within(self._budget, flow, rules, scheduler)
         check_schedule(graph, rules, schedule)
         report = _report(self._name, self._budget, flow, graph, rules, schedule)
-        return _Entry(Plan(self._program, schedule, report, learning=(shape, costs)), costs)
+        return _Entry(Plan(self._program, schedule, report, profiling=(shape, costs)), costs)
 
     def _least(self, scheduler: Scheduler, seconds: Mapping[str, float]) -> Schedule:
+        """A schedule with the lowest peak, or after a few searches, an earlier one of like size."""
         if len(self._schedules) >= _EXACT_SEARCHES:
             peaks = [(old.peak_bytes, scheduler.like(old)) for old in self._schedules]
-            near = [new for old, new in peaks if old / _GROWTH <= new.peak_bytes <= old * _GROWTH]
+            near = [
+                new
+                for old, new in peaks
+                if old / _REPLAN_GROWTH <= new.peak_bytes <= old * _REPLAN_GROWTH
+            ]
             if near:
                 return min(near, key=lambda schedule: schedule.peak_bytes)
         self._schedules.append(scheduler.within(0, seconds))
         return self._schedules[-1]
 
     def _within(self, budget: int, flow: Dataflow, rules: Rules, exact: Scheduler) -> Schedule:
-        # The caller's loss is no part of the graph, but is part of what the caller will measure.
+        """A fast schedule that fits the budget, reused if possible.
+
+        Raises BudgetError if none fits.
+        """
+        # The caller's loss is computed outside the graph, but counts towards the peak that the
+        # caller sees, so room is left for it where the budget allows.
         headroom = min(3 * flow.tangent_bytes, budget // 8)
-        roomy = Scheduler(flow.graph(holds_tangents=True, headroom=headroom), rules)
-        if (listed := roomy.as_listed()).peak_bytes <= budget:
+        with_headroom = Scheduler(flow.graph(holds_tangents=True, headroom=headroom), rules)
+        if (listed := with_headroom.as_listed()).peak_bytes <= budget:
             return exact.like(listed)
         near = [
             schedule
-            for schedule in map(roomy.like, self._schedules)
+            for schedule in map(with_headroom.like, self._schedules)
             if (1 - _MOST_UNUSED) * budget <= schedule.peak_bytes <= budget
         ]
         if near:
             return exact.like(min(near, key=lambda s: _seconds(s, flow.seconds)))
         margin = _MARGIN if len(self._schedules) >= _EXACT_SEARCHES else 0
-        schedule = roomy.within(int(budget * (1 - margin)), flow.seconds)
+        schedule = with_headroom.within(int(budget * (1 - margin)), flow.seconds)
         fits = schedule.peak_bytes <= budget
         schedule = exact.like(schedule) if fits else exact.within(budget, flow.seconds)
         if schedule.peak_bytes > budget:
@@ -171,6 +184,7 @@ def _report(
     rules: Rules,
     schedule: Schedule,
 ) -> GraphReport:
+    """Summarizes a schedule for `memstow.explain`, beside the peak that eager would have."""
     once = {op.name for op in graph.ops}
     counts: Counter[str] = Counter()
     times: dict[str, float] = {}
