@@ -78,8 +78,6 @@ def test_opening_a_gpu_may_fail_at_any_call_and_opens_its_peer_s_pages_to_it():
     program = """
 import contextlib, itertools, memstow
 from fake_cuda.driver import load
-
-pytestmark = pytest.mark.hooked
 driver, blocks = load(), []
 for gpu in (0, 1):
     for call in itertools.count(1):
