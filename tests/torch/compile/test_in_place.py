@@ -13,7 +13,7 @@ from bits import assert_same_bits
 from harness import measured
 from memstow.torch._compile.capture.translation import translate
 from memstow.torch._compile.ir import kernels, ops
-from memstow.torch._compile.ir.traced import Traced
+from memstow.torch._compile.ir.traced import TracedGraph
 from memstow.torch._compile.passes import in_place
 
 pytestmark = pytest.mark.hooked
@@ -122,6 +122,9 @@ def random_case(op, chance, common_type, is_simple):
                 dtype = common_type if chance.random() < 0.7 else chance.choice(TYPES)
                 bases.append((3 * torch.randn(SHAPE)).to(dtype))
             args[position] = (len(bases) - 1, chance.choice(LAYOUTS))
+        elif isinstance(argument, torch.dtype):
+            # A softmax's gradient is written in place only if this is the type of its operands.
+            args[position] = common_type
     return bases, args, kwargs
 
 
@@ -157,31 +160,40 @@ def offers(op, bases, args, kwargs):
                 source = given(view)
             operands[position] = call(aten.clone.default, source)
     graph.output([call(op, *operands, **kwargs)])
-    program = translate(Traced.of(GraphModule({}, graph)), has_budget=False)
+    program = translate(TracedGraph.of(GraphModule({}, graph)), has_budget=False)
     return program.forward[-1].in_place.values()
 
 
 @pytest.mark.parametrize("op", every_op(), ids=lambda op: op.__name__)
 def test_against_the_ordinary_form(op):
-    chance, checked = random.Random(op.__name__), 0
+    chance, overwritten = random.Random(op.__name__), set()
     torch.manual_seed(0)
     for number, dtype in itertools.product(range(ROUNDS), TYPES):
         bases, args, kwargs = random_case(op, chance, dtype, is_simple=number == 0)
         try:
             expected = op(*realise(bases, args), **kwargs)
-            functions = offers(op, bases, args, kwargs)
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+        except (RuntimeError, IndexError, TypeError, ValueError):
             continue
-        for function in functions:
+        positions = set()
+        for function in offers(op, bases, args, kwargs):
             copies = [base.clone() for base in bases]
             operands = realise(copies, args)
             actual = function(*operands, *kwargs.values())
             assert_same_bits(actual, expected)
             first = next(ops.leaves(actual))
             assert first.stride() == next(ops.leaves(expected)).stride()
-            if any(first is operand for operand in operands):
-                checked += 1
-    assert checked
+            positions |= {i for i, operand in enumerate(operands) if operand is first}
+        if number == 0 and next(ops.leaves(expected)).dtype == dtype:
+            # These operands are distinct and laid out like the result, so every form must be used.
+            assert positions == in_place.forms(op).keys(), dtype
+        overwritten |= positions
+    assert overwritten >= in_place.forms(op).keys()
+
+
+def test_every_listed_name_has_a_form():
+    """An op that has none is left out of the other tests."""
+    names = {op.__name__.partition(".")[0] for op in every_op()}
+    assert names >= in_place.POINTWISE | in_place.UPDATES
 
 
 @pytest.mark.parametrize("op", every_op(), ids=lambda op: op.__name__)
