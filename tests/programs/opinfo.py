@@ -1,7 +1,8 @@
 """Runs PyTorch's own OpInfo samples, and their gradients, under the hook and under the backend.
 
-Each must give the bits that it gives without memstow. Where `torch.compile` itself changes them,
-the backend must give those of PyTorch's aot_eager.
+Each must give the bits that it gives without memstow. For the few ops whose bits `torch.compile`
+itself changes, the backend must give those of PyTorch's aot_eager. A sample that raises in stock
+PyTorch, or for which no graph is compiled, proves nothing and is counted apart.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from bits import bytes_of
 UNDEFINED = ("empty", "resize_", "resize_as_")
 # By default it searches with pivots that it never sets, in stock PyTorch too.
 UNREPEATABLE = ("linalg.lstsq",)
+# PyTorch uses another formula for their gradients while it traces.
+CHANGED_BY_TRACING = ("as_strided", "masked.prod", "unfold")
 
 
 def samples_of(op, most):
@@ -46,6 +49,8 @@ def samples_of(op, most):
 
 
 def digest(op, sample, wrap=lambda function: function):
+    """Returns bytes for a result, and the name of its type for an exception."""
+
     def call(args, kwargs):
         args, kwargs = tree_map_only(torch.Tensor, lambda each: each.clone(), (args, kwargs))
         return op.op(*args, **kwargs)
@@ -79,33 +84,62 @@ def compiled(op, sample, backend):
     return digest(op, sample, lambda function: torch.compile(function, backend=backend))
 
 
+def check_hook(every):
+    """Returns the names of the ops that have each outcome, with one entry for each sample."""
+    cases = [(op, sample) for op in op_db[::every] for sample in samples_of(op, 20)]
+    stock = [digest(*case) for case in cases]
+    memstow.install()
+    before = memstow.stats().allocations
+    outcomes = {"agree": [], "differ": [], "raise in stock PyTorch too": []}
+    for (op, sample), expected in zip(cases, stock, strict=True):
+        if digest(op, sample) != expected:
+            outcome = "differ"
+        else:
+            outcome = "agree" if isinstance(expected, bytes) else "raise in stock PyTorch too"
+        outcomes[outcome].append(op.full_name)
+    assert memstow.stats().allocations > before, "no tensor came from the hook"
+    return outcomes
+
+
+def backend_outcome(op, sample):
+    if not isinstance(expected := digest(op, sample), bytes):
+        return "raise in eager"
+    before = memstow.explain().graphs
+    if (found := compiled(op, sample, "memstow")) == expected:
+        graphs = memstow.explain().graphs
+        has_run = graphs and not any(graphs[-1] is old for old in before)
+        return "agree" if has_run else "compile no graph"
+    is_known = op.full_name in CHANGED_BY_TRACING and isinstance(found, bytes)
+    if is_known and found == compiled(op, sample, "aot_eager"):
+        return "equal only aot_eager"
+    return "differ"
+
+
+def check_backend(every):
+    names = "agree", "differ", "equal only aot_eager", "compile no graph", "raise in eager"
+    outcomes = {name: [] for name in names}
+    for op in op_db[::every]:
+        for sample in samples_of(op, 1):
+            outcomes[backend_outcome(op, sample)].append(op.full_name)
+    return outcomes
+
+
+def summarize(title, outcomes):
+    counts = ", ".join(f"{len(names):,} {outcome}" for outcome, names in outcomes.items())
+    print(f"{title}: {counts}")
+    for outcome, names in outcomes.items():
+        if names and outcome != "agree":
+            print(f"  {outcome}: {', '.join(sorted(set(names)))}", flush=True)
+    return bool(outcomes["agree"]) and not outcomes["differ"]
+
+
 def main(hook_every, backend_every):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    cases = [(op, sample) for op in op_db[::hook_every] for sample in samples_of(op, 20)]
-    stock = [digest(*case) for case in cases]
-    memstow.install()
-    faults = {
-        f"{op.full_name} under the hook"
-        for (op, sample), was in zip(cases, stock, strict=True)
-        if digest(op, sample) != was
-    }
-    tried, inherited = 0, []
-    for op, sample in [
-        (each, one) for each in op_db[::backend_every] for one in samples_of(each, 1)
-    ]:
-        if isinstance(expected := digest(op, sample), bytes):
-            tried += 1
-            if (found := compiled(op, sample, "memstow")) == expected:
-                continue
-            if found == compiled(op, sample, "aot_eager"):
-                inherited.append(op.full_name)
-            else:
-                faults.add(f"{op.full_name} under the backend")
-    print(f"{len(cases):,} samples under the hook, and {tried} under the backend")
-    print(f"these differ from eager just as aot_eager does: {inherited}")
-    sys.exit(f"these differ: {sorted(faults)}" if faults else 0)
+    hook_passes = summarize("samples under the hook", check_hook(hook_every))
+    backend_passes = summarize("samples under the backend", check_backend(backend_every))
+    sys.exit(0 if hook_passes and backend_passes else "some samples differ, or none agree")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ def test_two_ranks_train_to_the_same_weights(tmp_path):
     [ddp, fsdp] = sorted(set(re.findall(r"(\w+) plain (\w+)", stock.stdout)))
     expected = [ddp] * 6 + [fsdp] * 4
     assert sorted(re.findall(r"(\w+) (?:plain|static|backend) (\w+)", ours.stdout)) == expected
-    assert len(set(re.findall(r"DDP tuned (\w+)", ours.stdout))) == 1
+    [first_rank, second_rank] = re.findall(r"DDP tuned (\w+)", ours.stdout)
+    assert first_rank == second_rank
     assert sorted(re.findall(r"memstow: rank (\d): peak", ours.stderr)) == ["0", "1"]
     assert {path.name for path in tmp_path.glob("*.html")} == {"run.rank0.html", "run.rank1.html"}
     assert (len(list(cache.glob("*.so"))), list(cache.glob("*damaged*"))) == (1, [])

@@ -1,15 +1,18 @@
 """The scripts that `make` runs in full work, and so does the backend with no compiler."""
 
+import re
 import sys
 
-from processes import ROOT, run, succeed
+from processes import IMPORT_PATH, ROOT, run, succeed
 
 
 def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
     folder = ROOT / "tests" / "gpu"
-    succeed(
+    result = succeed(
         sys.executable, "-m", "pytest", "-q", "--noconftest", folder, env={"TEST_DEVICE": "cpu"}
     )
+    # pytest also succeeds when it skips every test.
+    assert re.search(r"\d+ passed", result.stdout)
     words = "--device", "cpu", "--steps", "2", "--rounds", "1"
     assert (
         "memstow, static"
@@ -19,10 +22,12 @@ def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
 
 def test_a_part_of_pytorch_s_own_samples():
     words = "--hook-every", 5, "--backend-every", 25
-    assert (
-        "samples under the hook"
-        in succeed(sys.executable, ROOT / "tests" / "programs" / "opinfo.py", *words).stdout
-    )
+    script = ROOT / "tests" / "programs" / "opinfo.py"
+    output = succeed(sys.executable, script, *words, env={"PYTHONPATH": IMPORT_PATH}).stdout
+    agreeing = dict(re.findall(r"samples under the (\w+): ([\d,]+) agree", output))
+    # The exact counts depend on the version of torch.
+    assert int(agreeing["hook"].replace(",", "")) >= 1000, output
+    assert int(agreeing["backend"]) >= 20, output
 
 
 def test_with_no_import_and_no_compiler_only_a_budget_is_refused(tmp_path):
