@@ -111,6 +111,12 @@ Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept 
     return shortage;
   }
   const std::size_t size_class = class_for(bytes);
+  // While the caches are frozen, a thread comes here even if its cache has a block. Fetching more
+  // would make the cache grow each time that someone reads the counters.
+  if (cache && !cache->is_empty(size_class)) {
+    data = hand_out(cache->pop(size_class), bytes, tally_);
+    return Shortage::kNone;
+  }
   if (!slabs_.has_room(size_class)) {
     const Shortage shortage = slabs_.add_slab(size_class);
     if (shortage != Shortage::kNone) return shortage;
