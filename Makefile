@@ -10,7 +10,7 @@ PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
 .PHONY: demo test test-gpu opinfo soak lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-static
+.PHONY: bench bench-backend bench-convs bench-fit bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-static
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -36,8 +36,11 @@ format: $(VENV)/.package $(VENV)/.dev
 check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
-bench: bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs \
+bench: bench-fit bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs \
 	bench-programs
+
+bench-fit: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.fit $(ARGS)
 
 bench-programs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.programs $(ARGS)
@@ -68,13 +71,15 @@ bench-replay: $(VENV)/.package $(VENV)/.dev
 # These two download nothing. They borrow the packages of PYTHON, and with DEVICE=cpu need no GPU.
 DEVICE ?= cuda
 GPU_ENV := build/gpu-env
-GPU_PYTHON := MEMSTOW_CACHE_DIR=$(abspath $(GPU_ENV))/cache $(GPU_ENV)/bin/python
+GPU_CACHE := MEMSTOW_CACHE_DIR=$(abspath $(GPU_ENV))/cache
+GPU_PYTHON := $(GPU_CACHE) $(GPU_ENV)/bin/python
 
 test-gpu: $(GPU_ENV)/.package
-	TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest --noconftest tests/gpu $(ARGS)
+	TEST_DEVICE=$(DEVICE) $(GPU_CACHE) bash .ci/test-gpu $(GPU_ENV)/bin/python $(ARGS)
 
 bench-gpu: $(GPU_ENV)/.package
 	$(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.fit --device $(DEVICE) --brief --workloads SmolLM2-135M Hand-written
 
 $(GPU_ENV)/.package: $(PACKAGE_INPUTS) $(shell find src -name '*.py')
 	PATH="$(OWN_PATH)" bash .ci/install-offline $(PYTHON) $(GPU_ENV)

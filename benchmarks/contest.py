@@ -36,6 +36,8 @@ class Contender:
     """Whether its results must equal those of the other exact contenders, bit for bit."""
     convolutions: str | None = None
     """One of worker.ADAPTERS."""
+    fit_method: tuple[str, str] | None = None
+    """For the workloads of `benchmarks.fit`: how to save memory, and on which device."""
 
 
 @dataclass
@@ -70,6 +72,7 @@ def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[
     options = json.dumps(
         [
             contender.install_options,
+            contender.fit_method,
             contender.compile_options,
             contender.is_static,
             contender.convolutions,

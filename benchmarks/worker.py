@@ -97,7 +97,7 @@ def load_turn(
 
 
 def main() -> None:
-    name, (install_options, *options) = sys.argv[1], json.loads(sys.argv[2])
+    name, (install_options, fit_method, *options) = sys.argv[1], json.loads(sys.argv[2])
     if (library := os.environ.get("LD_PRELOAD")) and (
         os.path.realpath(library) not in Path("/proc/self/maps").read_text()
     ):
@@ -111,6 +111,10 @@ def main() -> None:
         from benchmarks.arrays.workloads import load_turn as load_array_turn
 
         turn = load_array_turn(name.removeprefix("numpy: "))
+    elif fit_method:
+        from benchmarks.fit.workloads import load_turn as load_fit_turn
+
+        turn = load_fit_turn(name.removeprefix("fit: "), *fit_method)
     elif name == "small tensors":
         from benchmarks.heap.small_tensors import load_turn as load_small_turn
 

@@ -25,6 +25,7 @@ from memstow._errors import (
     LeakError,
     OutOfMemoryError,
     PlanError,
+    RecomputeError,
     TuningError,
     TuningWarning,
 )
@@ -37,10 +38,11 @@ from memstow.runtime._stats import Stats
 from memstow.runtime._step_stats import StepStats
 from memstow.runtime._workspace import workspace
 from memstow.torch._explain import explain
-from memstow.torch._explanation import Explanation, GraphReport
+from memstow.torch._explanation import Explanation, GraphReport, JobReport
 from memstow.torch._hooks.install import install
 
 if TYPE_CHECKING:
+    from memstow._fit_api import fit, unfit
     from memstow._lazy_api import (
         BucketPlan,
         Buffer,
@@ -75,7 +77,9 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'memstow' has no attribute {name!r}")
-        modules = map(_import_module, ("memstow._tuning_api", "memstow._lazy_api"))
+        modules = map(
+            _import_module, ("memstow._fit_api", "memstow._tuning_api", "memstow._lazy_api")
+        )
         value = globals()[name] = next(
             getattr(each, name) for each in modules if name in each.__all__
         )
@@ -108,6 +112,7 @@ __all__ = [
     "HookError",
     "HookWarning",
     "InputWarning",
+    "JobReport",
     "Leak",
     "LeakError",
     "Op",
@@ -115,6 +120,7 @@ __all__ = [
     "Packing",
     "Plan",
     "PlanError",
+    "RecomputeError",
     "Registry",
     "Replay",
     "ReplayOutcome",
@@ -130,6 +136,7 @@ __all__ = [
     "check",
     "conv_choices",
     "explain",
+    "fit",
     "install",
     "load",
     "memory_info",
@@ -145,6 +152,7 @@ __all__ = [
     "static",
     "stats",
     "tune_convs",
+    "unfit",
     "untune_convs",
     "workspace",
 ]

@@ -78,14 +78,19 @@ class PlanError(Error, ValueError):
 
 
 class BudgetError(Error, ValueError, RuntimeError):
-    """A compiled graph cannot be held to its budget.
+    """A training step or a compiled graph cannot be held to its budget.
 
-    `least_bytes` is the least budget that it can meet, or None if there is none.
+    `least_bytes` is the least budget that it can meet, or None if there is none. Where `fit`
+    refuses before a step has run to its end, the figure leaves out what has not been measured.
     """
 
     def __init__(self, message: str, least_bytes: int | None = None) -> None:
         super().__init__(message)
         self.least_bytes = least_bytes
+
+
+class RecomputeError(Error, RuntimeError):
+    """A block that `fit` recomputed did not repeat its forward pass, so the gradients are wrong."""
 
 
 class TuningError(Error, RuntimeError, ValueError):
@@ -104,8 +109,8 @@ class TuningWarning(UserWarning):
 
 
 class BudgetWarning(UserWarning):
-    """A budget holds for less than was asked."""
+    """A budget was passed, or covers less of the program than was asked."""
 
 
 class InputWarning(UserWarning):
-    """Part of what was asked for had no effect."""
+    """Part of an input or of the arguments was ignored."""

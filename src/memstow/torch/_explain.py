@@ -1,23 +1,37 @@
-"""Remembers the plan that each compiled graph last ran under."""
+"""Remembers the latest report of each fitted job and of each compiled graph."""
 
 import itertools
 import weakref
 
-from memstow.torch._explanation import Explanation, GraphReport
+from memstow.runtime._caches import make_room
+from memstow.torch._explanation import Explanation, GraphReport, JobReport
+
+_MOST_JOBS = 64
 
 _latest: "weakref.WeakKeyDictionary[object, tuple[int, GraphReport]]" = weakref.WeakKeyDictionary()
+_jobs: dict["JobRecord", JobReport] = {}
 _clock = itertools.count()
 
 
 def explain() -> Explanation:
-    """What `torch.compile(backend="memstow")` did to each graph that has run. Print it.
+    """What `fit` did to each job, and `torch.compile(backend="memstow")` to each graph. Print it.
 
-    A graph is left out once PyTorch has discarded it.
+    A graph is left out once PyTorch has discarded it. The latest 64 jobs are kept.
     """
     # keyrefs() takes a snapshot, so other threads may go on running new graphs.
     graphs = [graph for reference in _latest.keyrefs() if (graph := reference()) is not None]
-    return Explanation(tuple(report for _, report in sorted(map(_latest.__getitem__, graphs))))
+    reports = tuple(report for _, report in sorted(map(_latest.__getitem__, graphs)))
+    return Explanation(reports, tuple(_jobs.values()))
 
 
 def note_run(graph: object, report: GraphReport) -> None:
     _latest[graph] = next(_clock), report
+
+
+class JobRecord:
+    """A job's place in the explanation. It outlives the job, and holds none of its tensors."""
+
+    def publish(self, report: JobReport) -> None:
+        _jobs.pop(self, None)
+        make_room(_jobs, _MOST_JOBS)
+        _jobs[self] = report

@@ -1,10 +1,14 @@
-"""What the compile backend did to each graph."""
+"""What `fit` did to each training job, and the compile backend to each graph."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from memstow._sizes import format_size
 from memstow._text import printable
+
+_MOST_NAMES = 6
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,95 @@ class GraphReport:
             "extra time": f"about {self.extra_seconds * 1000:,.1f} ms ({share:.0%})",
         }
         title = f"{printable(self.name)}, {'training' if self.is_training else 'inference'}"
-        return "\n".join([title, *(f"  {label:12} {text}" for label, text in rows.items())])
+        return _titled(title, rows)
+
+
+@dataclass(frozen=True)
+class JobReport:
+    """What `fit` did for the models that share one budget on one device."""
+
+    device: str
+    budget: int
+    """In bytes. For "auto" it is the room at the time, and for "min" the least that was found."""
+    peak_bytes: int
+    """The most live tensor bytes on the device since the first step began."""
+    by_category: Mapping[str, int]
+    """That peak, split into weights, gradients, optimizer state, inputs, activations, temporaries
+    and other."""
+    recomputed: Mapping[str, int]
+    """How many times each module, by its name in the model, was recomputed in the latest step."""
+    kept: Mapping[str, str]
+    """The modules that cannot be recomputed, each with the reason."""
+    offloaded_bytes: int
+    """The optimizer state that is off the device between updates."""
+    loss_rows: int
+    """The rows of the latest cross-entropy that was computed by rows, or 0 if there was none."""
+    extra_seconds: float
+    """The time that recomputing and copying added to the latest step."""
+    total_extra_seconds: float
+    """The same, summed over all steps."""
+    steps: int
+    """The steps of optimizers so far."""
+
+    def actions(self) -> dict[str, str]:
+        """Each thing that was done to the latest step, in words."""
+        done = {
+            "recomputed": _fold_names(self.recomputed),
+            "offloaded": self.offloaded_bytes
+            and f"{format_size(self.offloaded_bytes)} of optimizer state",
+            "by rows": self.loss_rows and f"cross-entropy over {self.loss_rows:,} rows",
+        }
+        return {label: text for label, text in done.items() if text}
+
+    def __str__(self) -> str:
+        rows = {
+            "peak": f"{format_size(self.peak_bytes)} (budget: {format_size(self.budget)})",
+            "made of": format_categories(self.by_category) or "nothing yet",
+            "recomputed": "nothing",
+            **self.actions(),
+        }
+        if self.kept:
+            reasons = {
+                reason: [name for name in self.kept if self.kept[name] == reason]
+                for reason in self.kept.values()
+            }
+            rows["kept"] = "; ".join(
+                f"{_fold_names(names)}: {why}" for why, names in reasons.items()
+            )
+        rows["extra time"] = f"about {self.extra_seconds * 1000:,.1f} ms in the latest step"
+        return _titled(
+            f"fit on {self.device}, after {self.steps:,} step{'s' * (self.steps != 1)}", rows
+        )
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """The result of `memstow.explain`. In each tuple, the one that ran last comes last."""
+
     graphs: tuple[GraphReport, ...]
-    """The one that ran last comes last."""
+    jobs: tuple[JobReport, ...] = ()
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self.graphs)) or "No graph compiled by memstow has run."
+        reports = "\n\n".join(map(str, (*self.jobs, *self.graphs)))
+        return reports or "No graph compiled by memstow has run. No model has been fitted."
+
+
+def format_categories(by_category: Mapping[str, int]) -> str:
+    """Sizes with their names, the largest first. Those under a thousandth of all are left out."""
+    least = sum(by_category.values()) / 1000
+    largest_first = sorted(by_category.items(), key=lambda item: -item[1])
+    return ", ".join(f"{format_size(size)} {name}" for name, size in largest_first if size > least)
+
+
+def _fold_names(names: Iterable[str]) -> str:
+    """Joins numbered siblings, so that thirty layers read "30 of model.layers.*"."""
+    folded: Counter[str] = Counter()
+    for name in names:
+        folded[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)] += 1
+    texts = [f"{count} of {name}" if "*" in name else name for name, count in folded.items()]
+    more = f" and {len(texts) - _MOST_NAMES} more" if len(texts) > _MOST_NAMES else ""
+    return printable(", ".join(texts[:_MOST_NAMES])) + more
+
+
+def _titled(title: str, rows: Mapping[str, str]) -> str:
+    return "\n".join([title, *(f"  {label:12} {text}" for label, text in rows.items())])

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-import torch
 from torch.fx import GraphModule
 
 from memstow._errors import ArgumentError, BudgetWarning, HookError
@@ -15,8 +14,7 @@ from memstow.torch._compile import internals
 from memstow.torch._compile.capture.tracing import compile_graph
 from memstow.torch._compile.schedule.planner import MIN_BUDGET
 from memstow.torch._convs.layouts import spread_channels_last
-
-_OLDEST_TORCH = "2.9"
+from memstow.torch._hooks.library import require_torch
 
 # The options objects of the torch.compile calls that have been warned of a graph break. All graphs
 # of one call are given the same object, so it identifies the call.
@@ -34,7 +32,7 @@ def backend(
     # Dynamo would wrap an error raised here in one of its own, so the returned callable raises it
     # instead. Warnings come from there too.
     try:
-        _check_version()
+        require_torch("memstow's backend")
         budget = _parse_budget(options or {}, mode)
     except (ArgumentError, HookError) as error:
         return _raising(type(error), str(error))
@@ -42,14 +40,6 @@ def backend(
     spread_channels_last(module)
     compiled = compile_graph(module, inputs, budget)
     return _warn_on_first_call(compiled, options) if has_graph_break else compiled
-
-
-def _check_version() -> None:
-    if torch.__version__ < _OLDEST_TORCH:
-        raise HookError(
-            f"memstow's backend needs torch {_OLDEST_TORCH} or later, and this is "
-            f"{torch.__version__}. Upgrade torch, or leave out torch.compile: the rest works"
-        )
 
 
 def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | None:

@@ -9,6 +9,8 @@ from memstow.torch._device.cpu import CpuDevice, OtherDevice
 from memstow.torch._device.cuda import CudaDevice, HookedCudaDevice
 from memstow.torch._hooks import cuda as cuda_hook
 
+__all__ = ["TorchDevice", "interface_for"]
+
 
 def interface_for(device: torch.device) -> TorchDevice:
     """The one interface of this device. "cuda" with no index is the current GPU."""

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from memstow._errors import DeviceError
 from memstow.runtime._device_interface import DeviceInterface
+from memstow.torch._device.stores import Store
 
 
 class Usage(NamedTuple):
@@ -22,6 +24,11 @@ class TorchDevice(DeviceInterface):
 
     is_measurable = True
     """Whether the figures for memory are this device's own."""
+
+    is_asynchronous = True
+    """Whether the device works behind the program, so that timing it means waiting for it."""
+    is_deterministic = False
+    """Whether a kernel that is run twice on the same inputs can be trusted to give the same bits."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -38,6 +45,22 @@ class TorchDevice(DeviceInterface):
     @abstractmethod
     def _take_usage(self) -> Usage:
         """The peak is that since the last call. The peaks that users read are not disturbed."""
+
+    def has_allocated(self, address: int) -> bool:
+        """Whether the figures for memory include the storage that starts at this address."""
+        return True
+
+    def is_capturing(self) -> bool:
+        """Whether work is being recorded into a graph, which must not be measured or changed."""
+        return False
+
+    def room_for_tensors(self) -> int:
+        """How many bytes live tensors could take in all, with a margin for everything else."""
+        raise DeviceError(f"memstow cannot measure the memory of {self.device}")
+
+    def open_store(self) -> Store | None:
+        """The usual place for tensors that leave this device, or None if the machine has none."""
+        return None
 
     def hardware_name(self) -> str:
         """The name of the product, such as "NVIDIA H100", or else the device's type."""
@@ -64,6 +87,9 @@ class Watermark:
     def __init__(self, device: TorchDevice, live_bytes: int) -> None:
         self._device = device
         self.peak_bytes = live_bytes
+
+    def live_bytes(self) -> int:
+        return self._device._update_watermarks()
 
     def take(self) -> Usage:
         """The live bytes now, and their peak since the last call."""

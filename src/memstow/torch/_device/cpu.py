@@ -1,5 +1,6 @@
 """The devices that memstow measures with its own allocators: the CPU, first of all."""
 
+import os
 from collections.abc import Hashable
 from functools import partial
 
@@ -7,8 +8,15 @@ import torch
 
 from memstow._errors import DeviceError
 from memstow.runtime._device_interface import MeteredDevice
-from memstow.runtime._devices import find_device
+from memstow.runtime._devices import find_device, stats
 from memstow.torch._device.base import TorchDevice, Usage
+from memstow.torch._device.file_store import FileStore
+from memstow.torch._device.stores import Store
+from memstow.torch._offload_folders import usual_folders
+
+# Free memory includes the page cache, of which the running libraries' code must stay. The margin
+# also covers idle pages in the heap, and what the program takes between two looks at free memory.
+_MARGIN_BYTES = 160 * 2**20
 
 
 class MeteredTorchDevice(MeteredDevice, TorchDevice):
@@ -26,8 +34,26 @@ class MeteredTorchDevice(MeteredDevice, TorchDevice):
 class CpuDevice(MeteredTorchDevice):
     """Main memory. It sees PyTorch's tensors once the hook is installed."""
 
+    is_asynchronous = False
+    is_deterministic = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, "cpu")
+
+    def has_allocated(self, address: int) -> bool:
+        return self._metered.device_allocator.size_of(address) > 0
+
+    def room_for_tensors(self) -> int:
+        free_bytes, total_bytes = self.memory_info()
+        # The ranks of a distributed job on this machine draw on the same free memory.
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        sharers = max(1, int(ranks)) if ranks.isdecimal() else 1
+        margin = min(_MARGIN_BYTES, total_bytes // 4) + total_bytes // 50
+        return max(0, stats("cpu").reserved_bytes + (free_bytes - margin) // sharers)
+
+    def open_store(self) -> Store | None:
+        folders = usual_folders()
+        return FileStore(folders) if folders else None
 
     def default_generator(self) -> torch.Generator:
         return torch.default_generator

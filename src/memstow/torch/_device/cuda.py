@@ -10,6 +10,11 @@ from memstow.runtime._device_interface import LimitExceededError, Measurement
 from memstow.torch._device import cuda_peaks
 from memstow.torch._device.base import TorchDevice, Usage, Watermark
 from memstow.torch._device.cpu import MeteredTorchDevice
+from memstow.torch._device.pinned_store import PinnedStore
+from memstow.torch._device.stores import Store
+
+# A caching allocator reserves more than is live, and libraries load kernels as they first run.
+_FRAGMENTATION, _MARGIN_BYTES = 0.08, 256 * 2**20
 
 
 class _Gpu(TorchDevice):
@@ -19,6 +24,16 @@ class _Gpu(TorchDevice):
         # The list of generators is empty until CUDA has started.
         torch.cuda.init()  # type: ignore[no-untyped-call]
         return torch.cuda.default_generators[self.device.index]
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def room_for_tensors(self) -> int:
+        room = self.memory_info()[0] + torch.cuda.memory_reserved(self.device)
+        return max(0, int(room * (1 - _FRAGMENTATION)) - _MARGIN_BYTES)
+
+    def open_store(self) -> Store | None:
+        return PinnedStore(self.device)
 
     def kernel_config(self) -> Hashable:
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn

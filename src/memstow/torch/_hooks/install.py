@@ -72,6 +72,12 @@ def install_if_absent() -> None:
         _install(unconfigured(parse_kind(default("heap")), find_device("cpu")), {}, "auto")
 
 
+def refuse_when_memory_runs_out() -> None:
+    """Turns on `limit="auto"`, unless the user has set a limit."""
+    if _installed is not None and _installed._settings and _installed._settings["limit"] is None:
+        _installed._configure({"limit": "auto"})
+
+
 def _install(chosen: Allocator, settings: dict[str, Any], kernel_cache: str | int | None) -> None:
     global _installed
     capacities = parse_capacities(kernel_cache)

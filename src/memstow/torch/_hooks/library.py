@@ -5,12 +5,25 @@ from typing import Any
 
 from memstow._errors import HookError
 
+_OLDEST_TORCH = "2.9"
+
 
 def import_torch() -> None:
     try:
         import torch  # noqa: F401
     except ImportError as error:
         raise HookError(f"cannot import PyTorch ({error}); run `pip install torch`") from error
+
+
+def require_torch(feature: str) -> None:
+    """Raises `HookError` if PyTorch is too old for `fit` and the compile backend."""
+    import torch
+
+    if torch.__version__ < _OLDEST_TORCH:
+        raise HookError(
+            f"{feature} needs torch {_OLDEST_TORCH} or later, and this is {torch.__version__}. "
+            "Upgrade torch, or use memstow's heap alone, which works with older ones"
+        )
 
 
 @functools.cache

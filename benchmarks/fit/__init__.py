@@ -1,0 +1,1 @@
+"""Compares `memstow.fit` with plain training, checkpointing and the compile backend."""

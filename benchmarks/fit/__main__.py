@@ -1,0 +1,99 @@
+"""Trains five models under `memstow.fit` and its peers. Prints a table, and saves a plot."""
+
+import argparse
+from collections.abc import Mapping
+from importlib.metadata import version
+from statistics import median
+
+from benchmarks.contest import KEEP_IDLE_PAGES, WARM_UP_TURNS, Contender, Contest, run_contest
+from benchmarks.fit.workloads import BACKEND, CHECKPOINTING, FIT, PLAIN, SMOLLM2, WORKLOADS
+from benchmarks.logbook import Logbook, add_logbook_options
+from benchmarks.ratios import speed_ratios, with_interval
+from benchmarks.terminal import MiB, describe_machine, table
+
+SMOLLM2_BUDGETS = ("4GiB", "2300MiB", "1250MiB")
+SHARES_OF_PLAIN = (0.75, 0.5)
+
+
+def contenders(methods: list[str], device: str) -> dict[str, Contender]:
+    return {
+        method: Contender(
+            install_options=KEEP_IDLE_PAGES if device == "cpu" else None,
+            environment={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
+            fit_method=(method, device),
+            # PyTorch's tracing sums the gradients of a shared weight in another order.
+            is_exact=not method.startswith(BACKEND),
+        )
+        for method in methods
+    }
+
+
+def methods_for(workload: str, device: str, *, with_backend: bool) -> list[str]:
+    if workload == SMOLLM2 and device == "cpu":
+        return [PLAIN, CHECKPOINTING, *(f"{FIT}, {budget}" for budget in SMOLLM2_BUDGETS)]
+    # Only the second step has the optimizer's state beside its activations.
+    turns = 1 + (len(WORKLOADS[workload].sizes) == 1)
+    plain = peak_mib(run_contest(f"fit: {workload}", contenders([PLAIN], device), turns), PLAIN)
+    fitted = (f"{FIT}, {int(plain * share)}MiB" for share in SHARES_OF_PLAIN)
+    return [PLAIN, CHECKPOINTING, *fitted, *[f"{BACKEND}, min"] * with_backend]
+
+
+def peak_mib(contest: Contest, method: str) -> float:
+    """Over all turns, the first included."""
+    return float(max(turn["live_peak"] for turn in contest[method].turns) / MiB)
+
+
+def times(contest: Contest, method: str) -> list[float]:
+    return speed_ratios([contest], PLAIN, method)
+
+
+def summarize(results: Mapping[str, Contest]) -> str:
+    rows = [
+        [
+            workload,
+            method,
+            f"{peak_mib(contest, method):,.0f}",
+            f"{record.turns[-1]['peak'] / MiB:,.0f}",
+            with_interval([times(contest, method)]),
+            f"{record.turns[0]['first_seconds'] / contest[PLAIN].turns[0]['first_seconds']:.2f}",
+            f"{median(turn['seconds'] for turn in record.turns[WARM_UP_TURNS:]):.2f}",
+        ]
+        for workload, contest in results.items()
+        for method, record in contest.items()
+    ]
+    header = ["Model", "Method", "Peak live, MiB", "Peak RSS, MiB", "Time", "First step", "Turn, s"]
+    return table("Times are relative to plain training, with a 90% interval", header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=7, help="warm rounds")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--brief", action="store_true", help="leave out the backend and the plot")
+    add_logbook_options(parser)
+    options = parser.parse_args()
+    print(f"{describe_machine()}, torch {version('torch')}", flush=True)
+    logbook = Logbook(options.out / "fit.jsonl", resume=options.resume)
+    results = {}
+    for workload in options.workloads:
+        methods = methods_for(workload, options.device, with_backend=not options.brief)
+        field = contenders(methods, options.device)
+        results[workload] = logbook.contest(
+            f"fit: {workload}", field, WARM_UP_TURNS + options.rounds
+        )
+    print(summarize(results))
+    if not options.brief:
+        from benchmarks.fit.plot import draw
+
+        points = {
+            workload: {
+                each: (peak_mib(contest, each), median(times(contest, each))) for each in contest
+            }
+            for workload, contest in results.items()
+        }
+        draw(points, options.out / "fit.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""What `memstow.fit`, `memstow.unfit` and `memstow run --budget` do once PyTorch is imported."""
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from memstow._errors import ArgumentError, BudgetError
+from memstow._text import quoted
+from memstow.torch._fit import interception, optimizer_hooks, patches
+from memstow.torch._fit.fitting import Fitting, device_of, fitting_of, live_fittings
+from memstow.torch._fit.settings import AUTO, Settings
+
+
+def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
+    given = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    for each in given:
+        if each is not None and not isinstance(each, Optimizer):
+            raise ArgumentError(f"optimizer must be a torch.optim.Optimizer; got {quoted(each)}")
+    if next(model.parameters(), None) is None:
+        raise ArgumentError("the model has no parameters, so fit cannot tell which device it is on")
+    if (earlier := fitting_of.get(model)) is not None:
+        given += [each for each in earlier.optimizers if each not in given and _trains(each, model)]
+        earlier.remove_model(model)
+    # Models that are fitted one after the other with the same settings, as a GAN's are, share.
+    waiting = (each for each in live_fittings if each.settings == settings and not each.has_run)
+    fitting = next(waiting, None) or Fitting(settings)
+    _install()
+    fitting.add_model(model)
+    try:
+        for optimizer in filter(None, given):
+            optimizer_hooks.adopt(fitting, optimizer_hooks.unwrapped(optimizer))
+        device = device_of(model)
+        # A model on the CPU may be about to move to the GPU, as it does under Trainer.
+        may_move = device == torch.device("cpu") and torch.cuda.is_available()
+        if device is not None and not (may_move and settings.budget == AUTO):
+            job = fitting.job_on(device)
+            fitting.assign_optimizers()
+            job.accounts.check_floor()
+    except (BudgetError, OSError, RuntimeError):
+        unfit(model)
+        raise
+
+
+def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
+    ours = set(map(id, model.parameters()))
+    return any(id(each) in ours for group in optimizer.param_groups for each in group["params"])
+
+
+def unfit(model: nn.Module) -> None:
+    for module in model.modules():
+        if (fitting := fitting_of.get(module)) is not None:
+            fitting.remove_model(module)
+    if not live_fittings:
+        optimizer_hooks.remove()
+        patches.remove_all()
+
+
+def fit_everything(settings: Settings) -> None:
+    """Puts every model that the program calls, and every optimizer that it makes, under a budget."""
+    interception.adopting = Fitting(settings)
+    _install()
+
+
+def _install() -> None:
+    interception.install()
+    optimizer_hooks.install()

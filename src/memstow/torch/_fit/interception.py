@@ -1,0 +1,151 @@
+"""Where `fit` enters PyTorch: module calls, the backward pass, and cross-entropy."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit._builtins import _register_builtin
+
+from memstow.torch._fit import chunked_loss, lazy_floats, routing
+from memstow.torch._fit.fitting import Fitting, device_of, fitting_of
+from memstow.torch._fit.job import Job
+from memstow.torch._fit.modes import (
+    innermost_pack_hook,
+    is_in_backward,
+    is_transformed,
+    never_compile,
+)
+from memstow.torch._fit.patches import patch
+from memstow.torch._fit.recorder import Recorder
+
+_is_compiler_on = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+adopting: Fitting | None = None
+"""Under `memstow run`, the fitting that takes every model that the program calls."""
+
+
+class _Latest(threading.local):
+    job: Callable[[], Job | None] = staticmethod(lambda: None)
+    """The job whose model this thread called last. The loss and the backward pass belong to it."""
+
+
+_latest = _Latest()
+
+
+def install() -> None:
+    patch(nn.Module, "__call__", _wrap_module_call)
+    patch(torch.autograd, "_engine_run_backward", _wrap_backward)
+    patch(torch._C._nn, "cross_entropy_loss", _wrap_cross_entropy)
+
+
+def _wrap_module_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    routing.plain_call = original
+
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _is_compiler_on():
+            return original(self, *args, **kwargs)
+        handler = routing.thread_state.handler
+        if handler is None:
+            return _call_from_outside(self, args, kwargs)
+        if isinstance(handler, str):
+            return original(self, *args, **kwargs)
+        return handler.call(self, args, kwargs)
+
+    never_compile(call, nor_its_callees=False)
+    return call
+
+
+def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    fitting = fitting_of.get(module) if fitting_of and type(module).__hash__ else None
+    if (fitting or adopting) is None:
+        return routing.plain_call(module, *args, **kwargs)
+    if is_in_backward() or is_transformed() or torch.compiler.is_compiling():
+        with routing.handled_by(routing.INSIDE_BLOCK):
+            return routing.plain_call(module, *args, **kwargs)
+    device = device_of(module)
+    if device is None or (fitting is None and device.type not in ("cpu", "cuda")):
+        return routing.plain_call(module, *args, **kwargs)
+    if fitting is None:
+        assert adopting is not None
+        fitting = adopting
+        fitting.add_model(module, marks=False)
+    elif module not in routing.known_modules:
+        fitting.resurvey()
+    job = fitting.job_on(device)
+    if job.device.is_capturing() or not job.lock.acquire(blocking=False):
+        with routing.handled_by(routing.INSIDE_BLOCK):
+            return routing.plain_call(module, *args, **kwargs)
+    try:
+        _latest.job = weakref.ref(job)
+        lazy_floats.install(wants_loss_by_rows)
+        return job.call_model(module, args, kwargs, partial(_refresh, fitting))
+    finally:
+        job.lock.release()
+
+
+def _refresh(fitting: Fitting) -> None:
+    fitting.resurvey()
+    fitting.assign_optimizers()
+
+
+def _wrap_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        job, handler = _latest.job(), routing.thread_state.handler
+        if job is None or is_in_backward():
+            return original(*args, **kwargs)
+        if handler is not None:
+            return job.run_backward_in_forward(
+                partial(original, *args, **kwargs), accumulates=kwargs.get("accumulate_grad", True)
+            )
+        if not job.expects_backward or not job.lock.acquire(blocking=False):
+            return original(*args, **kwargs)
+        try:
+            return job.run_backward(partial(original, *args, **kwargs))
+        finally:
+            job.lock.release()
+
+    never_compile(run_backward)
+    return run_backward
+
+
+def wants_loss_by_rows(logits: Tensor) -> Job | None:
+    """The job for which a loss on these logits should save memory, if there is one."""
+    if torch.compiler.is_dynamo_compiling() or _is_compiler_on():
+        return None
+    job, handler = _latest.job(), routing.thread_state.handler
+    if job is None or not job.wants_loss_by_rows or logits.device != job.device.device:
+        return None
+    # Code that may run a second time, in a checkpoint or a replay, must save the same tensors.
+    hook = handler.pack if isinstance(handler, Recorder) else None
+    is_ours = handler is None or handler is routing.UNRECORDED or hook is not None
+    is_plain_code = not (is_in_backward() or is_transformed() or job.device.is_capturing())
+    return job if is_ours and is_plain_code and innermost_pack_hook() == hook else None
+
+
+def _wrap_cross_entropy(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def cross_entropy_loss(*args: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_dynamo_compiling() or len(args) != 6 or kwargs:
+            return original(*args, **kwargs)
+        given, target, weight, reduction, ignore_index, smoothing = args
+        as_float = isinstance(given, lazy_floats.Unconverted)
+        logits = given.source if as_float else given
+        is_simple = weight is None and not smoothing and chunked_loss.can_go_by_rows(logits, target)
+        job = wants_loss_by_rows(logits) if is_simple else None
+        precision = job and chunked_loss.precision_of(logits, as_float=as_float)
+        if job is None or precision is None:
+            return original(logits.float() if as_float else logits, *args[1:])
+        with job.computing_loss(len(logits), chunked_loss.growth_of(logits)):
+            return chunked_loss.cross_entropy_by_rows(
+                logits, target, reduction, ignore_index, precision
+            )
+
+    never_compile(cross_entropy_loss)
+    # TorchScript compiles `F.cross_entropy` from its source, and must know the function it calls.
+    _register_builtin(cross_entropy_loss, "aten::cross_entropy_loss")  # type: ignore[no-untyped-call]
+    return cross_entropy_loss

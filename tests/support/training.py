@@ -1,0 +1,180 @@
+"""Trains a model with and without `fit`, and compares every bit and the peak of live bytes.
+
+With TEST_DEVICE=cuda it does so on a GPU, under PyTorch's own allocator.
+"""
+
+import functools
+import gc
+import os
+import random
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import memstow
+from bits import assert_same_bits
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+IS_GPU = DEVICE == "cuda"
+
+
+@pytest.fixture(autouse=True)
+def measured_device():
+    """Import this into a test file. A warning about the budget fails a test that expects none."""
+    if IS_GPU:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
+    else:
+        memstow.install()
+    # If threads race to make MKL's first vector call, one can get a less exact kernel.
+    torch.ones(1).sqrt()
+    # The runs collect garbage often, which is quick once the imported libraries are set aside.
+    _freeze_libraries()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", memstow.BudgetWarning)
+        yield
+
+
+@functools.cache
+def _freeze_libraries():
+    torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    gc.collect()
+    gc.freeze()
+
+
+def collect_garbage():
+    """Freeing one cycle can release others, through callbacks of weak references."""
+    while gc.collect():
+        pass
+
+
+def live_bytes():
+    return torch.cuda.memory_allocated() if IS_GPU else memstow.stats().live_bytes
+
+
+def peak_bytes():
+    return torch.cuda.max_memory_allocated() if IS_GPU else memstow.stats().peak_live_bytes
+
+
+def reset_peak():
+    (torch.cuda.reset_peak_memory_stats if IS_GPU else memstow.reset_peak)()
+
+
+def seed_everything(seed=0):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+
+
+def randn(*shape):
+    return torch.randn(*shape, device=DEVICE)
+
+
+def frozen(value):
+    """A copy that takes no tensor memory, so that keeping it does not count against a budget."""
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense().cpu().contiguous()
+        return (
+            str(value.dtype),
+            tuple(value.shape),
+            dense.flatten().view(torch.uint8).numpy().tobytes(),
+        )
+    if isinstance(value, dict):
+        return [(str(key), frozen(item)) for key, item in value.items()]
+    return [frozen(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def everything_of(model, optimizer):
+    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if IS_GPU else [])]
+    state = optimizer.state_dict()
+    state["state"] = dict(sorted(state["state"].items()))
+    return frozen([model.state_dict(), state, generators, random.random(), numpy.random.rand()])
+
+
+def plain_step(model, optimizer, loss):
+    loss().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class Outcome(NamedTuple):
+    bits: Any
+    base_bytes: int
+    """What was live before the model was made."""
+    peak_bytes: int
+    reports: list
+    """The job's report after each step."""
+
+    @property
+    def report(self):
+        return self.reports[-1]
+
+
+@dataclass
+class Program:
+    make_model: Any
+    loss: Any
+    """Takes the model and the step's number."""
+    make_optimizer: Any = lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)
+    step: Any = plain_step
+    """Takes the model, the optimizer and a function that gives the loss."""
+    steps: int = 3
+
+    def run(self, budget=None, **options):
+        collect_garbage()
+        seed_everything()
+        base_bytes = live_bytes()
+        model = self.make_model().to(DEVICE)
+        optimizer = self.make_optimizer(model.parameters())
+        reset_peak()
+        reports = []
+        try:
+            if budget is not None:
+                memstow.fit(model, optimizer, budget=budget, **options)
+            for number in range(self.steps):
+                self.step(model, optimizer, lambda number=number: self.loss(model, number))
+                reports += memstow.explain().jobs[-1:] if budget is not None else []
+            peak = peak_bytes()
+            return Outcome(everything_of(model, optimizer), base_bytes, peak, reports)
+        finally:
+            memstow.unfit(model)
+
+    def check(self, share, **options):
+        """Runs under a share of the plain peak, or "min". Asserts the same bits and the budget."""
+        plain = self.run()
+        collect_garbage()
+        budget = share
+        if not isinstance(share, str):
+            budget = live_bytes() + int(share * (plain.peak_bytes - live_bytes()))
+        fitted = self.run(budget, **options)
+        assert_same_bits(fitted.bits, plain.bits)
+        assert fitted.peak_bytes <= (fitted.report.budget if share == "min" else budget)
+        assert share != "min" or fitted.peak_bytes < 1.1 * plain.peak_bytes
+        return fitted
+
+
+class Residual(nn.Module):
+    def __init__(self, width=64, dropout=0.1):
+        super().__init__()
+        self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def inner(self, x):
+        return self.dropout(self.down(nn.functional.gelu(self.up(self.norm(x)))))
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+def stack(block=Residual, depth=8):
+    return nn.Sequential(*(block() for _ in range(depth)))
+
+
+def mean_square(model, _number=0, rows=1024):
+    return model(randn(rows, 64)).square().mean()

@@ -1,0 +1,243 @@
+"""A budget is kept or refused, its slack is spent, and `explain` says what was done."""
+
+import random
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import memstow
+from bits import assert_same_bits
+from processes import MiB, succeed
+from training import (
+    DEVICE,
+    Program,
+    Residual,
+    live_bytes,
+    mean_square,
+    measured_device,
+    peak_bytes,
+    plain_step,
+    randn,
+    reset_peak,
+    stack,
+)
+
+pytestmark = pytest.mark.hooked
+__all__ = ["measured_device"]
+
+CATEGORIES = {
+    "weights",
+    "gradients",
+    "optimizer state",
+    "inputs",
+    "activations",
+    "temporaries",
+    "other",
+}
+
+
+def test_the_first_step_is_frugal_and_later_ones_spend_the_slack():
+    program = Program(stack, mean_square, steps=4)
+    counts = {}
+    for share in (0.4, 0.7, 1.3):
+        reports = program.check(share, offload=None).reports
+        assert reports[0].recomputed.keys() >= set("01234567")
+        counts[share] = len(reports[-1].recomputed)
+    assert counts[0.4] > counts[0.7] > counts[1.3] == 0
+
+
+def test_a_job_that_fits_is_left_alone():
+    def step(model, optimizer, loss):
+        saving_hooks.clear()
+        plain_step(model, optimizer, loss)
+
+    class Watching(Residual):
+        def forward(self, x):
+            saving_hooks.append(torch._C._autograd._top_saved_tensors_default_hooks(True))
+            return super().forward(x)
+
+    saving_hooks = []
+    for share, steps in (("auto", 2), (1.4, 6)):
+        program = Program(lambda: stack(Watching), mean_square, step=step, steps=steps)
+        outcome = program.run("auto") if share == "auto" else program.check(share)
+        assert saving_hooks == [None] * 8
+        assert (outcome.report.offloaded_bytes, outcome.report.extra_seconds) == (0, 0)
+        assert share != "auto" or not outcome.reports[0].recomputed
+
+
+def test_one_long_batch_late_in_a_run():
+    def loss(model, number):
+        return mean_square(model, rows=4096 if number == 8 else 300 + 10 * (number % 3))
+
+    reports = Program(lambda: stack(depth=16), loss, steps=11).check(0.3).reports
+    assert (
+        bool(reports[7].recomputed),
+        bool(reports[8].recomputed),
+        bool(reports[10].recomputed),
+    ) == (False, True, False)
+
+
+def test_explain():
+    outcome = Program(stack, mean_square).check(0.45)
+    report, weights = outcome.report, sum(each.nbytes for each in stack().parameters())
+    assert report.peak_bytes == pytest.approx(outcome.peak_bytes, rel=0.01)
+    assert report.by_category.keys() == CATEGORIES
+    assert sum(report.by_category.values()) == report.peak_bytes
+    assert report.by_category["weights"] == weights
+    assert 0 < report.extra_seconds < report.total_extra_seconds
+    assert f"{len(report.recomputed)} of *" in str(memstow.explain())
+
+
+def test_a_budget_below_the_weights_and_gradients_is_refused_at_once():
+    model = stack().to(DEVICE)
+    weights = sum(each.nbytes for each in model.parameters())
+    with pytest.raises(memstow.BudgetError, match=r"weights.*gradients") as caught:
+        memstow.fit(model, torch.optim.AdamW(model.parameters()), budget=3 * weights // 2)
+    assert 2 * weights < caught.value.least_bytes < 3 * weights
+    assert "_fitted" not in vars(model)
+
+
+@pytest.mark.parametrize("offload", ["auto", None])
+def test_a_refusal_comes_before_any_update_and_its_least_is_enough_and_tight(offload):
+    program = Program(stack, lambda model, _: mean_square(model, rows=2048))
+    plain = program.run()
+    model = stack().to(DEVICE)
+    optimizer, before = torch.optim.AdamW(model.parameters()), model[0].up.weight.tolist()
+    memstow.fit(model, optimizer, budget=live_bytes() + 5 * MiB, offload=offload)
+    with pytest.raises(memstow.BudgetError, match=r"it needs \d.*activations.*weights") as caught:
+        plain_step(model, optimizer, lambda: mean_square(model, rows=2048))
+    assert model[0].up.weight.tolist() == before
+    assert ('offload="auto"' in str(caught.value)) == (offload is None)
+    least = caught.value.least_bytes
+    del model, optimizer, caught
+    outcome = program.run(least, offload=offload)
+    assert outcome.peak_bytes <= least
+    assert_same_bits(outcome.bits, plain.bits)
+    with pytest.raises(memstow.BudgetError):
+        program.run(plain.base_bytes + (least - plain.base_bytes) * 8 // 10, offload=offload)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_code_outside_the_model_gets_one_warning(is_kept):
+    def step(model, optimizer, loss):
+        plain_step(model, optimizer, loss)
+        hog = torch.zeros(64 * MiB, dtype=torch.uint8, device=DEVICE)
+        optimizer.hog = hog if is_kept else None
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Program(stack, mean_square, step=step, steps=4).run(live_bytes() + 40 * MiB)
+    (message,) = [str(each.message) for each in caught if each.category is memstow.BudgetWarning]
+    assert "Code outside the model" in message
+    assert "passes a budget of" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"model": len}, "torch.nn.Module"),
+        ({"model": nn.ReLU()}, "no parameters"),
+        ({"optimizer": "adam"}, "torch.optim.Optimizer"),
+        ({"budget": "lots"}, '"auto" or "min"'),
+        ({"budget": 0.5}, "must be bytes"),
+        ({"budget": None}, "must be bytes"),
+        ({"exact": "no"}, "True or False"),
+        ({"offload": True}, "a folder or None"),
+        ({"offload": "/no/such/folder"}, "does not exist"),
+        ({"offload": __file__}, "not a folder"),
+        ({"offload": "/dev/shm"}, "in memory"),
+    ],
+)
+def test_bad_arguments(arguments, words):
+    with pytest.raises(memstow.ArgumentError, match=words):
+        memstow.fit(**{"model": Residual(), **arguments})
+
+
+def test_fitting_again_replaces_the_budget():
+    model = stack().to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    memstow.fit(model, optimizer, budget="min")
+    plain_step(model, optimizer, lambda: mean_square(model))
+    memstow.fit(model, budget="8GiB")
+    for _ in range(2):
+        plain_step(model, optimizer, lambda: mean_square(model))
+    report = memstow.explain().jobs[-1]
+    assert (report.budget, report.recomputed, report.offloaded_bytes) == (2**33, {}, 0)
+
+
+def test_the_user_s_peak_counter_is_left_alone():
+    reset_peak()
+    torch.zeros(200 * MiB, dtype=torch.uint8, device=DEVICE)
+    before = peak_bytes()
+    model = memstow.fit(stack().to(DEVICE), budget="min")
+    mean_square(model).backward()
+    assert peak_bytes() == before > memstow.explain().jobs[-1].peak_bytes
+
+
+def test_weights_that_are_older_than_the_hook_count():
+    program = """
+import memstow, torch
+model, data = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))), torch.ones(2**21)
+memstow.fit(model, budget="1GiB")
+model(torch.ones(1, 1024)).sum().backward()
+print(round(memstow.explain().jobs[-1].peak_bytes / 2**20))
+"""
+    assert succeed(sys.executable, "-c", program).stdout == "40\n"
+
+
+def random_block(chance, width):
+    kind = chance.choice(["residual", "residual", "norm", "plain", "nested"])
+    if kind == "residual":
+        return Residual(width, chance.choice([0, 0.2]))
+    if kind == "norm":
+        return nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(inplace=True))
+    if kind == "plain":
+        return chance.choice([nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, width), nn.RReLU()])
+    return nn.Sequential(*(random_block(chance, width) for _ in range(chance.randint(2, 3))))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_models_and_budgets(seed):
+    chance = random.Random(seed)
+    width, rows = chance.choice([32, 96, 200]), [chance.randint(64, 700) for _ in range(5)]
+    kind = chance.choice(
+        [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD, torch.optim.Adagrad]
+    )
+    is_autocast, passes, share = (
+        chance.random() < 0.3,
+        chance.choice([1, 1, 2]),
+        chance.uniform(0.3, 1.1),
+    )
+    offload = chance.choice(["auto", "auto", None])
+
+    def make():
+        shape = random.Random(seed)
+        blocks = [random_block(shape, width) for _ in range(shape.randint(2, 14))]
+        return nn.Sequential(nn.Linear(8, width), *blocks, *blocks[:1], nn.Linear(width, 300))
+
+    def loss(model, number):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=is_autocast):
+            target = torch.randint(300, (rows[number],), device=DEVICE)
+            return nn.functional.cross_entropy(model(randn(rows[number], 8)), target)
+
+    def step(model, optimizer, loss):
+        for _ in range(passes - 1):
+            loss().backward()
+        plain_step(model, optimizer, loss)
+
+    program = Program(make, loss, lambda each: kind(each, lr=1e-3), step, len(rows))
+    plain = program.run()
+    budget = live_bytes() + int(share * (plain.peak_bytes - live_bytes()))
+    # Each refusal knows only the steps so far, and a later step may be longer.
+    for _ in range(len(rows) * passes + 2):
+        try:
+            outcome = program.run(budget, offload=offload)
+            break
+        except memstow.BudgetError as error:
+            assert error.least_bytes > budget  # noqa: PT017
+            budget = error.least_bytes
+    assert outcome.peak_bytes <= budget
+    assert_same_bits(outcome.bits, plain.bits)
