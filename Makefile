@@ -44,6 +44,7 @@ bench-fit: $(VENV)/.package $(VENV)/.dev
 
 bench-programs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.programs $(ARGS)
+	$(VENV)/bin/python -m benchmarks.containers
 
 bench-convs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.convs $(ARGS)

@@ -45,7 +45,7 @@ def no_leaks(device: object = "cpu") -> Iterator[None]:
 
 
 def hook_frameworks() -> None:
-    """Imports none: one that the program has yet to import is hooked when it does."""
+    """Puts PyTorch and NumPy on the heap. One that is not imported yet is hooked when it is."""
     from _memstow_startup import after_import
 
     for name, install in (("torch", install_torch), ("numpy", install_numpy)):

@@ -62,7 +62,7 @@ def format_size(count: float) -> str:
 
 
 def format_enough(count: int) -> str:
-    """Rounded up, so that the text read back is at least `count`."""
+    """Formats a size, rounded up so that the text parses to at least `count` bytes."""
     for unit, power in (("MiB", 2), ("KiB", 1)):
         if count >= 1024**power:
             whole, tenths = divmod(-(-count * 10 // 1024**power), 10)

@@ -54,7 +54,10 @@ class _Watcher:
 
 
 def after_import(name: str, action: "Callable[[], None]") -> bool:
-    """False, doing nothing, if something waits for that framework already."""
+    """Calls `action` once a framework has been imported.
+
+    It does nothing and returns False if another action is waiting for that framework already.
+    """
     if any(isinstance(finder, _Watcher) and finder.name == name for finder in sys.meta_path):
         return False
     sys.meta_path.insert(0, _Watcher(name, action))
@@ -62,7 +65,10 @@ def after_import(name: str, action: "Callable[[], None]") -> bool:
 
 
 def start() -> None:
-    """Safe to call twice: in a virtual environment, Python may read a .pth file twice."""
+    """Watches for the frameworks' imports, and arranges for the summary at exit.
+
+    It is safe to call twice, since in a virtual environment Python may read a .pth file twice.
+    """
     if not after_import("torch", lambda: _hook("torch")):
         return
     after_import("numpy", lambda: _hook("numpy"))

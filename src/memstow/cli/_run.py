@@ -1,4 +1,4 @@
-"""Run a Python program, and its Python children, with PyTorch and NumPy on memstow's heap."""
+"""Run a Python program and its Python children on memstow's heap, and within a budget."""
 
 import argparse
 import os
@@ -12,17 +12,33 @@ from typing import NoReturn
 
 from memstow import _core
 from memstow._errors import ArgumentError, HookError
+from memstow.cli._budget import budget_variables
 from memstow.cli._options import check_output
 from memstow.cli._session import open_session
 from memstow.runtime._settings import KINDS, default, parse_kind, resolve
 
-_OPTIONS_WITH_VALUE = ("--limit", "--report", "--allocator", "--device")
+_OPTIONS_WITH_VALUE = ("--budget", "--offload", "--limit", "--report", "--allocator", "--device")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "memstow run [--limit SIZE] [--report OUT] [--allocator KIND] [--device cuda]\n"
+        "memstow run [--budget SIZE|auto|min] [--inexact] [--offload FOLDER|none]\n"
+        "                   [--limit SIZE] [--report OUT] [--allocator KIND] [--device cuda]\n"
         "                   (script.py | command | -m module | -c code) [args ...]"
+    )
+    parser.add_argument(
+        "--budget",
+        metavar="SIZE",
+        help="hold each training step to this many bytes of live tensors (such as 2GiB), with "
+        "'auto' to what the container or GPU has room for, or with 'min' to the least it can take",
+    )
+    parser.add_argument(
+        "--inexact", action="store_true", help="let the budget change the rounding of results"
+    )
+    parser.add_argument(
+        "--offload",
+        metavar="FOLDER",
+        help="where the budget may keep optimizer state, or 'none' to keep it on the device",
     )
     parser.add_argument(
         "--limit",
@@ -70,7 +86,7 @@ def execute(options: argparse.Namespace) -> NoReturn:
     for word in takewhile(lambda word: re.fullmatch(r"-[bBdEiIOPqsSuvx]+", word), program):
         if "S" in word:
             raise ArgumentError("python's -S skips the start-up file that memstow needs; drop it")
-    # Now, so that a bad setting is not found only when the program imports a framework.
+    # Settings are checked now, or a bad one would show only when the program imports a framework.
     kind = parse_kind(options.allocator or default("heap"))
     resolve(kind, {} if options.limit is None else {"limit": options.limit})
     if options.device == "cuda":
@@ -81,10 +97,12 @@ def execute(options: argparse.Namespace) -> NoReturn:
             )
     if options.report is not None:
         check_output(options.report, program)
+    budget = budget_variables(options.budget, options.inexact, options.offload, options.device)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
     environment = open_session(options.limit, options.allocator, options.device, options.report)
-    os.execve(sys.executable, [sys.executable, _find_script(program[0]), *program[1:]], environment)
+    command = [sys.executable, _find_script(program[0]), *program[1:]]
+    os.execve(sys.executable, command, environment | budget)
 
 
 def _find_script(word: str) -> str:

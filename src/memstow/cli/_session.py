@@ -19,11 +19,13 @@ from memstow import cupy as cupy_hook
 from memstow import numpy as numpy_hook
 from memstow._errors import Error
 from memstow._text import printable
-from memstow.report._run_summary import describe_run
+from memstow.cli._budget import BUDGET_VARIABLE, apply_budget
+from memstow.report._run_summary import NOTHING_FITTED, describe_jobs, describe_run
 from memstow.runtime._devices import stats
 from memstow.runtime._history import finish_history, start_history
 from memstow.runtime._settings import KIND_VARIABLE, LIMIT_VARIABLE
 from memstow.runtime._stats import Stats
+from memstow.torch._explain import explain
 from memstow.torch._hooks import install as torch_hook
 
 # The startup files read this one too.
@@ -53,7 +55,7 @@ def open_session(
         environment[_REPORT_VARIABLE] = os.path.abspath(report)
     with contextlib.suppress(OSError, AttributeError):
         name = f"memstow-{os.urandom(8).hex()}"
-        # From 3 up, lest it stand in for a standard stream that was closed.
+        # Descriptors below 3 are avoided, or this could be mistaken for a closed standard stream.
         descriptor = fcntl.fcntl(os.memfd_create(name), fcntl.F_DUPFD, 3)
         environment[_LEDGER_VARIABLE] = f"{descriptor} {name}"
     return environment
@@ -65,6 +67,8 @@ def on_import(framework: str) -> None:
         return
     try:
         install()
+        if framework == "torch":
+            apply_budget()
     except Error as error:
         # Going on would silently drop the limit and the savings that the user asked for.
         print(f"memstow: {error}", file=sys.stderr, flush=True)
@@ -100,7 +104,7 @@ def _hook_for(framework: str) -> Callable[[], None] | None:
 
 
 def _counters() -> Stats:
-    """On CUDA, those of the fullest GPU."""
+    """This process's memory counters. On CUDA, they are those of the fullest GPU."""
     is_cuda = os.environ.get(_DEVICE_VARIABLE) == "cuda"
     gpus = [stats(f"cuda:{index}") for index in _core.open_cuda_indices() if is_cuda]
     return max(gpus, key=lambda each: each.peak_reserved_bytes, default=None) or stats()
@@ -109,29 +113,36 @@ def _counters() -> Stats:
 def print_summary() -> None:
     if _refused:
         return
-    children = []
+    children, their_jobs, have_ranks_spoken = [], [], False
     if (ledger := _open_ledger(os.O_RDONLY)) is not None:
         with open(ledger) as lines:
             # A worker may report twice; its last line counts.
-            for counters in dict(map(json.loads, lines)).values():
+            for counters, jobs, rank in dict(map(json.loads, lines)).values():
                 children.append(Stats(**counters))
-    _print_summary(children)
+                their_jobs += [] if rank else jobs
+                have_ranks_spoken |= bool(rank)
+    _print_summary(children, their_jobs, have_ranks_spoken=have_ranks_spoken)
 
 
 def _print_rank_s_summary() -> None:
     if _own_rank() and not _is_first_process():
-        _print_summary([])
+        _print_summary([], [])
 
 
 def _own_rank() -> str:
-    """Empty unless this process is a rank of a distributed job."""
+    """This process's rank in a distributed job, as text. It is empty if there is none."""
     pid, _, rank = os.environ.get(_RANK_PID_VARIABLE, "").partition(" ")
     return rank if pid == str(os.getpid()) else ""
 
 
-def _print_summary(children: list[Stats]) -> None:
+def _print_summary(
+    children: list[Stats], their_jobs: list[str], *, have_ranks_spoken: bool = False
+) -> None:
     rank = _own_rank()
     lines = describe_run(_counters() if _is_watching else None, children)
+    jobs = describe_jobs(explain().jobs) + their_jobs
+    has_budget = os.environ.get(BUDGET_VARIABLE, "").strip()
+    lines += jobs or ([NOTHING_FITTED] if has_budget and not have_ranks_spoken else [])
     if _REPORT_VARIABLE in os.environ:
         stem, extension = os.path.splitext(os.environ[_REPORT_VARIABLE])
         lines.append(_write_report(f"{stem}{rank and f'.rank{rank}'}{extension}"))
@@ -146,7 +157,7 @@ def _print_summary(children: list[Stats]) -> None:
 
 
 def _write_report(path: str) -> str:
-    """Returns what to tell the user."""
+    """Writes the report's page, and returns the line that tells the user of it."""
     if not _is_watching:
         return "no report: this process imported no framework"
     run = finish_history(os.path.basename(sys.argv[0]) if sys.argv else "")
@@ -174,11 +185,15 @@ def _report_to_first_process() -> None:
         return
     if (ledger := _open_ledger(os.O_WRONLY | os.O_APPEND)) is not None:
         with contextlib.suppress(OSError), open(ledger, "a") as lines:
-            lines.write(json.dumps([os.getpid(), dataclasses.asdict(_counters())]) + "\n")
+            entry = dataclasses.asdict(_counters()), describe_jobs(explain().jobs), _own_rank()
+            lines.write(json.dumps([os.getpid(), entry]) + "\n")
 
 
 def _open_ledger(flags: int) -> int | None:
-    """None if the first process has ended, or has reused the descriptor for a file of its own."""
+    """Opens the file in which children leave their counters.
+
+    It returns None if the first process has ended, or has reused the file's descriptor.
+    """
     descriptor, _, name = os.environ.get(_LEDGER_VARIABLE, "").partition(" ")
     path = f"/proc/{os.environ.get(_PID_VARIABLE)}/fd/{descriptor}"
     with contextlib.suppress(OSError):

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from memstow._sizes import format_size
 from memstow.runtime._stats import Stats
+from memstow.torch._explanation import JobReport
+
+NOTHING_FITTED = "the budget found nothing to act on: no torch.nn.Module with parameters was called"
 
 
 def describe_run(own: Stats | None, children: Sequence[Stats]) -> list[str]:
@@ -17,6 +20,25 @@ def describe_run(own: Stats | None, children: Sequence[Stats]) -> list[str]:
         lines.append(f"largest of {len(children)} child processes: {_describe(largest)}")
     if not lines:
         lines.append("no tensors to report: the program did not import torch or NumPy")
+    return lines
+
+
+def describe_jobs(jobs: Sequence[JobReport]) -> list[str]:
+    """What a budget did and what that cost, in up to three lines for each device."""
+    lines = []
+    for job in {job.device: job for job in jobs if job.peak_bytes}.values():
+        steps = f"{job.steps:,} step{'s' * (job.steps != 1)}"
+        lines.append(
+            f"budget of {format_size(job.budget)} on {job.device}: "
+            f"peak {format_size(job.peak_bytes)} of tensors over {steps}"
+        )
+        actions = "; ".join(f"{label}: {text}" for label, text in job.actions().items())
+        lines.append(f"  last step: {actions or 'it fitted, so nothing was recomputed or moved'}")
+        if job.total_extra_seconds:
+            lines.append(
+                f"  cost: {job.extra_seconds:,.2f} s in that step, and "
+                f"{job.total_extra_seconds:,.1f} s in all"
+            )
     return lines
 
 

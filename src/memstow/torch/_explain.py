@@ -1,6 +1,7 @@
 """Remembers the latest report of each fitted job and of each compiled graph."""
 
 import itertools
+import os
 import weakref
 
 from memstow.runtime._caches import make_room
@@ -11,6 +12,8 @@ _MOST_JOBS = 64
 _latest: "weakref.WeakKeyDictionary[object, tuple[int, GraphReport]]" = weakref.WeakKeyDictionary()
 _jobs: dict["JobRecord", JobReport] = {}
 _clock = itertools.count()
+# A forked data worker must not report its parent's jobs as its own.
+os.register_at_fork(after_in_child=_jobs.clear)
 
 
 def explain() -> Explanation:

@@ -1,13 +1,14 @@
 """Running out of memory is an exception, after which the program can go on."""
 
+import contextlib
 import os
-import re
 import resource
 from pathlib import Path
 
 import pytest
 
 import memstow
+from benchmarks.cgroups import memory_cgroup
 from processes import GiB, MiB, call_in_new_process, isolated
 
 
@@ -118,22 +119,12 @@ def test_under_ulimit_v_numpy_still_gets_its_share(limit_comes_first):
 @pytest.fixture
 def container():
     """A real cgroup of 700 MiB, inside the one that the tests run in."""
-    memberships = Path("/proc/self/cgroup").read_text()
-    if match := re.search(r"^\d+:memory:(.*)", memberships, re.MULTILINE):
-        parent, limit_file = f"/sys/fs/cgroup/memory{match[1]}", "memory.limit_in_bytes"
-    else:
-        parent, limit_file = f"/sys/fs/cgroup{memberships.split('::')[-1].strip()}", "memory.max"
-    folder = Path(parent) / f"memstow-test-{os.getpid()}"
-    try:
-        folder.mkdir()
-        (folder / limit_file).write_text(str(700 * MiB))
-    except OSError as error:
-        pytest.skip(f"cannot make a memory cgroup: {error}")
-    else:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(memory_cgroup(700 * MiB))
+        except OSError as error:
+            pytest.skip(f"cannot make a memory cgroup: {error}")
         yield folder
-    finally:
-        if folder.exists():
-            folder.rmdir()
 
 
 def fill_the_container(folder):

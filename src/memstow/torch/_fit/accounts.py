@@ -10,6 +10,7 @@ from memstow._errors import BudgetError
 from memstow._text import printable
 from memstow.torch._explain import JobRecord
 from memstow.torch._explanation import JobReport
+from memstow.torch._fit.blocks import Role
 from memstow.torch._fit.budget import Budget
 from memstow.torch._fit.ledger import Holdings, Ledger
 from memstow.torch._fit.meter import Meter
@@ -83,6 +84,8 @@ class Accounts:
 
     def end_step(self) -> None:
         """Call this after each update. Updates with no forward pass between them are one step."""
+        if not self._steps:
+            self._meter.note_written(each for each in self._weights() if each.requires_grad)
         self._steps += not self._has_stepped
         self._has_stepped = True
         self.publish()
@@ -132,7 +135,8 @@ class Accounts:
 
     def _find_kept(self) -> dict[str, str]:
         every = (known_modules.get(module) for module in self._modules())
-        return {each.name: each.kept_because for each in every if each and each.kept_because}
+        blocks = (each for each in every if each and each.role is Role.BLOCK)
+        return {each.name: each.kept_because for each in blocks if each.kept_because}
 
     def _advice(self) -> str:
         offloader, sentences = self._offloader, []

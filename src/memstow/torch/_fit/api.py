@@ -7,8 +7,9 @@ from torch.optim import Optimizer
 from memstow._errors import ArgumentError, BudgetError
 from memstow._text import quoted
 from memstow.torch._fit import interception, optimizer_hooks, patches
-from memstow.torch._fit.fitting import Fitting, device_of, fitting_of, live_fittings
+from memstow.torch._fit.fitting import Fitting, device_of, fitting_of, live_fittings, trains
 from memstow.torch._fit.settings import AUTO, Settings
+from memstow.torch._hooks.install import refuse_when_memory_runs_out
 
 
 def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
@@ -19,10 +20,13 @@ def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
     if next(model.parameters(), None) is None:
         raise ArgumentError("the model has no parameters, so fit cannot tell which device it is on")
     if (earlier := fitting_of.get(model)) is not None:
-        given += [each for each in earlier.optimizers if each not in given and _trains(each, model)]
+        given += [
+            each for each in earlier.optimizers if each not in given and trains(each, [model])
+        ]
         earlier.remove_model(model)
     # Models that are fitted one after the other with the same settings, as a GAN's are, share.
-    waiting = (each for each in live_fittings if each.settings == settings and not each.has_run)
+    explicit = (each for each in live_fittings if each is not interception.adopting)
+    waiting = (each for each in explicit if each.settings == settings and not each.has_run)
     fitting = next(waiting, None) or Fitting(settings)
     _install()
     fitting.add_model(model)
@@ -41,23 +45,21 @@ def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
         raise
 
 
-def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
-    ours = set(map(id, model.parameters()))
-    return any(id(each) in ours for group in optimizer.param_groups for each in group["params"])
-
-
 def unfit(model: nn.Module) -> None:
     for module in model.modules():
         if (fitting := fitting_of.get(module)) is not None:
             fitting.remove_model(module)
-    if not live_fittings:
+    if not live_fittings and interception.adopting is None:
         optimizer_hooks.remove()
         patches.remove_all()
 
 
 def fit_everything(settings: Settings) -> None:
     """Puts every model that the program calls, and every optimizer that it makes, under a budget."""
-    interception.adopting = Fitting(settings)
+    interception.adopting = Fitting(settings, adopts_all=True)
+    if settings.budget == AUTO:
+        # Loading the model comes before any budget can act, and should not get the process killed.
+        refuse_when_memory_runs_out()
     _install()
 
 

@@ -90,7 +90,8 @@ def _role(module: nn.Module, share: float, *, is_blocked: bool) -> Role:
     if _is_simple(module) or isinstance(module, torch.jit.ScriptModule | nn.DataParallel):
         return Role.LAYER
     if is_compiled(module):
-        return Role.BLOCK
+        # Compiled code cannot be entered, and replaying most of a model at once saves nothing.
+        return Role.CONTAINER if share > _TOO_LARGE else Role.BLOCK
     classes = Counter(type(part) for part in _parts(module) if not _is_simple(part))
     limit = _TOO_LARGE
     if classes:

@@ -4,6 +4,7 @@ import math
 import time
 
 from memstow.torch._device import TorchDevice
+from memstow.torch._fit.meter import Meter
 from memstow.torch._fit.settings import AUTO, MIN
 
 # Reading the system's figures takes a fraction of a millisecond.
@@ -11,9 +12,9 @@ _SECONDS_BETWEEN_READS = 0.1
 
 
 class Budget:
-    def __init__(self, setting: int | str, device: TorchDevice) -> None:
+    def __init__(self, setting: int | str, device: TorchDevice, meter: Meter) -> None:
         self.setting = setting
-        self._device = device
+        self._device, self._meter = device, meter
         self._bytes = setting if isinstance(setting, int) else 0
         self._read_at = -math.inf
 
@@ -21,7 +22,8 @@ class Budget:
     def bytes(self) -> int:
         """With "auto" this follows the free memory, which shrinks as data workers start."""
         if self.setting == AUTO and time.monotonic() > self._read_at + _SECONDS_BETWEEN_READS:
-            self._bytes, self._read_at = self._device.room_for_tensors(), time.monotonic()
+            self._bytes = self._device.room_for_tensors() + self._meter.resident_foreign_bytes()
+            self._read_at = time.monotonic()
         return self._bytes
 
     def note_least(self, least_bytes: int) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from memstow._errors import DeviceError
 from memstow.torch._device import interface_for
 from memstow.torch._fit.blocks import survey
 from memstow.torch._fit.job import Job
+from memstow.torch._fit.offload import parameters_of
 from memstow.torch._fit.routing import known_modules
 from memstow.torch._fit.settings import AUTO, Settings
 from memstow.torch._hooks import install as hook
@@ -46,8 +47,10 @@ class _Marker:
 
 
 class Fitting:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    """With `adopts_all`, it takes every model and optimizer that no other fitting has."""
+
+    def __init__(self, settings: Settings, *, adopts_all: bool = False) -> None:
+        self.settings, self.adopts_all = settings, adopts_all
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, list[Any]] = (
             weakref.WeakKeyDictionary()
@@ -82,11 +85,12 @@ class Fitting:
         self.resurvey()
         for optimizer in list(self.optimizers):
             if not self.models or (optimizer in owned and not self.trains(optimizer)):
-                self._release(optimizer)
-        if not self.models:
+                self.release(optimizer)
+        if not self.models and not self.adopts_all:
             live_fittings.discard(self)
 
-    def _release(self, optimizer: Optimizer) -> None:
+    def release(self, optimizer: Optimizer) -> None:
+        """Takes the hooks off an optimizer, and brings its state back to the device."""
         for handle in self.optimizers.pop(optimizer):
             handle.remove()
         for job in self.jobs.values():
@@ -107,9 +111,7 @@ class Fitting:
         self._modules = [weakref.ref(module) for module in modules]
 
     def trains(self, optimizer: Optimizer) -> bool:
-        """Whether an optimizer has any parameter of these models."""
-        ours = {id(each) for model in self.models for each in model.parameters()}
-        return any(id(each) in ours for group in optimizer.param_groups for each in group["params"])
+        return trains(optimizer, self.models)
 
     def job_on(self, device: torch.device) -> Job:
         if device not in self.jobs:
@@ -146,6 +148,12 @@ class _Modules:
                 yield module
 
 
+def trains(optimizer: Optimizer, models: Iterable[nn.Module]) -> bool:
+    """Whether an optimizer has any parameter of these models."""
+    theirs = {id(each) for model in models for each in model.parameters()}
+    return any(id(each) in theirs for _, each in parameters_of(optimizer))
+
+
 def device_of(module: nn.Module) -> torch.device | None:
     """The device of a module's first parameter. None if it has none, or only a shape."""
     first = next(module.parameters(), None)
@@ -153,5 +161,5 @@ def device_of(module: nn.Module) -> torch.device | None:
 
 
 def device_of_optimizer(optimizer: Optimizer) -> torch.device | None:
-    first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+    first = next((each for _, each in parameters_of(optimizer)), None)
     return None if first is None or first.is_meta else first.device

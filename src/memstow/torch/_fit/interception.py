@@ -73,6 +73,9 @@ def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if fitting is None:
         assert adopting is not None
         fitting = adopting
+        if any(fitting_of.get(part, fitting) is not fitting for part in module.modules()):
+            # This wraps a model that the program fitted itself, with a budget of its own.
+            return routing.plain_call(module, *args, **kwargs)
         fitting.add_model(module, marks=False)
     elif module not in routing.known_modules:
         fitting.resurvey()

@@ -66,7 +66,10 @@ class Job:
         """Held by the thread whose step is being followed. Other threads run untouched."""
         self.meter, self._tape = Meter(device), Tape()
         self.offloader = Offloader(device, self.meter, settings.offload)
-        budget, recomputer = Budget(settings.budget, device), Recomputer(self._tape, device)
+        budget, recomputer = (
+            Budget(settings.budget, device, self.meter),
+            Recomputer(self._tape, device),
+        )
         self.accounts = Accounts(settings, budget, self.meter, self.offloader, recomputer, modules)
         self._ledger = self.accounts.ledger
         self._keeper = RoomKeeper(

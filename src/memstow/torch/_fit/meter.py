@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ class Meter:
     def __init__(self, device: TorchDevice) -> None:
         self._device = device
         self._watermark = device.watermark()
-        self._foreign: dict[int, weakref.finalize] = {}  # type: ignore[type-arg]
+        self._foreign: dict[int, int] = {}
+        """The size of each such storage, by its address."""
+        self._resident: dict[int, int] = {}
         self._foreign_bytes = self._foreign_peak_bytes = 0
 
     def take(self) -> Usage:
@@ -33,16 +36,30 @@ class Meter:
 
     def include(self, tensors: Iterable[Tensor | None]) -> None:
         """Counts those of these tensors that the allocator does not, until they are freed."""
-        for tensor in tensors:
-            part = None if tensor is None else local_part(tensor)
-            if not is_plain(part) or part.device != self._device.device:
-                continue
-            storage = part.untyped_storage()
+        for storage in self._storages(tensors):
             address, nbytes = storage.data_ptr(), storage.nbytes()
             if nbytes and address not in self._foreign and not self._device.has_allocated(address):
-                self._foreign[address] = weakref.finalize(storage, self._forget, address, nbytes)
+                weakref.finalize(storage, self._forget, address)
+                self._foreign[address] = nbytes
                 self._foreign_bytes += nbytes
                 self._foreign_peak_bytes += nbytes
+                if storage.resizable():
+                    self._resident[address] = nbytes
+
+    def note_written(self, tensors: Iterable[Tensor]) -> None:
+        """A mapped weight that has been written to takes memory of its own."""
+        for address in (storage.data_ptr() for storage in self._storages(tensors)):
+            if address in self._foreign:
+                self._resident[address] = self._foreign[address]
+
+    def resident_foreign_bytes(self) -> int:
+        """The part of the foreign tensors that the system counts as used and not as page cache."""
+        return sum(list(self._resident.values()))
+
+    def _storages(self, tensors: Iterable[Tensor | None]) -> Iterator[Any]:
+        parts = (local_part(each) for each in tensors if each is not None)
+        here = (each for each in parts if is_plain(each) and each.device == self._device.device)
+        return (each.untyped_storage() for each in here)
 
     def include_older_tensors(self) -> None:
         """Finds the tensors that were made before the hook was installed.
@@ -52,9 +69,9 @@ class Meter:
         tensors = (each for each in gc.get_objects() if type(each) in (Tensor, torch.nn.Parameter))
         self.include(each for each in tensors if _owns_memory(each))
 
-    def _forget(self, address: int, nbytes: int) -> None:
-        del self._foreign[address]
-        self._foreign_bytes -= nbytes
+    def _forget(self, address: int) -> None:
+        self._foreign_bytes -= self._foreign.pop(address, 0)
+        self._resident.pop(address, None)
 
 
 def _owns_memory(tensor: Tensor) -> bool:

@@ -49,7 +49,9 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def adopt(fitting: Fitting, optimizer: Optimizer) -> None:
-    if optimizer not in fitting.optimizers:
+    if (owner := _owner(optimizer)) is not fitting:
+        if owner is not None:
+            owner.release(optimizer)
         # The hooks find the fitting afresh, so that an optimizer does not keep it alive.
         fitting.optimizers[optimizer] = [
             optimizer.register_step_pre_hook(_before_step),

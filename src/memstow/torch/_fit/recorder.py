@@ -92,7 +92,7 @@ class Recorder(routing.Follower):
             with routing.handled_by(routing.INSIDE_BLOCK):
                 result = forward(*args, **kwargs)
         else:
-            is_block = parent is not None and facts.role is Role.BLOCK
+            is_block = facts.role is Role.BLOCK
             if is_block:
                 keeper.typical_input_bytes = max(keeper.typical_input_bytes, input_bytes)
             # A new block is followed by its trial, which can take as much again.

@@ -6,7 +6,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_LIBRARIES = sys.stdlib_module_names | {"memstow", "numpy", "torch"}
+from memstow._text import words
+
+_LIBRARIES = sys.stdlib_module_names | words("lightning memstow numpy pytorch_lightning torch tqdm")
 _CODE_TYPES = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 Variable = tuple[Any, str]
