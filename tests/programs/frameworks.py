@@ -87,7 +87,7 @@ def with_accelerate():
         outputs = model(input_ids=tokens, labels=tokens)
         assert (outputs.logits.dtype, outputs.logits.shape) == (torch.float32, (4, 128, 4000))
         # The logits are read in one step alone, and a gradient then flows through their copy.
-        extra = outputs.logits[0, :4].square().mean() if number == 1 else 0
+        extra = outputs.logits[0, :4].square().mean() if number == 0 else 0
         loss = outputs.loss + extra
         del outputs
         accelerator.backward(loss)

@@ -69,15 +69,15 @@ def test_two_ranks_keep_their_bits_and_their_budgets():
 
     (plain, _), (fitted, summary) = (
         train(sys.executable),
-        train(MEMSTOW, "run", "--budget", "20MiB"),
+        train(MEMSTOW, "run", "--budget", "17MiB"),
     )
     assert len(fitted) == 4
     for name, result in fitted.items():
         assert result["digest"] == plain[name]["digest"], name
-        assert result["peak"] <= 20 * MiB < plain[name]["peak"], name
+        assert result["peak"] <= 17 * MiB < plain[name]["peak"], name
     for wrapper in ("DDP", "FSDP2"):
         assert fitted[f"{wrapper} 0"]["recomputed"] < fitted[f"{wrapper} 1"]["recomputed"]
-    assert all(f"rank {rank}: budget of 20.0 MiB" in summary for rank in (0, 1))
+    assert all(f"rank {rank}: budget of 17.0 MiB" in summary for rank in (0, 1))
     assert "nothing to act on" not in summary
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch.nn import functional
 
@@ -119,3 +121,29 @@ def test_torchscript_and_the_compiler_still_see_cross_entropy():
         torch.compile(loss, backend="aot_eager", fullgraph=True),
     ):
         assert_same_bits(compiled(logits, target), loss(logits, target))
+
+
+def test_half_precision_logits_get_no_float32_copy_from_transformers_or_accelerate():
+    def make():
+        config = transformers.LlamaConfig(
+            vocab_size=8192,
+            hidden_size=16,
+            intermediate_size=16,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+        )
+        model = transformers.LlamaForCausalLM(config)
+        model.forward = convert_outputs_to_fp32(
+            torch.autocast(DEVICE, torch.bfloat16)(model.forward)
+        )
+        return model
+
+    def step(model, optimizer, _):
+        tokens = torch.randint(8192, (4, 256), device=DEVICE)
+        outputs = model(input_ids=tokens, labels=tokens)
+        outputs.loss.backward()
+        optimizer.step()
+
+    outcome = Program(make, None, step=step, steps=2).check(0.4)
+    float32_bytes = 4 * 256 * 8192 * 4
+    assert outcome.peak_bytes - outcome.base_bytes < 1.5 * float32_bytes

@@ -80,7 +80,9 @@ class Accounts:
         except torch.OutOfMemoryError as error:
             if isinstance(error, BudgetError):
                 raise
-            raise self.ledger.refusal_for(error, self._meter.take().peak_bytes) from None
+            refusal = self.ledger.refusal_for(error, self._meter.take().peak_bytes)
+            self.publish()
+            raise refusal from None
 
     def end_step(self) -> None:
         """Call this after each update. Updates with no forward pass between them are one step."""

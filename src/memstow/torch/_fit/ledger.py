@@ -1,5 +1,7 @@
 """Keeps a job's peak and its split by category, and refuses or warns when the budget is passed."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -53,7 +55,7 @@ class Holdings(NamedTuple):
     inputs: int
 
 
-class _OutOfMemory(BudgetError, torch.OutOfMemoryError):
+class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
     """The device itself ran out. Handlers of either error catch this."""
 
 
@@ -158,7 +160,7 @@ class Ledger:
                 f"live tensors reached {format_size(peak_bytes)}, which passes "
                 f"{self._describe_budget()}. {cause} {self._describe_peak()}",
                 BudgetWarning,
-                stacklevel=2,
+                stacklevel=_user_s_stack_level(),
             )
 
     def refusal_before_running(self, parts: dict[str, int]) -> BudgetError:
@@ -176,7 +178,7 @@ class Ledger:
         self._is_refused, self._least_bytes, self._overshoot = False, 0, None
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         least = self.peak_bytes + 1
-        return _OutOfMemory(
+        return OutOfMemoryBudgetError(
             f"this step cannot be held to {self._describe_budget()}: it ran out of memory, and "
             f"needs more than {format_size(least)}. {self._describe_peak()}{self._advice()} "
             f"The allocator said: {error}",
@@ -189,3 +191,11 @@ class Ledger:
 
     def _describe_peak(self) -> str:
         return f"The peak of {format_size(self.peak_bytes)} was {format_categories(self.by_category())}."
+
+
+def _user_s_stack_level() -> int:
+    """Points a warning at the innermost line that is neither memstow's nor PyTorch's."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("memstow", "torch"):
+            return level
+    return 1

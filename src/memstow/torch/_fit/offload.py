@@ -86,10 +86,20 @@ class Offloader:
     @property
     def store(self) -> Store | None:
         """None if state must stay on the device."""
-        if self._open_store and (self._store is None or self._store.is_inherited):
-            self._store = self._open_store()
-            self._open_store = self._open_store if self._store else None
+        earlier = self._store
+        if self._open_store and (earlier is None or earlier.is_inherited):
+            store = self._store = self._open_store()
+            self._open_store = self._open_store if store else None
+            # A forked child takes copies, since writing to its parent's homes would change both.
+            for entry in self._entries() if earlier and store else ():
+                if earlier and store and earlier.holds(entry.tensor):
+                    entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
         return self._store
+
+    def _entries(self) -> Iterator[Entry]:
+        for optimizer in self.optimizers:
+            for _, parameter in parameters_of(optimizer):
+                yield from entries_of(optimizer, parameter)
 
     def movable_bytes(self) -> int:
         """The state on the device that could leave it."""
@@ -149,6 +159,13 @@ class Offloader:
                 if parameter.grad is not None or not only_with_gradients:
                     needs.append(scratch_bytes + (state_bytes if can_move else 0))
         return max(needs)
+
+    def has_new_state(self, optimizer: Optimizer) -> bool:
+        """Whether the next step will make state, for a parameter that has had no gradient so far."""
+        state = optimizer.state
+        return any(
+            each.grad is not None and each not in state for _, each in parameters_of(optimizer)
+        )
 
     def has_stepped(self, optimizer: Optimizer) -> bool:
         return optimizer in self._stepped

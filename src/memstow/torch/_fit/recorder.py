@@ -25,6 +25,7 @@ from memstow.torch._fit.tensors import (
     total_bytes,
     version_of,
 )
+from memstow.torch._fit.variables import Variables
 
 # Smaller tensors are not worth evicting.
 _LEAST_EVICTED_BYTES = 512
@@ -54,6 +55,7 @@ class Recorder(routing.Follower):
         self._root: ModuleFacts | None = None
         self._call: Call | None = None
         self._site: Site | None = None
+        self._variables = Variables()
         self._has_loss = False
         self._last_guess = 0
         self._new_modules: list[ModuleFacts] = []
@@ -70,6 +72,7 @@ class Recorder(routing.Follower):
         finally:
             # Autograd holds the hooks, and so this object, for as long as the graph lives.
             self._call = self._site = None
+            self._variables.clear()
 
     def pack(self, tensor: Tensor) -> Slot:
         if self._call is None:
@@ -173,7 +176,12 @@ class Recorder(routing.Follower):
         if facts.is_replayable and (is_block or (is_container and self._allows_runs)):
             arguments = args, kwargs
             snapshot = Snapshot(
-                module, arguments, inputs, with_own_hooks=includes_hooks, thorough=facts.is_new
+                module,
+                arguments,
+                inputs,
+                self._variables,
+                with_own_hooks=includes_hooks,
+                thorough=facts.is_new,
             )
             call.replay = Replay(forward, snapshot, Modes(self._device), inputs, slots)
             if not is_block:

@@ -22,18 +22,19 @@ from memstow.torch._device import interface_for
 from memstow.torch._fit.fingerprints import checksum
 from memstow.torch._fit.generators import Generators
 from memstow.torch._fit.tensors import exact_copy, is_plain, span, storage_key, version_of
-from memstow.torch._fit.variables import is_library, variables_of
+from memstow.torch._fit.variables import Variables, is_library
 
 # A buffer up to this size is copied before each call. A larger one must not be written to.
 _MOST_COPIED_BYTES = 256 * 2**10
-# The search stops at this depth below a module or an argument, and at larger collections.
-_MOST_DEPTH, _MOST_ITEMS = 6, 512
+# The search stops at these depths below an argument and below an attribute, and at larger collections.
+_MOST_DEPTH, _MOST_ATTRIBUTE_DEPTH, _MOST_ITEMS = 6, 4, 512
 
 _MISSING: Any = object()
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, object}
     | {torch.dtype, torch.device, torch.Size, types.BuiltinFunctionType, types.ModuleType, type}
 )
+_COLLECTIONS = dict, list, set, deque
 _PLAIN_LIBRARY_CLASSES = ("types", "argparse", "collections")
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 _HOOK_FLAGS = "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"
@@ -77,6 +78,7 @@ class Snapshot:
         module: nn.Module,
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         inputs: Sequence[Tensor],
+        variables: Variables,
         *,
         with_own_hooks: bool,
         thorough: bool,
@@ -91,6 +93,7 @@ class Snapshot:
         self._weights: list[tuple[Tensor, int]] = []
         self._devices = {tensor.device for tensor in inputs}
         self._searched: set[Any] = set()
+        self._known_variables = variables
         self._frozen: dict[int, Any] = {id(each): _input(i) for i, each in enumerate(inputs)}
 
         self._frozen[id(module)] = module
@@ -105,7 +108,7 @@ class Snapshot:
         self._kwargs = {
             key: self._freeze(value, _MOST_DEPTH) for key, value in arguments[1].items()
         }
-        del self._frozen, self._searched
+        del self._frozen, self._searched, self._known_variables
         for device in self._devices:
             if device.type == "cuda":
                 self.generators.add(interface_for(device).default_generator())
@@ -170,17 +173,24 @@ class Snapshot:
         for name in attributes.keys() - _MODULE_INTERNALS:
             if type(value := attributes[name]) not in _ATOMS:
                 is_tensor = isinstance(value, Tensor)
-                contents[name] = self._freeze_state(value) if is_tensor else self._freeze(value, 4)
-        for table in (*_HOOK_TABLES, *_HOOK_FLAGS):
-            contents[table] = attributes[table].copy()
-        for table in _HOOK_TABLES if with_hooks else ():
-            for hook in attributes[table].values():
-                self._freeze(hook, _MOST_DEPTH)
+                contents[name] = (
+                    self._freeze_state(value)
+                    if is_tensor
+                    else self._freeze(value, _MOST_ATTRIBUTE_DEPTH)
+                )
+        for table, flags in zip(_HOOK_TABLES, _HOOK_FLAGS, strict=True):
+            contents[table] = OrderedDict(hooks := attributes[table])
+            if hooks:
+                contents[flags] = attributes[flags].copy()
+                for hook in hooks.values() if with_hooks else ():
+                    self._freeze(hook, _MOST_DEPTH)
         self._record_variables(type(module).forward, type(module))
 
     def _record_variables(self, function: Any, owner: type | None) -> None:
-        for holder, name in list(variables_of(function, owner, self._searched)):
-            self._record_variable(holder, name, 4)
+        if (key := (function, owner)) not in self._searched:
+            self._searched.add(key)
+            for holder, name in self._known_variables[key]:
+                self._record_variable(holder, name, _MOST_ATTRIBUTE_DEPTH)
 
     def _record_variable(self, holder: Any, name: str, depth: int) -> None:
         if (id(holder), name) not in self._variables:
@@ -192,13 +202,13 @@ class Snapshot:
             return value
         if (frozen := self._frozen.get(id(value), _MISSING)) is not _MISSING:
             return frozen
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):
             frozen = self._freeze_tensor(value, self._shared)
         elif isinstance(value, tuple):
             frozen = self._freeze_tuple(value, depth)
         else:
             frozen = self._frozen[id(value)] = value
-            if isinstance(value, nn.Module):
+            if issubclass(type(value), nn.Module):
                 self._record_module(value)
             elif depth:
                 self._record_object(value, depth - 1)
@@ -215,7 +225,10 @@ class Snapshot:
         return _Deferred(lambda thaw: make(list(map(thaw, items))))
 
     def _record_object(self, value: Any, depth: int) -> None:
-        if isinstance(value, dict | list | set | deque):
+        if type(value) is dict:
+            self._record_collection(value, depth)
+            return
+        if isinstance(value, _COLLECTIONS):
             self._record_collection(value, depth)
         elif isinstance(value, types.FunctionType):
             self._record_variables(value, None)
@@ -244,9 +257,9 @@ class Snapshot:
     def _record_collection(self, collection: Any, depth: int) -> None:
         contents = _contents(collection)
         if len(contents) <= _MOST_ITEMS:
-            keys = contents if isinstance(contents, dict) else range(len(contents))
-            for key in keys:
-                contents[key] = self._freeze(contents[key], depth)
+            for key, item in contents.items() if type(contents) is dict else enumerate(contents):
+                if type(item) not in _ATOMS:
+                    contents[key] = self._freeze(item, depth)
         self._collections.append((collection, contents))
 
     def _freeze_weight(self, tensor: Tensor | None) -> Any:
@@ -301,6 +314,8 @@ def _any_written(watched: list[tuple[Tensor, int]]) -> bool:
 
 
 def _contents(collection: Any) -> Any:
+    if type(collection) is dict:
+        return collection.copy()
     if isinstance(collection, dict):
         return dict(_base_of(collection).items(collection))
     return list(collection)

@@ -8,7 +8,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from memstow._text import words
+
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_SPECIAL_KEYS = words("Conjugate Func Meta Mkldnn Negative Nested Quantized Sparse ZeroTensor")
 # A kernel may choose its path, and so its rounding, by an address modulo this.
 _ALIGNMENT = 256
 
@@ -16,12 +19,15 @@ _ALIGNMENT = 256
 def is_plain(tensor: object) -> TypeGuard[Tensor]:
     """Whether this is an ordinary strided tensor, whose values are just its storage's bytes."""
     return (
-        isinstance(tensor, Tensor)
-        and type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+        type(tensor) in _PLAIN_TYPES and _has_plain_keys(torch._C._dispatch_keys(tensor).raw_repr())  # type: ignore[attr-defined,arg-type]
     )
+
+
+@functools.cache
+def _has_plain_keys(raw_keys: int) -> bool:
+    """A tensor's dispatch keys name all that is special about it, and are quick to read."""
+    names = str(torch._C.DispatchKeySet.from_raw_repr(raw_keys))
+    return not any(special in names for special in _SPECIAL_KEYS)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -80,8 +80,12 @@ class Update:
 
     def run(self, room: int, allowance: int) -> None:
         """Steps all parameters. At most `allowance` bytes of state stay on the device afterwards."""
-        parts = self._parts(room)
         self._reserve(allowance)
+        incoming_bytes = sum(part.incoming_bytes for part in self._singles)
+        staying_bytes = incoming_bytes
+        if self._store is not None:
+            staying_bytes = min(incoming_bytes, allowance - self._offloader.movable_bytes())
+        parts = self._parts(room - max(0, staying_bytes))
         arriving: _Move | None = None
         start, step_seconds = time.perf_counter(), 0.0
         try:
@@ -163,9 +167,7 @@ class Update:
         state = self._optimizer.state
         new = [part.incoming_bytes for part in self._singles if not state.get(part.parameters[0])]
         excess = self._offloader.movable_bytes() + sum(new) - allowance
-        if excess > 0 and self._offloader.movable_bytes():
-            self._offloader.evict(excess)
-        if new and (excess := self._offloader.movable_bytes() + sum(new) - allowance) > 0:
+        if new and excess > 0:
             # State leaves by whole tensors, each of which is padded a little.
             self._store.reserve([min(sum(new), excess + max(new)) + 1024 * len(new)])
 
@@ -174,7 +176,7 @@ class Update:
             self._retire()
 
     def _has_room_to_prefetch(self, part: _Part, following: _Part) -> bool:
-        is_new = not self._optimizer.state.get(part.parameters[0])
+        is_new = not all(self._optimizer.state.get(each) for each in part.parameters)
         upcoming = part.scratch_bytes + (part.incoming_bytes if is_new else 0)
         needed = following.incoming_bytes + max(upcoming, following.scratch_bytes)
         is_made = all(self._optimizer.state.get(each) for each in following.parameters)

@@ -45,12 +45,20 @@ class Updater:
             return False
         keeper.expect(0)
         if not is_first and not self._is_tight():
+            offloader.needs_recount = offloader.has_new_state(optimizer)
             return False
         step_bytes = self._require_room()
         self._ledger.settle()
         allowance = keeper.allowance_for_state(step_bytes, len(offloader.optimizers))
         if offloader.movable_bytes() > allowance:
             offloader.evict(offloader.movable_bytes() - allowance)
+        scratch_bytes = sum(each for *_, each in offloader.costs(optimizer))
+        is_settled = not (
+            is_first or offloader.offloaded_bytes or offloader.has_new_state(optimizer)
+        )
+        if is_settled and keeper.live_bytes() + scratch_bytes <= keeper.limit():
+            return False
+        offloader.needs_recount = True
         update = Update(optimizer, offloader, keeper)
         keeper.expect(update.least_bytes())
         offloader.note_stepped(optimizer)
@@ -67,11 +75,7 @@ class Updater:
 
     def finish(self, optimizer: Optimizer) -> None:
         """Call this when an optimizer's step has returned."""
-        if (
-            self._is_tight()
-            or self._offloader.needs_recount
-            or not self._offloader.has_stepped(optimizer)
-        ):
+        if self._offloader.needs_recount or not base_class_of(optimizer):
             self._offloader.note_stepped(optimizer)
             self._offloader.recount()
         self._keeper.expect(0, is_outside=True)

@@ -21,6 +21,14 @@ def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
+class Variables(dict[tuple[Any, type | None], list[Variable]]):
+    """The variables of each function and its class, searched for once in a forward pass."""
+
+    def __missing__(self, key: tuple[Any, type | None]) -> list[Variable]:
+        found = self[key] = list(variables_of(*key, set()))
+        return found
+
+
 def variables_of(function: Any, owner: type | None, seen: set[Any]) -> Iterator[Variable]:
     """The globals, closure cells and class attributes that a function's code names.
 
