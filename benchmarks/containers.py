@@ -1,4 +1,4 @@
-"""Runs unchanged training scripts in real memory cgroups, with and without `memstow run --budget`."""
+"""Runs unchanged training scripts in real cgroups, with and without `memstow run --budget`."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""Runs ResNet-50 with and without memstow, in processes that take turns."""
+"""Runs real models with and without memstow, in processes that take turns."""
 
 from collections.abc import Mapping
 from statistics import median
@@ -9,15 +9,19 @@ from rich.table import Table
 from benchmarks.backend import contenders
 from benchmarks.backend.summary import live_mib, time_ratios
 from benchmarks.contest import WARM_UP_TURNS, Contender, Contest, run_contest
+from benchmarks.fit import summary as fit
+from benchmarks.fit.workloads import CHECKPOINTING, FIT, PLAIN
 from benchmarks.heap import summary
 from benchmarks.heap.contenders import CONTENDERS
 from benchmarks.terminal import MiB, progress_bar
 
-_BUDGET = "300MiB"
+_BUDGET, _FIT_BUDGET = "300MiB", "160MiB"
 
 
 def main() -> None:
     console = Console(highlight=False)
+    show_fit(console)
+    console.print()
     show_heap(console)
     console.print()
     show_budget(console)
@@ -27,6 +31,19 @@ def take_turns(workload: str, field: Mapping[str, Contender], rounds: int) -> Co
     with progress_bar() as progress:
         task = progress.add_task("Taking turns", total=rounds * len(field))
         return run_contest(workload, field, rounds, lambda: progress.advance(task))
+
+
+def show_fit(console: Console) -> None:
+    console.print("Training a T5 with AdamW on batches of varying length, under memstow.fit.")
+    methods = [PLAIN, CHECKPOINTING, f"{FIT}, {_FIT_BUDGET}"]
+    records = take_turns("fit: Encoder-decoder", fit.contenders(methods, "cpu"), 4)
+    table = Table("")
+    for title in ("PyTorch alone", "Checkpointing", f'fit(budget="{_FIT_BUDGET}")'):
+        table.add_column(title, justify="right")
+    table.add_row("Peak of all tensors", *(f"{fit.peak_mib(records, n):,.0f} MiB" for n in records))
+    table.add_row("Time, alone = 1", *(f"{median(fit.times(records, n)):.2f}" for n in records))
+    console.print(table)
+    console.print("The losses and weights are bit-identical at every turn.")
 
 
 def show_budget(console: Console) -> None:

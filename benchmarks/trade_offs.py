@@ -15,7 +15,7 @@ def draw_trade_offs(
     time_label: str,
     path: Path,
 ) -> None:
-    """Contenders whose names agree up to a comma form one line. `styles` has its label and looks."""
+    """Contenders whose names agree up to a comma form one line, drawn as `styles` says."""
     figure = Figure(figsize=(max(10, 2.6 * len(results)), 3.8), layout="constrained")
     panels = figure.subplots(1, len(results), squeeze=False, sharey=True)[0]
     lines = {}

@@ -1,31 +1,17 @@
 """Trains five models under `memstow.fit` and its peers. Prints a table, and saves a plot."""
 
 import argparse
-from collections.abc import Mapping
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks.contest import KEEP_IDLE_PAGES, WARM_UP_TURNS, Contender, Contest, run_contest
+from benchmarks.contest import WARM_UP_TURNS, run_contest
+from benchmarks.fit.summary import contenders, peak_mib, summarize, times
 from benchmarks.fit.workloads import BACKEND, CHECKPOINTING, FIT, PLAIN, SMOLLM2, WORKLOADS
 from benchmarks.logbook import Logbook, add_logbook_options
-from benchmarks.ratios import speed_ratios, with_interval
-from benchmarks.terminal import MiB, describe_machine, table
+from benchmarks.terminal import describe_machine
 
 SMOLLM2_BUDGETS = ("4GiB", "2300MiB", "1250MiB")
 SHARES_OF_PLAIN = (0.75, 0.5)
-
-
-def contenders(methods: list[str], device: str) -> dict[str, Contender]:
-    return {
-        method: Contender(
-            install_options=KEEP_IDLE_PAGES if device == "cpu" else None,
-            environment={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
-            fit_method=(method, device),
-            # PyTorch's tracing sums the gradients of a shared weight in another order.
-            is_exact=not method.startswith(BACKEND),
-        )
-        for method in methods
-    }
 
 
 def methods_for(workload: str, device: str, *, with_backend: bool) -> list[str]:
@@ -36,33 +22,6 @@ def methods_for(workload: str, device: str, *, with_backend: bool) -> list[str]:
     plain = peak_mib(run_contest(f"fit: {workload}", contenders([PLAIN], device), turns), PLAIN)
     fitted = (f"{FIT}, {int(plain * share)}MiB" for share in SHARES_OF_PLAIN)
     return [PLAIN, CHECKPOINTING, *fitted, *[f"{BACKEND}, min"] * with_backend]
-
-
-def peak_mib(contest: Contest, method: str) -> float:
-    """Over all turns, the first included."""
-    return float(max(turn["live_peak"] for turn in contest[method].turns) / MiB)
-
-
-def times(contest: Contest, method: str) -> list[float]:
-    return speed_ratios([contest], PLAIN, method)
-
-
-def summarize(results: Mapping[str, Contest]) -> str:
-    rows = [
-        [
-            workload,
-            method,
-            f"{peak_mib(contest, method):,.0f}",
-            f"{record.turns[-1]['peak'] / MiB:,.0f}",
-            with_interval([times(contest, method)]),
-            f"{record.turns[0]['first_seconds'] / contest[PLAIN].turns[0]['first_seconds']:.2f}",
-            f"{median(turn['seconds'] for turn in record.turns[WARM_UP_TURNS:]):.2f}",
-        ]
-        for workload, contest in results.items()
-        for method, record in contest.items()
-    ]
-    header = ["Model", "Method", "Peak live, MiB", "Peak RSS, MiB", "Time", "First step", "Turn, s"]
-    return table("Times are relative to plain training, with a 90% interval", header, rows)
 
 
 def main() -> None:

@@ -31,7 +31,8 @@ def fit(
 
     The training loop stays as it is. As far as the budget needs, the optimizer steps a few
     parameters at a time, cross-entropy is computed by rows, optimizer state is kept off the device,
-    and blocks are recomputed in the backward pass. A budget that cannot be met raises `BudgetError`.
+    and blocks are recomputed in the backward pass. A budget that cannot be met raises
+    `BudgetError`.
 
     Args:
         model: Any `nn.Module`, on the CPU or a CUDA device.
@@ -39,7 +40,8 @@ def fit(
         budget: The most bytes that all live tensors on the model's device may take, weights
             included. It is a number, text such as "2GiB", "auto" for what the GPU or the container
             has room for, or "min" for the least that can be reached.
-        exact: False also allows savings that change the rounding of results.
+        exact: False permits savings that change the rounding of results. All of `fit`'s savings
+            are exact, so both values give the same bits.
         offload: Where optimizer state goes when it must leave the device. "auto" is pinned memory
             for a GPU, and a temporary file on a disk for the CPU. A folder puts the file there.
             None keeps all state on the device.
@@ -54,7 +56,7 @@ def fit(
 
 
 def unfit(model: Model) -> Model:
-    """Undo `fit` for a model and its optimizers, whose state returns to the device. Returns `model`."""
+    """Undo `fit`, and bring the optimizers' state back to the device. Returns `model`."""
     _require_module("unfit", model)
     from memstow.torch._fit import api
 

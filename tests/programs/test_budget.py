@@ -86,7 +86,8 @@ import sys, torch
 from torch import nn
 torch.manual_seed(0)
 torch.ones(1).sqrt()
-model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Tanh()) for _ in range(32)))
+blocks = (nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Tanh()) for _ in range(32))
+model = nn.Sequential(*blocks)
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 for _ in range(2):
     model(torch.randn(int(sys.argv[1]), 1024)).square().mean().backward()
@@ -115,11 +116,15 @@ def test_auto_fits_a_container_that_kills_the_plain_script_and_refuses_what_cann
         assert re.search(r"BudgetError: .*what the device has room for", refused.stderr)
 
 
-SMALL = "import torch; m = torch.nn.Sequential(torch.nn.Linear(9, 9)); m(torch.ones(9)).sum().backward()"
+SMALL = "from torch import nn, ones; nn.Sequential(nn.Linear(9, 9))(ones(9)).sum().backward()"
 
 
 def test_variables_reach_a_child_whose_job_is_in_the_summary(tmp_path):
-    parent = f"import os, subprocess, sys; subprocess.run([sys.executable, '-c', {SMALL!r}]); print(os.environ['MEMSTOW_OFFLOAD'])"
+    parent = f"""
+import os, subprocess, sys
+subprocess.run([sys.executable, "-c", {SMALL!r}])
+print(os.environ["MEMSTOW_OFFLOAD"])
+"""
     result = succeed(
         MEMSTOW,
         "run",

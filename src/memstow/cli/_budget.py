@@ -48,7 +48,7 @@ def budget_variables(
 
 
 def _expandable_segments() -> dict[str, str]:
-    """Keeps a GPU's reserved memory close to its live bytes, unless the user has chosen otherwise."""
+    """Keeps a GPU's reserved memory close to its live bytes, unless the user chose otherwise."""
     name = next(
         (each for each in _ALLOCATOR_VARIABLES if os.environ.get(each)), _ALLOCATOR_VARIABLES[-1]
     )

@@ -113,7 +113,8 @@ def _counters() -> Stats:
 def print_summary() -> None:
     if _refused:
         return
-    children, their_jobs, have_ranks_spoken = [], [], False
+    children, have_ranks_spoken = [], False
+    their_jobs: list[str] = []
     if (ledger := _open_ledger(os.O_RDONLY)) is not None:
         with open(ledger) as lines:
             # A worker may report twice; its last line counts.

@@ -1,4 +1,4 @@
-"""`fit` finds the blocks of any model, and holds it to half of its plain peak with the same bits."""
+"""`fit` finds the blocks of any model, and holds it to a budget with the same bits."""
 
 import pytest
 import torch

@@ -400,7 +400,7 @@ def test_two_models_that_take_turns_share_one_budget():
             plain_step(
                 gan,
                 optimizers[1],
-                lambda: (gan.critic(fake.detach()) - gan.critic(randn(1024, 64))).mean(),
+                lambda fake=fake: (gan.critic(fake.detach()) - gan.critic(randn(1024, 64))).mean(),
             )
             plain_step(gan, optimizers[0], lambda: -gan.critic(fake).mean())  # noqa: B023
             optimizers[1].zero_grad()

@@ -108,7 +108,7 @@ def test_a_refusal_comes_before_any_update_and_its_least_is_enough_and_tight(off
     optimizer, before = torch.optim.AdamW(model.parameters()), model[0].up.weight.tolist()
     memstow.fit(model, optimizer, budget=live_bytes() + 5 * MiB, offload=offload)
     with pytest.raises(memstow.BudgetError, match=r"it needs \d.*activations.*weights") as caught:
-        plain_step(model, optimizer, lambda: mean_square(model, rows=2048))
+        plain_step(model, optimizer, lambda model=model: mean_square(model, rows=2048))
     assert model[0].up.weight.tolist() == before
     assert ('offload="auto"' in str(caught.value)) == (offload is None)
     least = caught.value.least_bytes
@@ -180,7 +180,8 @@ def test_the_user_s_peak_counter_is_left_alone():
 def test_weights_that_are_older_than_the_hook_count():
     program = """
 import memstow, torch
-model, data = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))), torch.ones(2**21)
+model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
+data = torch.ones(2**21)
 memstow.fit(model, budget="1GiB")
 model(torch.ones(1, 1024)).sum().backward()
 print(round(memstow.explain().jobs[-1].peak_bytes / 2**20))

@@ -331,7 +331,7 @@ def test_a_replay_that_differs_after_its_trial_is_an_error_and_then_the_block_is
     loss = mean_square(model)
     # A write through `.data` is invisible to autograd's version counters.
     model[1].norm.weight.data.mul_(3)
-    with pytest.raises(memstow.RecomputeError, match="recompute 1 .*other values"):
+    with pytest.raises(memstow.RecomputeError, match=r"recompute 1 .*other values"):
         loss.backward()
     twin[1].norm.weight.data.mul_(3)
     for each in (model, twin):

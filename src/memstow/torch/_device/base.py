@@ -28,7 +28,7 @@ class TorchDevice(DeviceInterface):
     is_asynchronous = True
     """Whether the device works behind the program, so that timing it means waiting for it."""
     is_deterministic = False
-    """Whether a kernel that is run twice on the same inputs can be trusted to give the same bits."""
+    """Whether a kernel that runs twice on the same inputs always gives the same bits."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

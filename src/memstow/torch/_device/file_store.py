@@ -115,7 +115,8 @@ class FileStore(Store):
             os.fdatasync(descriptor)
 
     def _pieces(self, pairs: Pairs) -> Iterator[tuple[int, memoryview, int]]:
-        assert self._file is not None and isinstance(pairs, list)
+        assert self._file is not None
+        assert isinstance(pairs, list)
         while pairs:
             tensor, home = pairs.pop(0)
             data, offset = _bytes_of(tensor), self._offsets[home.data_ptr()]

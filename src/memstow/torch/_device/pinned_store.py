@@ -21,7 +21,7 @@ _PORTABLE = 1
 
 
 class _PinnedMapping(mmap.mmap):
-    """Main memory that the driver has pinned. PyTorch's own would be rounded up to a power of two."""
+    """Main memory that the driver has pinned. PyTorch would round the size to a power of two."""
 
     _pinned: tuple[Any, int, int] | None = None
 

@@ -24,7 +24,7 @@ class Transfer:
     """Copies that may still be running. This class is for those that have finished already."""
 
     def wait(self) -> None:
-        """Makes the device's later work wait for the copies. Then its tensors may be used or freed."""
+        """Makes the device wait for the copies. Its tensors may then be used or freed."""
 
     def finish(self) -> None:
         """Makes the program wait for the copies. Then it may read the homes."""

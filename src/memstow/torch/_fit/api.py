@@ -55,7 +55,7 @@ def unfit(model: nn.Module) -> None:
 
 
 def fit_everything(settings: Settings) -> None:
-    """Puts every model that the program calls, and every optimizer that it makes, under a budget."""
+    """Puts every model that the program calls, and every optimizer, under one budget."""
     interception.adopting = Fitting(settings, adopts_all=True)
     if settings.budget == AUTO:
         # Loading the model comes before any budget can act, and should not get the process killed.

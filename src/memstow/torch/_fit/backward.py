@@ -61,7 +61,8 @@ class Backward:
     def _refill(self, slot: Slot, site: Site) -> None:
         """Recomputes the activation of an empty slot, and others that the same replay makes."""
         needed, keeper, recomputer = slot.activation, self._keeper, self._recomputer
-        assert needed is not None and needed.owner.replay is not None
+        assert needed is not None
+        assert needed.owner.replay is not None
         call, inputs = needed.owner, []
         for each in needed.owner.replay.inputs:
             while each.tensor is None:

@@ -13,7 +13,7 @@ from torch.autograd import Function
 
 from memstow.torch._fit.tensors import is_plain
 
-plain_cross_entropy = torch._C._nn.cross_entropy_loss
+plain_cross_entropy: Any = torch._C._nn.cross_entropy_loss
 _nll_loss = torch.ops.aten.nll_loss.default
 _NO_REDUCTION, _IGNORED = 0, -100
 
@@ -62,7 +62,7 @@ def _find_precision(
         logits = (5 * torch.arange(16 * 40.0, device=device).sin()).view(16, 40).to(dtype)
         target = torch.arange(16, device=device)
         expected = plain_cross_entropy(logits, target, None, _NO_REDUCTION, _IGNORED, 0.0)
-        with torch._C._DisableAutocast():  # type: ignore[attr-defined]
+        with torch._C._DisableAutocast():
             for softmax in (dtype, torch.float32):
                 logs = logits.to(softmax).log_softmax(1).to(expected.dtype)
                 if torch.equal(_nll_loss(logs, target, None, _NO_REDUCTION, _IGNORED), expected):
@@ -85,7 +85,7 @@ def cross_entropy_by_rows(
     logits: Tensor, target: Tensor, reduction: int, ignore_index: int, precision: Precision
 ) -> Tensor:
     is_saved = logits.requires_grad and torch.is_grad_enabled()
-    with torch._C._DisableAutocast():  # type: ignore[attr-defined]
+    with torch._C._DisableAutocast():
         picked, _ = _PickedLogSoftmax.apply(logits, target, ignore_index, precision, is_saved)  # type: ignore[no-untyped-call]
         # PyTorch's own kernel then sums the same numbers in the same order as it would have.
         column = torch.where(target == ignore_index, _IGNORED, 0)
@@ -132,9 +132,9 @@ class _PickedLogSoftmax(Function):
         return picked, whole
 
     @staticmethod
-    def backward(ctx: Any, of_picked: Tensor | None, of_whole: Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, of_picked: Tensor | None, of_whole: Tensor | None) -> tuple[Any, ...]:
         (whole,), kept, softmax_type = ctx.saved_tensors, ctx.kept, ctx.precision.softmax
-        is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+        is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
         if is_last_use:
             ctx.kept = None
 
@@ -154,7 +154,7 @@ class _PickedLogSoftmax(Function):
 
         if of_picked is None and of_whole is None:
             return (None,) * 5
-        with torch._C._DisableAutocast():  # type: ignore[attr-defined]
+        with torch._C._DisableAutocast():
             if torch.is_grad_enabled():
                 everything = slice(None)
                 logs = _WithValues.apply(whole, logs_of(everything))  # type: ignore[no-untyped-call]
@@ -173,5 +173,5 @@ class _WithValues(Function):
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None

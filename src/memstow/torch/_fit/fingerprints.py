@@ -46,7 +46,7 @@ def samples_of(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         # An odd step does not fall on the same column of every row.
         step = elements // _SAMPLE_COUNT | 1
         views.append(tensor.as_strided((1 + (elements - 1) // step,), (step,)))
-    return _joined(views).split([len(view) for view in views]) if views else ()  # type: ignore[no-any-return,no-untyped-call]
+    return _joined(views).split([len(view) for view in views]) if views else ()  # type: ignore[no-untyped-call]
 
 
 def samples_differ(expected: Sequence[Tensor], actual: Sequence[Tensor], *, exact: bool) -> Tensor:
@@ -60,5 +60,5 @@ def samples_differ(expected: Sequence[Tensor], actual: Sequence[Tensor], *, exac
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    with torch._C._DisableAutocast():  # type: ignore[attr-defined]
+    with torch._C._DisableAutocast():
         return torch.cat(list(parts))

@@ -27,7 +27,7 @@ class Generators:
         self._states: dict[int, _State] = {}
         self._is_finished = False
         self.add(torch.default_generator)
-        self.add(random._inst)  # type: ignore[attr-defined]
+        self.add(random._inst)
         if numpy_random := sys.modules.get("numpy.random"):
             self.add(numpy_random.mtrand._rand)
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -61,7 +61,7 @@ def _wrap_module_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    fitting = fitting_of.get(module) if fitting_of and type(module).__hash__ else None
+    fitting = fitting_of.get(module) if isinstance(module, Hashable) else None
     if (fitting or adopting) is None:
         return routing.plain_call(module, *args, **kwargs)
     if is_in_backward() or is_transformed() or torch.compiler.is_compiling():
@@ -124,6 +124,8 @@ def wants_loss_by_rows(logits: Tensor) -> Job | None:
     job, handler = _latest.job(), routing.thread_state.handler
     if job is None or not job.wants_loss_by_rows or logits.device != job.device.device:
         return None
+    if logits.requires_grad and not job.expects_backward:
+        return None
     # Code that may run a second time, in a checkpoint or a replay, must save the same tensors.
     hook = handler.pack if isinstance(handler, Recorder) else None
     is_ours = handler is None or handler is routing.UNRECORDED or hook is not None
@@ -140,7 +142,7 @@ def _wrap_cross_entropy(original: Callable[..., Tensor]) -> Callable[..., Tensor
         logits = given.source if as_float else given
         is_simple = weight is None and not smoothing and chunked_loss.can_go_by_rows(logits, target)
         job = wants_loss_by_rows(logits) if is_simple else None
-        precision = job and chunked_loss.precision_of(logits, as_float=as_float)
+        precision = chunked_loss.precision_of(logits, as_float=as_float) if job else None
         if job is None or precision is None:
             return original(logits.float() if as_float else logits, *args[1:])
         with job.computing_loss(len(logits), chunked_loss.growth_of(logits)):
@@ -150,5 +152,5 @@ def _wrap_cross_entropy(original: Callable[..., Tensor]) -> Callable[..., Tensor
 
     never_compile(cross_entropy_loss)
     # TorchScript compiles `F.cross_entropy` from its source, and must know the function it calls.
-    _register_builtin(cross_entropy_loss, "aten::cross_entropy_loss")  # type: ignore[no-untyped-call]
+    _register_builtin(cross_entropy_loss, "aten::cross_entropy_loss")
     return cross_entropy_loss

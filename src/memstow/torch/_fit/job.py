@@ -20,7 +20,7 @@ from memstow.torch._device import TorchDevice
 from memstow.torch._fit import routing
 from memstow.torch._fit.accounts import Accounts
 from memstow.torch._fit.backward import Backward
-from memstow.torch._fit.blocks import ModuleFacts, Role
+from memstow.torch._fit.blocks import ModuleFacts
 from memstow.torch._fit.budget import Budget
 from memstow.torch._fit.meter import Meter
 from memstow.torch._fit.modes import innermost_pack_hook
@@ -102,8 +102,7 @@ class Job:
         if self.wants_loss_by_rows and not self._tape.calls:
             self._ledger.begin_pass(live_bytes)
         with self.accounts.refusing_when_out_of_memory():
-            is_layer = routing.known_modules[module].role is Role.LAYER
-            if not torch.is_grad_enabled() or innermost_pack_hook() or is_layer:
+            if not torch.is_grad_enabled() or innermost_pack_hook():
                 return self._run_without_saving(module, args, kwargs, forecast, floor, live_bytes)
             is_steady = history.repeats >= _PASSES_UNTIL_STEADY and self._pass is None
             if self._pass is None:
@@ -203,7 +202,7 @@ class Job:
         return result
 
     def run_backward_in_forward(self, backward: Callable[[], Any], *, accumulates: bool) -> Any:
-        """Runs a backward pass that a model's own `forward` asked for, as for forces from energy."""
+        """Runs a backward pass that a model's own `forward` has asked for."""
         if not self.lock.acquire(blocking=False):
             return backward()
         try:

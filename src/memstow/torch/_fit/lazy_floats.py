@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from memstow.torch._fit.modes import never_compile
 from memstow.torch._fit.patches import patch
+from memstow.torch._fit.routing import thread_state
 from memstow.torch._fit.tensors import is_plain
 
 _HALF_TYPES = torch.float16, torch.bfloat16
@@ -26,11 +27,9 @@ Wanted = Callable[[Tensor], object]
 
 def install(is_wanted: Wanted) -> None:
     """Patches whichever of the two libraries the program has imported."""
-    if modeling := sys.modules.get("transformers.modeling_utils"):
-        if "loss_function" in vars(getattr(modeling, "PreTrainedModel", object)):
-            patch(
-                modeling.PreTrainedModel, "loss_function", functools.partial(_wrap_loss, is_wanted)
-            )
+    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", object)
+    if "loss_function" in vars(model_class):
+        patch(model_class, "loss_function", functools.partial(_wrap_loss, is_wanted))
     if hasattr(operations := sys.modules.get("accelerate.utils.operations"), "convert_to_fp32"):
         patch(
             operations,
@@ -66,8 +65,6 @@ class Unconverted:
 def _wrap_loss(is_wanted: Wanted, original: property) -> property:
     def read(model: Any) -> Any:
         function = original.__get__(model)
-        from memstow.torch._fit.routing import thread_state
-
         # Outside a forward pass, Trainer compares this function with the library's own.
         if torch.compiler.is_dynamo_compiling() or thread_state.handler is None:
             return function
@@ -110,7 +107,7 @@ class LazyFloat(Tensor):
     """A float32 tensor whose values are converted from a half-precision one when first read."""
 
     _source: Tensor | None
-    _values: Tensor | None = None
+    _floats: Tensor | None = None
     _attached: Tensor | None = None
 
     @staticmethod
@@ -122,10 +119,10 @@ class LazyFloat(Tensor):
         return self
 
     def values_alone(self) -> Tensor:
-        if self._values is None:
+        if self._floats is None:
             assert self._source is not None
-            self._values, self._source = self._source.float(), None
-        return self._values
+            self._floats, self._source = self._source.float(), None
+        return self._floats
 
     def converted(self) -> Tensor:
         """An ordinary tensor with these values and this place in the graph."""
@@ -134,7 +131,7 @@ class LazyFloat(Tensor):
                 torch._C.DisableTorchFunctionSubclass(),
                 torch.inference_mode(False),
                 torch.enable_grad(),
-            ):  # type: ignore[no-untyped-call]
+            ):
                 self._attached = _Convert.apply(self)  # type: ignore[no-untyped-call]
         return self._attached
 
@@ -149,14 +146,14 @@ class LazyFloat(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         args, kwargs = tree_map_only(cls, cls.values_alone, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.converted().__reduce_ex__(protocol)
+        return self.converted().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 _METADATA = (
@@ -173,7 +170,7 @@ class _DeferFloat(Function):
         return LazyFloat(source.detach())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         return None if gradient is None else gradient.to(ctx.dtype)
 
 
@@ -183,5 +180,5 @@ class _Convert(Function):
         return lazy.values_alone().detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient

@@ -190,7 +190,8 @@ class Ledger:
         return f"a budget of {format_size(self._budget.bytes)}{source}"
 
     def _describe_peak(self) -> str:
-        return f"The peak of {format_size(self.peak_bytes)} was {format_categories(self.by_category())}."
+        split = format_categories(self.by_category())
+        return f"The peak of {format_size(self.peak_bytes)} was {split}."
 
 
 def _user_s_stack_level() -> int:

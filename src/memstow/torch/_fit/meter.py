@@ -77,4 +77,4 @@ class Meter:
 def _owns_memory(tensor: Tensor) -> bool:
     return (
         is_plain(tensor) and torch._C._has_storage(tensor) and tensor.untyped_storage().resizable()
-    )  # type: ignore[no-untyped-call]
+    )

@@ -37,7 +37,7 @@ class Modes:
 
     def __init__(self, device: torch.device) -> None:
         self._values = [read() for read, _ in _SETTINGS]
-        self._caches_casts = torch.is_autocast_cache_enabled()  # type: ignore[no-untyped-call]
+        self._caches_casts = torch.is_autocast_cache_enabled()
         self.autocast = tuple(
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in dict.fromkeys(("cpu", device.type))
@@ -52,7 +52,7 @@ class Modes:
                     write(value)
             for kind, dtype, is_enabled in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled, self._caches_casts))
-            stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+            stack.enter_context(torch.enable_grad())
             yield
 
 
@@ -88,7 +88,7 @@ def collective_count() -> int:
     for group in torch.distributed.distributed_c10d._world.pg_map:
         # Some backends keep no count.
         with contextlib.suppress(RuntimeError):
-            count += group._get_sequence_number_for_group()
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
 
 

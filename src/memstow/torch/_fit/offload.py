@@ -161,7 +161,7 @@ class Offloader:
         return max(needs)
 
     def has_new_state(self, optimizer: Optimizer) -> bool:
-        """Whether the next step will make state, for a parameter that has had no gradient so far."""
+        """Whether the next step will make state, for a parameter with its first gradient."""
         state = optimizer.state
         return any(
             each.grad is not None and each not in state for _, each in parameters_of(optimizer)

@@ -105,7 +105,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if closure is not None and base_class_of(optimizer):
         # Lightning runs the forward and backward passes in the closure.
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = closure()
         args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
     if job.updater.update(optimizer):

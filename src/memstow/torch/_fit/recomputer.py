@@ -76,7 +76,7 @@ class Recomputer:
             self._tape.evict(activation)
 
     def _oldest(self, call: Call, held: list[Activation], nbytes: int) -> list[Activation]:
-        """Chooses what to evict from a container. Any that the backward pass has passed go first."""
+        """Chooses what to evict from a container. What backward has finished with goes first."""
         held.sort(key=lambda each: each.index <= self._tape.position)
         chosen, total = [], 0
         for activation in held:

@@ -89,8 +89,8 @@ class Recorder(routing.Follower):
         facts, parent, keeper = call.facts, self._call, self._keeper
         inputs = inputs_of(args, kwargs)
         input_bytes = total_bytes(inputs, self._device)
+        keeper.typical_input_bytes = keeper.typical_input_bytes or input_bytes
         if parent is not None and facts.role is Role.LAYER:
-            keeper.typical_input_bytes = keeper.typical_input_bytes or input_bytes
             self._enter((facts, "forward"), input_bytes, _guess_for_layer(call.module, input_bytes))
             with routing.handled_by(routing.INSIDE_BLOCK):
                 result = forward(*args, **kwargs)
@@ -267,11 +267,7 @@ class Recorder(routing.Follower):
 def _guess_for_layer(layer: nn.Module, input_bytes: int) -> int:
     """A layer that has not been measured is expected to make a result as wide as its weight."""
     weight = layer._parameters.get("weight")
-    if (
-        weight is None
-        or isinstance(weight, nn.parameter.UninitializedTensorMixin)
-        or weight.dim() < 2
-    ):
+    if weight is None or nn.parameter.is_lazy(weight) or weight.dim() < 2:
         return 2 * input_bytes
     # An embedding's weight has a row for each token, and its input is indices of eight bytes.
     is_lookup = isinstance(layer, nn.Embedding | nn.EmbeddingBag)

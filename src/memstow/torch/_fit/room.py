@@ -242,7 +242,7 @@ class RoomKeeper:
 
 
 def _levels(stretch: Stretch, nbytes: int) -> Peaks:
-    """What `nbytes` live in this stretch would have been with nothing or with everything evicted."""
+    """What `nbytes` in this stretch would have been with no block evicted, and with all."""
     nbytes -= stretch.movable_state_bytes
     floor = nbytes - stretch.block_bytes + stretch.evicted_run_bytes
     return Peaks(max(floor, nbytes - stretch.beyond_plain_bytes), floor)

@@ -26,7 +26,7 @@ from memstow.torch._fit.variables import Variables, is_library
 
 # A buffer up to this size is copied before each call. A larger one must not be written to.
 _MOST_COPIED_BYTES = 256 * 2**10
-# The search stops at these depths below an argument and below an attribute, and at larger collections.
+# The search stops at these depths below an argument and an attribute, and at larger collections.
 _MOST_DEPTH, _MOST_ATTRIBUTE_DEPTH, _MOST_ITEMS = 6, 4, 512
 
 _MISSING: Any = object()
@@ -263,7 +263,7 @@ class Snapshot:
         self._collections.append((collection, contents))
 
     def _freeze_weight(self, tensor: Tensor | None) -> Any:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if tensor is not None and nn.parameter.is_lazy(tensor):
             self.obstacle = "its lazy parameters were not made yet"
             return tensor
         return None if tensor is None else self._freeze_state(tensor, self._weights)
@@ -327,7 +327,7 @@ def _base_of(mapping: dict[Any, Any]) -> Any:
 
 
 def _refill(collection: Any, contents: Any) -> None:
-    """Gives a collection these contents. It is left alone if it has them, for other threads' sake."""
+    """Gives a collection these contents. Other threads may use it, so equal ones are left."""
     if not isinstance(collection, dict):
         if len(collection) != len(contents) or not all(map(operator.is_, collection, contents)):
             collection.clear()

@@ -12,7 +12,8 @@ from memstow._text import words
 from memstow.torch._device import TorchDevice
 
 _PER_PARAMETER = words(
-    "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
+    "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD "
+    "SparseAdam"
 )
 _PROBE_SIDE, _PROBE_MARK = 48, "is_probe"
 
@@ -35,7 +36,7 @@ def base_class_of(optimizer: Optimizer) -> type[Optimizer] | None:
         return None
     for kind in type(optimizer).__mro__:
         if kind.__name__ in _PER_PARAMETER and getattr(torch.optim, kind.__name__, None) is kind:
-            return kind
+            return kind  # type: ignore[no-any-return]
         methods = {name for name, value in vars(kind).items() if callable(value)} - {"__init__"}
         # PyTorch gives each class its own `step`, which wraps the inherited one in hooks.
         if plain_step(kind).__module__.startswith("torch.optim"):

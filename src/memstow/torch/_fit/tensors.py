@@ -19,7 +19,7 @@ _ALIGNMENT = 256
 def is_plain(tensor: object) -> TypeGuard[Tensor]:
     """Whether this is an ordinary strided tensor, whose values are just its storage's bytes."""
     return (
-        type(tensor) in _PLAIN_TYPES and _has_plain_keys(torch._C._dispatch_keys(tensor).raw_repr())  # type: ignore[attr-defined,arg-type]
+        type(tensor) in _PLAIN_TYPES and _has_plain_keys(torch._C._dispatch_keys(tensor).raw_repr())  # type: ignore[arg-type]
     )
 
 
@@ -97,7 +97,7 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This process's shard of a DTensor. Any other tensor is returned as it is."""
-    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined,no-any-return]
+    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def total_bytes(tensors: Iterable[Tensor | None], device: torch.device) -> int:
@@ -106,12 +106,10 @@ def total_bytes(tensors: Iterable[Tensor | None], device: torch.device) -> int:
     return sum(
         tensor.numel() * tensor.element_size()
         for tensor in unique.values()
-        if tensor.device == device and tensor.layout is torch.strided and not _is_lazy(tensor)
+        if tensor.device == device
+        and tensor.layout is torch.strided
+        and not nn.parameter.is_lazy(tensor)
     )
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:

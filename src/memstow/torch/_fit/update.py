@@ -9,7 +9,6 @@ CPU kernel can round the elements at the end of a slice differently.
 """
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -79,7 +78,7 @@ class Update:
         return fits and stays and not self._offloader.offloaded_bytes
 
     def run(self, room: int, allowance: int) -> None:
-        """Steps all parameters. At most `allowance` bytes of state stay on the device afterwards."""
+        """Steps all parameters, and leaves at most `allowance` bytes of state on the device."""
         self._reserve(allowance)
         incoming_bytes = sum(part.incoming_bytes for part in self._singles)
         staying_bytes = incoming_bytes
@@ -96,7 +95,9 @@ class Update:
                     arriving = self._load(following)
                 homes = self._install(arrived)
                 del arrived
-                step_seconds += _timed(lambda part=part: self._step(part))
+                step_start = time.perf_counter()
+                self._step(part)
+                step_seconds += time.perf_counter() - step_start
                 self._retire()
                 self._send_away(part, homes, allowance)
         finally:
@@ -246,9 +247,3 @@ class Update:
             for entry, tensor, home in move.items:
                 entry.replace(home)
                 self._offloader.note_moved(0, tensor.nbytes)
-
-
-def _timed(function: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start

@@ -32,7 +32,7 @@ class Updater:
             self._require_room()
 
     def update(self, optimizer: Optimizer) -> bool:
-        """Makes room for an optimizer's step. Returns True if it has also run the step, in parts."""
+        """Makes room for an optimizer's step. Returns True if it has run the step, in parts."""
         offloader, keeper = self._offloader, self._keeper
         self._backward.leave()
         self._backward.check_replays()

@@ -33,7 +33,7 @@ def variables_of(function: Any, owner: type | None, seen: set[Any]) -> Iterator[
     """The globals, closure cells and class attributes that a function's code names.
 
     It follows calls to functions of the same file, and to methods of `owner`, the class whose
-    method this is. `seen` holds the functions that have been searched, and gains those searched now.
+    method this is. `seen` collects the functions that have been searched.
     """
     if not isinstance(function, types.FunctionType) or (function, owner) in seen:
         return
