@@ -34,6 +34,7 @@ def loss_and_gradient(compute, dtype, is_fitted):
         memstow.fit(model, budget="min")
     loss = compute(model)
     loss.backward(torch.rand_like(loss))
+    memstow.unfit(model)
     return loss, model[0].weight.grad, model[1].weight.grad
 
 
@@ -91,6 +92,18 @@ def test_a_loss_after_the_model_takes_two_copies_of_the_logits_not_three():
         return functional.cross_entropy(model(randn(4 * ROWS, 16)), targets().repeat(4))
 
     Program(head, loss).check(0.78)
+    Program(lambda: head()[1], loss).check(0.78)
+
+
+def test_batched_gradients():
+    def jacobian(model):
+        losses = functional.cross_entropy(model(x), target, reduction="none")
+        rows = torch.eye(ROWS, device=DEVICE)[:3]
+        return torch.autograd.grad(losses, model[0].weight, rows, is_grads_batched=True)
+
+    model, x, target = head().to(DEVICE), randn(ROWS, 16), targets()
+    expected = jacobian(model)
+    assert_same_bits(jacobian(memstow.fit(model, budget="1GiB")), expected)
 
 
 def test_evaluation_takes_no_second_copy():

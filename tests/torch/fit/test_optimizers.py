@@ -224,6 +224,32 @@ def test_schedulers_and_hooks(is_made_first):
     assert calls == ["before", len(list(wide().parameters()))] * 6
 
 
+def test_group_settings_that_the_constructor_would_refuse():
+    def make(parameters):
+        first, *others = parameters
+        groups = [{"params": [first], "momentum": 0}, {"params": others}]
+        return optim.SGD(groups, momentum=0.9, nesterov=True)
+
+    Program(wide, small_loss, make).check("min")
+
+
+def test_stepping_during_the_backward_pass():
+    def make(parameters):
+        optimizers = {each: optim.Adam([each]) for each in parameters}
+
+        def step(parameter):
+            optimizers[parameter].step()
+            parameter.grad = None
+
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(step)
+        return optimizers[parameter]
+
+    Program(lambda: stack(depth=4), mean_square, make, lambda _, __, loss: loss().backward()).check(
+        "min"
+    )
+
+
 def test_frozen_and_unused_parameters_gain_no_state():
     def make():
         model = wide()

@@ -116,6 +116,40 @@ class Swallowing(Residual):
             return self.inner(-x)
 
 
+class NumpyCounter(Residual):
+    def __init__(self):
+        super().__init__()
+        self.count = numpy.zeros(1)
+
+    def forward(self, x):
+        self.count += 1
+        return self.inner(x / float(self.count[0]))
+
+
+class LateAverage(Residual):
+    def __init__(self):
+        super().__init__()
+        self.average, self.calls = nn.Parameter(torch.zeros(64), requires_grad=False), 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls > 1:
+            self.average.data.lerp_(x.detach().mean(0), 0.5)
+        return self.inner(x - self.average)
+
+
+class Forking(Residual):
+    def forward(self, x):
+        with torch.random.fork_rng():
+            return self.inner(x)
+
+
+class HookOnWeight(Residual):
+    def forward(self, x):
+        self.up.weight.register_hook(lambda gradient: gradient / 2)
+        return self.inner(x)
+
+
 class HookOnInput(Residual):
     def forward(self, x):
         x.register_hook(lambda gradient: gradient / 2)
@@ -127,6 +161,7 @@ class HookOnInput(Residual):
     [
         *(OwnGenerator, PythonRandom, NumpyGenerator, Counting, CountingGlobally, RunningMean),
         *(spectral, InnerGradient, InnerCheckpoint, Swallowing, HookOnInput),
+        *(NumpyCounter, LateAverage, Forking),
     ],
 )
 def test_a_block_with_state_is_recomputed_with_the_same_bits(odd):
@@ -179,6 +214,7 @@ class Unrepeatable(Residual):
         (WritesItsInput, "writes to its input"),
         (WritesALargeBuffer, "large buffer"),
         (WritesItsWeight, "parameter"),
+        (HookOnWeight, "hook"),
         (Iterating, "iterator"),
         (Unrepeatable, "different result"),
     ],
@@ -354,6 +390,35 @@ def test_graphs_that_are_never_used_are_freed():
         mean_square(model)
         levels.append(live_bytes())
     assert levels[-1] <= levels[2] + 2**16
+
+
+def test_results_that_blocks_leave_in_an_argument_are_freed():
+    class Collecting(Residual):
+        def forward(self, x, features):
+            features.append(x.sin().cos())
+            return x + self.inner(x)
+
+    class Collector(nn.ModuleList):
+        def forward(self, x):
+            features = []
+            for block in self:
+                x = block(x, features)
+            return x
+
+    model, levels = memstow.fit(Collector(stack(Collecting)).to(DEVICE), budget="min"), []
+    for _ in range(4):
+        mean_square(model).backward()
+        levels.append(live_bytes())
+    assert levels[-1] == levels[1]
+
+
+def test_a_large_attribute_that_changes_before_backward_is_an_error():
+    model = memstow.fit(with_odd_block(Residual)().to(DEVICE), budget="1GiB")
+    model[1].bank = torch.zeros(2**20, device=DEVICE)
+    loss = mean_square(model)
+    model[1].bank[5] = 1
+    with pytest.raises(memstow.RecomputeError, match="attributes was modified"):
+        loss.backward()
 
 
 def test_other_threads_can_train_and_serve_meanwhile():

@@ -3,6 +3,7 @@
 import weakref
 from abc import abstractmethod
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,10 @@ class TorchDevice(DeviceInterface):
     def has_allocated(self, address: int) -> bool:
         """Whether the figures for memory include the storage that starts at this address."""
         return True
+
+    def sharing_kernel_choices(self) -> AbstractContextManager[object]:
+        """Makes a backward pass that is run inside use the kernels that the forward pass chose."""
+        return nullcontext()
 
     def is_capturing(self) -> bool:
         """Whether work is being recorded into a graph, which must not be measured or changed."""

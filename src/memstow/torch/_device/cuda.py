@@ -25,6 +25,12 @@ class _Gpu(TorchDevice):
         torch.cuda.init()  # type: ignore[no-untyped-call]
         return torch.cuda.default_generators[self.device.index]
 
+    def sharing_kernel_choices(self) -> contextlib.AbstractContextManager[object]:
+        # Each thread has its own results of cuDNN's benchmarks, and backward has its own thread.
+        if torch.backends.cudnn.benchmark:
+            return torch.autograd.set_multithreading_enabled(False)
+        return contextlib.nullcontext()
+
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 

@@ -58,7 +58,9 @@ class Accounts:
             each for each in self._modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
         )
         sparse = {id(each.weight) for each in embeddings if each.sparse}
-        trained = [each for one in offloader.optimizers for _, each, _, _ in offloader.costs(one)]
+        stepped = (each for one in offloader.optimizers for _, each, _, _ in offloader.costs(one))
+        # A parameter that is stepped during the backward pass has its gradient only briefly.
+        trained = [each for each in stepped if not each._post_accumulate_grad_hooks]
         fixed_state_bytes = offloader.resident_bytes - offloader.movable_bytes()
         parts = {
             "weights": total_bytes(self._weights(), self._device),

@@ -64,12 +64,18 @@ def survey(model: nn.Module) -> dict[nn.Module, ModuleFacts]:
     counts: dict[nn.Module, int] = {}
     total = _count_layers(model, counts)
     found = {}
+    # cuDNN draws this dropout from a state of its own, and reseeds that if a generator is rewound.
+    has_cudnn_dropout = any(
+        isinstance(each, nn.RNNBase) and each.dropout and next(each.parameters()).is_cuda
+        for each in model.modules()
+    )
+    everywhere = "the model has a cuDNN RNN with dropout" if has_cudnn_dropout else None
     for name, module in model.named_modules():
-        obstacle = next(filter(None, _obstacles(module)), None)
+        obstacle = next(_obstacles(module), None)
         role = _role(module, counts[module] / total, is_blocked=obstacle is not None)
         found[module] = ModuleFacts(name or type(module).__name__, role, _trainable_bytes(module))
-        if obstacle:
-            found[module].refuse(obstacle, for_good=True)
+        if reason := obstacle or everywhere:
+            found[module].refuse(reason, for_good=True)
     return found
 
 
@@ -130,7 +136,7 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
-def _obstacles(module: nn.Module) -> Iterator[str | None]:
+def _obstacles(module: nn.Module) -> Iterator[str]:
     """The reasons, known before it runs, why a module must not be called a second time."""
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     for inner in module.modules():

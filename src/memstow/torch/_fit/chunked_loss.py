@@ -145,7 +145,7 @@ class _PickedLogSoftmax(Function):
         def gradient_of(logs: Tensor, rows: slice) -> Tensor:
             dense = None if of_whole is None else of_whole[rows]
             if of_picked is not None:
-                spread = torch.zeros_like(logs).scatter_(
+                spread = torch.zeros_like(logs).scatter(
                     1, ctx.places[rows], of_picked[rows].to(softmax_type)
                 )
                 dense = spread if dense is None else dense + spread
@@ -155,7 +155,9 @@ class _PickedLogSoftmax(Function):
         if of_picked is None and of_whole is None:
             return (None,) * 5
         with torch._C._DisableAutocast():
-            if torch.is_grad_enabled():
+            incoming = (each for each in (of_picked, of_whole) if each is not None)
+            # Under `is_grads_batched`, the gradients have a hidden extra dimension.
+            if torch.is_grad_enabled() or not all(map(is_plain, incoming)):
                 everything = slice(None)
                 logs = _WithValues.apply(whole, logs_of(everything))  # type: ignore[no-untyped-call]
                 return gradient_of(logs, everything).to(kept.dtype), *(None,) * 4

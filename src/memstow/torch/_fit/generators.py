@@ -1,4 +1,7 @@
-"""Rewinds random number generators for a replay, and puts them back afterwards."""
+"""Rewinds random number generators for a replay, and puts them back afterwards.
+
+Small NumPy arrays are treated the same way, since they too are changed in place.
+"""
 
 import contextlib
 import pickle
@@ -8,6 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+
+_MOST_ARRAY_BYTES = 256 * 2**10
 
 
 class _State(NamedTuple):
@@ -26,6 +31,8 @@ class Generators:
     def __init__(self) -> None:
         self._states: dict[int, _State] = {}
         self._is_finished = False
+        self.is_reseeded = False
+        """Whether the call may set a generator's state, and so use one that ends where it began."""
         self.add(torch.default_generator)
         self.add(random._inst)
         if numpy_random := sys.modules.get("numpy.random"):
@@ -42,12 +49,17 @@ class Generators:
 
     def finish(self) -> None:
         """Forgets the generators that the call did not use, which other threads may be using."""
-        self._states = {key: state for key, state in self._states.items() if state.has_moved()}
+        self._states = {key: state for key, state in self._states.items() if self._is_used(state)}
         self._is_finished = True
+
+    def _is_used(self, state: _State) -> bool:
+        return self.is_reseeded or state.has_moved()
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        used = [state for state in self._states.values() if self._is_finished or state.has_moved()]
+        used = [
+            state for state in self._states.values() if self._is_finished or self._is_used(state)
+        ]
         present = [state.read() for state in used]
         try:
             for state in used:
@@ -64,6 +76,17 @@ def _access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | N
         return value.get_state, value.set_state
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
+    numpy: Any = sys.modules.get("numpy")
+    if numpy and type(value) is numpy.ndarray and value.flags.writeable:
+        is_small = value.nbytes <= _MOST_ARRAY_BYTES and not value.dtype.hasobject
+        return (
+            (
+                value.tobytes,
+                lambda state: numpy.copyto(value, numpy.ndarray(value.shape, value.dtype, state)),
+            )
+            if is_small
+            else None
+        )
     if (numpy_random := sys.modules.get("numpy.random")) is None:
         return None
     if isinstance(value, numpy_random.RandomState):

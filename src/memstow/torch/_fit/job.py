@@ -189,7 +189,10 @@ class Job:
         if (recorder := self._last_recorder()) is not None:
             recorder.before_backward()
         try:
-            with self.accounts.refusing_when_out_of_memory():
+            sharing = (
+                self.device.sharing_kernel_choices if self._tape.calls else contextlib.nullcontext
+            )
+            with self.accounts.refusing_when_out_of_memory(), sharing():
                 result = backward()
         finally:
             self._backward.leave()

@@ -191,6 +191,9 @@ class Offloader:
                     else ()
                 ):
                     if self.is_away(entry):
+                        if can_move and (store := self.store) and not store.holds(entry.tensor):
+                            # A copy of an optimizer has its offloaded state as plain CPU tensors.
+                            entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
                         self.offloaded_bytes += entry.tensor.nbytes
                     else:
                         here.append(entry.tensor)

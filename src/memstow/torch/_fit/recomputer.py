@@ -181,7 +181,10 @@ class Recomputer:
         replay, facts, slots = call.replay, call.facts, _slots_of(activations)
         assert replay is not None
         if replay.snapshot.weights_were_written():
-            _fail(facts, "one of its parameters or buffers was modified by an inplace operation")
+            _fail(
+                facts,
+                "one of its parameters, buffers or attributes was modified by an inplace operation",
+            )
         if not replay.snapshot.weights_are_present():
             _fail(facts, "its parameters have been freed")
         made: dict[int, Tensor] = {}
@@ -254,6 +257,6 @@ def _fail(facts: ModuleFacts, reason: str, *, keep: bool = True) -> NoReturn:
     if keep:
         facts.refuse(reason, for_good=True)
     raise RecomputeError(
-        f"memstow.fit could not recompute {facts.name} for the backward pass: {reason}. No weight "
-        "has been updated. Zero the gradients and run the step again: fit now allows for this."
+        f"memstow.fit could not recompute {facts.name} for the backward pass: {reason}. Zero the "
+        "gradients and run the step again: fit now allows for this."
     )

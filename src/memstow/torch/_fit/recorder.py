@@ -185,7 +185,9 @@ class Recorder(routing.Follower):
             )
             call.replay = Replay(forward, snapshot, Modes(self._device), inputs, slots)
             if not is_block:
-                call.set_tier(Tier.RUN)
+                # A container's replay comes late, when such weights would have been updated.
+                is_safe = not snapshot.has_weights_that_step_in_backward()
+                call.set_tier(Tier.RUN if is_safe else Tier.KEPT)
         if facts.is_new:
             self._new_modules.append(facts)
         self._call = call

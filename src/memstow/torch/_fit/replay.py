@@ -65,7 +65,7 @@ class Replay:
         if collective_count() != self._collective_count:
             return "it communicates with other devices"
         if self.snapshot.was_written():
-            return "it writes to a parameter, a large buffer or a cache"
+            return "it writes to a parameter, a large buffer or a cache, or adds a hook"
         return None
 
     def finish(self) -> None:

@@ -2,7 +2,8 @@
 
 That state is the module's attributes, buffers and hooks, the objects among its arguments (such as
 a cache that it appends to), and the variables that its code names. A replay puts the recorded
-contents back into the same objects, runs, and then undoes every change, its own included.
+contents back into the same objects, runs, and then undoes every change, its own included. Its
+arguments are copies.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import copyreg
 import functools
 import operator
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,10 +24,12 @@ from memstow.torch._device import interface_for
 from memstow.torch._fit.fingerprints import checksum
 from memstow.torch._fit.generators import Generators
 from memstow.torch._fit.tensors import exact_copy, is_plain, span, storage_key, version_of
-from memstow.torch._fit.variables import Variables, is_library
+from memstow.torch._fit.variables import RESEEDING, Variables, is_library
 
 # A buffer up to this size is copied before each call. A larger one must not be written to.
 _MOST_COPIED_BYTES = 256 * 2**10
+# The same for a frozen parameter. Most are only read, so fewer are copied.
+_MOST_COPIED_PARAMETER_BYTES = 4 * 2**10
 # The search stops at these depths below an argument and an attribute, and at larger collections.
 _MOST_DEPTH, _MOST_ATTRIBUTE_DEPTH, _MOST_ITEMS = 6, 4, 512
 
@@ -45,7 +49,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 class _Deferred:
     """Stands in the snapshot for a value that each replay needs afresh, such as a buffer's copy."""
 
-    __slots__ = ("make",)
+    __slots__ = "__weakref__", "make"
 
     def __init__(self, make: Callable[["_Thaw"], Any]) -> None:
         self.make = make
@@ -56,14 +60,14 @@ class _Thaw:
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.inputs = inputs
-        self._made: dict[_Deferred, Any] = {}
+        self.made: dict[_Deferred, Any] = {}
 
     def __call__(self, value: Any) -> Any:
         if type(value) is not _Deferred:
             return value
-        if value not in self._made:
-            self._made[value] = value.make(self)
-        return self._made[value]
+        if value not in self.made:
+            self.made[value] = value.make(self)
+        return self.made[value]
 
 
 class Snapshot:
@@ -89,6 +93,7 @@ class Snapshot:
         self.obstacle: str | None = None
         self._collections: list[tuple[Any, Any]] = []
         self._variables: dict[tuple[int, str], tuple[Any, Any]] = {}
+        self._context: list[tuple[contextvars.ContextVar[Any], Any]] = []
         self._shared: list[tuple[Tensor, int]] = []
         self._weights: list[tuple[Tensor, int]] = []
         self._devices = {tensor.device for tensor in inputs}
@@ -104,14 +109,14 @@ class Snapshot:
         ):
             for hook in hooks.values():
                 self._freeze(hook, _MOST_DEPTH)
-        self._args = [self._freeze(value, _MOST_DEPTH) for value in arguments[0]]
-        self._kwargs = {
-            key: self._freeze(value, _MOST_DEPTH) for key, value in arguments[1].items()
-        }
+        # Arguments are recorded as recipes for copies. The objects themselves may come to hold
+        # this call's results, and then the graph would keep itself alive through the snapshot.
+        self._arguments = self._freeze(arguments, _MOST_DEPTH + 2, as_copy=True)
         del self._frozen, self._searched, self._known_variables
         for device in self._devices:
             if device.type == "cuda":
                 self.generators.add(interface_for(device).default_generator())
+        self._hook_count = self._count_hooks()
         watched = self._weights + self._shared if thorough else []
         self._checksums = [(tensor, checksum(tensor)) for tensor, _ in watched]
 
@@ -119,9 +124,16 @@ class Snapshot:
         """Whether a tensor that the snapshot has no copy of has changed."""
         return (
             _any_written(self._shared)
+            or self._count_hooks() != self._hook_count
             or _any_written(self._weights)
             or not all(torch.equal(checksum(tensor), before) for tensor, before in self._checksums)
         )
+
+    def _count_hooks(self) -> int:
+        return sum(len(each._backward_hooks or ()) for each, _ in self._weights)
+
+    def has_weights_that_step_in_backward(self) -> bool:
+        return any(each._post_accumulate_grad_hooks for each, _ in self._weights)
 
     def weights_were_written(self) -> bool:
         return _any_written(self._weights)
@@ -136,12 +148,13 @@ class Snapshot:
         self._checksums = []
 
     @contextlib.contextmanager
-    def restored(self, inputs: Sequence[Tensor]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    def restored(self, inputs: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
         """Puts the recorded state in place for a `with` statement, and yields the arguments."""
         thaw = _Thaw(inputs)
         collections = [(each, _contents(each)) for each, _ in self._collections]
         places = [(holder, name) for (_, name), (holder, _) in self._variables.items()]
         values = [_read(*place) for place in places]
+        tokens = [variable.set(thaw(value)) for variable, value in self._context]
         try:
             for collection, contents in self._collections:
                 if isinstance(contents, dict):
@@ -153,8 +166,10 @@ class Snapshot:
             for place, (_, value) in zip(places, self._variables.values(), strict=True):
                 _write(*place, thaw(value))
             with self.generators.rewound():
-                yield list(map(thaw, self._args)), {k: thaw(v) for k, v in self._kwargs.items()}
+                yield thaw(self._arguments)
         finally:
+            for token in tokens:
+                token.var.reset(token)
             for collection, contents in collections:
                 _refill(collection, contents)
             for place, value in zip(places, values, strict=True):
@@ -190,13 +205,16 @@ class Snapshot:
         if (key := (function, owner)) not in self._searched:
             self._searched.add(key)
             for holder, name in self._known_variables[key]:
-                self._record_variable(holder, name, _MOST_ATTRIBUTE_DEPTH)
+                if holder is RESEEDING:
+                    self.generators.is_reseeded = True
+                else:
+                    self._record_variable(holder, name, _MOST_ATTRIBUTE_DEPTH)
 
     def _record_variable(self, holder: Any, name: str, depth: int) -> None:
         if (id(holder), name) not in self._variables:
             self._variables[id(holder), name] = holder, self._freeze(_read(holder, name), depth)
 
-    def _freeze(self, value: Any, depth: int) -> Any:
+    def _freeze(self, value: Any, depth: int, *, as_copy: bool = False) -> Any:
         """Records what is mutable in a value. Returns what stands for the value in the snapshot."""
         if type(value) in _ATOMS:
             return value
@@ -205,7 +223,9 @@ class Snapshot:
         if issubclass(type(value), Tensor):
             frozen = self._freeze_tensor(value, self._shared)
         elif isinstance(value, tuple):
-            frozen = self._freeze_tuple(value, depth)
+            frozen = self._freeze_tuple(value, depth, as_copy=as_copy)
+        elif as_copy and depth and _can_rebuild(value):
+            return self._freeze_as_copy(value, depth - 1)
         else:
             frozen = self._frozen[id(value)] = value
             if issubclass(type(value), nn.Module):
@@ -215,14 +235,38 @@ class Snapshot:
         self._frozen[id(value)] = frozen
         return frozen
 
-    def _freeze_tuple(self, value: tuple[Any, ...], depth: int) -> Any:
+    def _freeze_tuple(self, value: tuple[Any, ...], depth: int, *, as_copy: bool) -> Any:
         if not depth or len(value) > _MOST_ITEMS:
             return value
-        items = [self._freeze(item, depth - 1) for item in value]
+        items = [self._freeze(item, depth - 1, as_copy=as_copy) for item in value]
         if all(map(operator.is_, items, value)):
             return value
         make = getattr(type(value), "_make", type(value))
         return _Deferred(lambda thaw: make(list(map(thaw, items))))
+
+    def _freeze_as_copy(self, value: Any, depth: int) -> _Deferred:
+        """Records a list, a dictionary or a plain object so that each replay builds its own."""
+        kind: Any = type(value)
+
+        def build(thaw: _Thaw) -> Any:
+            # The copy is registered while it is empty, since its contents may refer to it.
+            copy = thaw.made[frozen()] = kind.__new__(kind)
+            if kind is list:
+                copy.extend(map(thaw, contents.values()))
+            else:
+                items = zip(contents, map(thaw, contents.values()), strict=True)
+                (copy if kind is dict else vars(copy)).update(items)
+            return copy
+
+        deferred = self._frozen[id(value)] = _Deferred(build)
+        frozen: Any = weakref.ref(deferred)
+        contents = dict(
+            enumerate(value) if kind is list else value if kind is dict else vars(value)
+        )
+        for key, item in contents.items():
+            if type(item) not in _ATOMS:
+                contents[key] = self._freeze(item, depth, as_copy=True)
+        return deferred
 
     def _record_object(self, value: Any, depth: int) -> None:
         if type(value) is dict:
@@ -241,7 +285,8 @@ class Snapshot:
             for part in (value.func, *value.args, *value.keywords.values()):
                 self._freeze(part, depth)
         elif isinstance(value, contextvars.ContextVar):
-            self._freeze(value.get(None), _MOST_DEPTH)
+            if (present := value.get(None)) is not None:
+                self._context.append((value, self._freeze(present, _MOST_DEPTH, as_copy=True)))
         elif self.generators.add(value):
             return
         elif hasattr(type(value), "__next__") and not hasattr(type(value), "fileno"):
@@ -266,19 +311,24 @@ class Snapshot:
         if tensor is not None and nn.parameter.is_lazy(tensor):
             self.obstacle = "its lazy parameters were not made yet"
             return tensor
-        return None if tensor is None else self._freeze_state(tensor, self._weights)
+        return None if tensor is None else self._freeze_state(tensor)
 
-    def _freeze_state(self, tensor: Tensor, watched: list[tuple[Tensor, int]] | None = None) -> Any:
+    def _freeze_state(self, tensor: Tensor) -> Any:
         """Freezes a module's own tensor. A small one is copied, since the call may update it."""
         if id(tensor) not in self._frozen:
-            is_buffer = type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad
-            if is_buffer and span(tensor) * tensor.element_size() <= _MOST_COPIED_BYTES:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            most_bytes = _MOST_COPIED_PARAMETER_BYTES if is_parameter else _MOST_COPIED_BYTES
+            is_fixed = not tensor.requires_grad and is_plain(tensor)
+            if is_fixed and 0 < span(tensor) * tensor.element_size() <= min(
+                most_bytes, tensor.untyped_storage().nbytes()
+            ):
                 self.storages.add(storage_key(tensor))
-                copy = exact_copy(tensor)
-                self._frozen[id(tensor)] = _Deferred(lambda _: exact_copy(copy))
+                copy, attributes = exact_copy(tensor), vars(tensor).copy()
+                self._frozen[id(tensor)] = _Deferred(
+                    lambda _: _copy_of(copy, attributes, is_parameter)
+                )
             else:
-                watched = self._shared if watched is None else watched
-                self._frozen[id(tensor)] = self._freeze_tensor(tensor, watched)
+                self._frozen[id(tensor)] = self._freeze_tensor(tensor, self._weights)
         return self._frozen[id(tensor)]
 
     def _freeze_tensor(self, tensor: Tensor, watched: list[tuple[Tensor, int]]) -> Any:
@@ -303,6 +353,36 @@ def stand_in_for(values: Tensor, attributes: dict[str, Any], *, requires_grad: b
         tensor = torch.ops.aten.alias(tensor.requires_grad_())
     vars(tensor).update(attributes)
     return tensor
+
+
+def _copy_of(values: Tensor, attributes: dict[str, Any], is_parameter: bool) -> Tensor:
+    copy = (
+        nn.Parameter(exact_copy(values), requires_grad=False)
+        if is_parameter
+        else exact_copy(values)
+    )
+    vars(copy).update(attributes)
+    return copy
+
+
+def _can_rebuild(value: Any) -> bool:
+    kind = type(value)
+    if kind is list or kind is dict:
+        return len(value) <= _MOST_ITEMS
+    return _is_plain_class(kind) and len(vars(value)) <= _MOST_ITEMS
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_class(kind: Any) -> bool:
+    """Whether all the state of a class's instances is in their `__dict__`."""
+    return bool(
+        (not is_library(kind.__module__) or kind is types.SimpleNamespace)
+        and kind.__dictoffset__
+        and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+        and not copyreg._slotnames(kind)  # type: ignore[attr-defined]
+        and not any(hasattr(kind, name) for name in ("__del__", "__next__"))
+        and not issubclass(kind, nn.Module | torch.optim.Optimizer)
+    )
 
 
 def _input(index: int) -> _Deferred:

@@ -70,13 +70,15 @@ def measure_step(
     kind: type[Optimizer], group: Group, like: Tensor, device: TorchDevice
 ) -> StepCost:
     """Steps an optimizer with a group's settings on one small parameter of the type of `like`."""
-    accepted = inspect.signature(kind).parameters.keys() - {"params"}
+    # The constructor refuses some settings that a group may have, so most are put in afterwards.
+    accepted = inspect.signature(kind).parameters.keys() & {"capturable", "fused"}
     with torch.inference_mode(False):
         ones = torch.ones(_PROBE_SIDE, _PROBE_SIDE, dtype=like.dtype, device=device.device)
         parameter = nn.Parameter(ones)
         parameter.__dict__[_PROBE_MARK] = True
         parameter.grad = ones.to_sparse(1) if kind is torch.optim.SparseAdam else ones.clone()
         probe = kind([parameter], **{name: group[name] for name in accepted & group.keys()})
+        probe.param_groups[0].update(group, params=[parameter])
         step = plain_step(kind)
         step(probe)
         scratch_bytes = device.measure(lambda: step(probe)).peak_bytes

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from memstow._text import words
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_SPECIAL_KEYS = words("Conjugate Func Meta Mkldnn Negative Nested Quantized Sparse ZeroTensor")
+_SPECIAL_KEYS = words(
+    "Batched Conjugate Func Meta Mkldnn Negative Nested Quantized Sparse ZeroTensor"
+)
 # A kernel may choose its path, and so its rounding, by an address modulo this.
 _ALIGNMENT = 256
 
@@ -103,13 +105,9 @@ def local_part(tensor: Tensor) -> Tensor:
 def total_bytes(tensors: Iterable[Tensor | None], device: torch.device) -> int:
     """The bytes that these tensors' elements take on a device. A repeated tensor counts once."""
     unique = {id(tensor): local_part(tensor) for tensor in tensors if tensor is not None}
-    return sum(
-        tensor.numel() * tensor.element_size()
-        for tensor in unique.values()
-        if tensor.device == device
-        and tensor.layout is torch.strided
-        and not nn.parameter.is_lazy(tensor)
-    )
+    made = (each for each in unique.values() if not nn.parameter.is_lazy(each))
+    here = (each for each in made if each.device == device and each.layout is torch.strided)
+    return sum(each.numel() * each.element_size() for each in here)
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:

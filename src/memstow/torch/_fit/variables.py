@@ -9,10 +9,15 @@ from typing import Any
 from memstow._text import words
 
 _LIBRARIES = sys.stdlib_module_names | words("lightning memstow numpy pytorch_lightning torch tqdm")
+_SEEDING_NAMES = words("fork_rng manual_seed seed set_rng_state set_state setstate")
 _CODE_TYPES = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 Variable = tuple[Any, str]
 """An object and the name of one of its attributes. For a global, the object is a dictionary."""
+
+
+RESEEDING = object()
+"""Stands among a function's variables if its code may set a generator's state."""
 
 
 @functools.cache
@@ -43,6 +48,8 @@ def variables_of(function: Any, owner: type | None, seen: set[Any]) -> Iterator[
     if is_library(namespace.get("__name__")):
         return
     names = _names_in(function.__code__)
+    if names & _SEEDING_NAMES:
+        yield RESEEDING, ""
     for cell in function.__closure__ or ():
         yield cell, "cell_contents"
     for name in names & namespace.keys():
