@@ -19,6 +19,8 @@ from fake_cuda import driver as fake_driver
 from fake_cuda import plug_in as torch_side
 from processes import ROOT, GiB, MiB, run, succeed
 
+pytestmark = pytest.mark.hooked
+
 driver = fake_driver.load()
 STREAMS = [None, driver.stream(0), driver.stream(0), 2]
 OUT_OF_MEMORY, UNKNOWN_ERROR = 2, 999
