@@ -9,6 +9,7 @@ import mmap
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -74,6 +75,8 @@ class FileStore(Store):
             if self._file is None:
                 self._folders.sort(key=lambda folder: shutil.disk_usage(folder).free < nbytes)
                 self._file = tempfile.TemporaryFile(dir=self._folders[0], buffering=0)  # noqa: SIM115
+                # The mappings have descriptors of their own, so homes outlive this one.
+                weakref.finalize(self, self._file.close).atexit = False
             # The disk's blocks are taken now, so that no later write can fail for want of them.
             os.posix_fallocate(self._file.fileno(), offset, nbytes)
             return mmap.mmap(self._file.fileno(), nbytes, offset=offset)

@@ -366,7 +366,7 @@ def _copy_of(values: Tensor, attributes: dict[str, Any], is_parameter: bool) -> 
 
 
 def _can_rebuild(value: Any) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is list or kind is dict:
         return len(value) <= _MOST_ITEMS
     return _is_plain_class(kind) and len(vars(value)) <= _MOST_ITEMS
