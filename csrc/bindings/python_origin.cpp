@@ -55,9 +55,13 @@ std::string_view path_of(const PyCodeObject* code, std::string& spare) {
   return spare;
 }
 
+// The patterns name the folder of installed packages, since a user's own may be called "torch" too.
 bool is_framework(std::string_view path) {
-  return path.find("/torch/") != path.npos || path.find("/numpy/") != path.npos ||
-         path.find("/memstow/runtime/") != path.npos;
+  for (const char* folder :
+       {"-packages/torch/", "-packages/numpy/", "/memstow/runtime/", "/memstow/torch/"}) {
+    if (path.find(folder) != path.npos) return true;
+  }
+  return false;
 }
 
 std::string innermost_line(const PyThreadState& thread) {

@@ -200,6 +200,16 @@ def random_block(chance, width):
     return nn.Sequential(*(random_block(chance, width) for _ in range(chance.randint(2, 3))))
 
 
+@pytest.fixture
+def one_thread():
+    """Threads that sleep between thousands of tiny kernels would take most of the time."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("seed", range(40))
 def test_random_models_and_budgets(seed):
     chance = random.Random(seed)

@@ -46,14 +46,19 @@ class Modes:
         )
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self, *, needs_gradients: bool) -> Iterator[None]:
+        """With `needs_gradients`, the code inside runs a backward pass of its own."""
+        # Outside autocast the cache of weights' casts is empty, and filling it only takes memory.
+        # It does change the order in which a shared weight's gradients are summed.
+        is_cache_live = any(torch.is_autocast_enabled(kind) for kind, _, _ in self.autocast)
+        caches_casts = self._caches_casts and (is_cache_live or needs_gradients)
         with contextlib.ExitStack() as stack:
             for (read, write), value in zip(_SETTINGS, self._values, strict=True):
                 if (present := read()) != value:
                     stack.callback(write, present)
                     write(value)
             for kind, dtype, is_enabled in self.autocast:
-                stack.enter_context(torch.autocast(kind, dtype, is_enabled, self._caches_casts))
+                stack.enter_context(torch.autocast(kind, dtype, is_enabled, caches_casts))
             stack.enter_context(torch.enable_grad())
             yield
 

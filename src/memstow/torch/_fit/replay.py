@@ -88,7 +88,7 @@ class Replay:
         """
         follower = _Follower(first_index, wanted, visit, self.read_in_forward)
         handler = follower if role is Role.CONTAINER else routing.INSIDE_BLOCK
-        with self.modes.restored():
+        with self.modes.restored(needs_gradients=bool(self.read_in_forward)):
             inputs = [
                 stand_in_for(tensor, attributes, requires_grad=requires_grad)
                 for tensor, (attributes, requires_grad) in zip(
