@@ -20,8 +20,7 @@ PROGRAMS = {
     "ResNet-50, Lightning": ("classify_images.py",),
     "T5-small, accelerate": ("translate.py",),
 }
-TIMED = {"Full": (2200, ()), "LoRA": (1400, ("--lora",))}
-STEP_MIB, ROOMY_MIB = 100, 16_000
+STEP_MIB, TIMED_MIB, ROOMY_MIB = 100, 2200, 16_000
 
 
 class Outcome(NamedTuple):
@@ -70,30 +69,25 @@ def container_row(name: str) -> list[str]:
     return [name, *(f"{each:,}" for each in (plain, checkpointed, fitted))]
 
 
-def timed_row(name: str) -> list[str]:
-    mebibytes, options = TIMED[name]
-    words = "finetune_llm.py", *options
-    plain, fitted = run(words, ROOMY_MIB), run(words, mebibytes, "auto")
+def timed_row() -> list[str]:
+    """The whole example, plainly with room to spare and then under memstow in a container."""
+    words = ("finetune_llm.py",)
+    plain, fitted = run(words, ROOMY_MIB), run(words, TIMED_MIB, "auto")
     if fitted.result != plain.result:
-        raise SystemExit(f"{name}: it did not finish in {mebibytes} MiB with the same weights")
-    ratio = fitted.seconds / plain.seconds
-    return [
-        name,
-        f"{plain.anonymous_mib:,.0f}",
-        f"{mebibytes:,}",
-        f"{plain.seconds:.0f}",
-        f"{ratio:.2f}",
-    ]
+        raise SystemExit(f"it did not finish in {TIMED_MIB} MiB with the same weights")
+    times = f"{plain.seconds:.0f}", f"{fitted.seconds / plain.seconds:.2f}"
+    return [f"{plain.anonymous_mib:,.0f}", f"{TIMED_MIB:,}", *times]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.containers", description=__doc__)
-    parser.add_argument("--timed", nargs="*", choices=list(TIMED), default=list(TIMED))
+    parser.add_argument("--untimed", action="store_true", help="leave out the timed fine-tune")
     parser.add_argument("--programs", nargs="*", choices=list(PROGRAMS), default=list(PROGRAMS))
     options = parser.parse_args()
     print(describe_machine())
-    header = ["Fine-tune", "Plain, MiB", "Container, MiB", "Plain, s", "Time under memstow"]
-    print(table("SmolLM2-135M under Trainer", header, map(timed_row, options.timed)), flush=True)
+    if not options.untimed:
+        header = ["Plain, MiB", "Container, MiB", "Plain, s", "Time under memstow"]
+        print(table("SmolLM2-135M under Trainer", header, [timed_row()]), flush=True)
     header = ["Program", "Plain", "Checkpointing", "memstow"]
     print(table("The smallest container, in MiB", header, map(container_row, options.programs)))
 
