@@ -52,16 +52,16 @@ const Driver& started_driver() {
   if (is_forked()) {
     throw DeviceFailure("CUDA cannot be used in a forked child; use the \"spawn\" start method");
   }
-  static const Driver& driver = []() -> const Driver& {
+  static const Driver* const driver = [] {
     const Driver& loaded = loaded_driver();
     if (const Result result = loaded.init(0); result != kSuccess) {
       throw DeviceFailure("the NVIDIA driver found no usable GPU: " + loaded.describe(result));
     }
     starter = getpid();
     pthread_atfork([] { ++forks; }, [] { --forks; }, nullptr);
-    return loaded;
+    return &loaded;
   }();
-  return driver;
+  return *driver;
 }
 
 bool is_forked() noexcept { return forks > 0 && getpid() != starter; }

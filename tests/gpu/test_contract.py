@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import memstow
-from device_contract import *  # noqa: F403
 from memstow.torch._device import interface_for
+
+pytest.register_assert_rewrite("device_contract")
+from device_contract import *  # noqa: E402, F403
 
 pytestmark = pytest.mark.skipif(os.environ.get("TEST_DEVICE") == "cpu", reason="it needs a GPU")
 

@@ -4,6 +4,7 @@ A test module imports all of this, and supplies two fixtures: `device`, the inte
 and `user_peak`, with the `read` and `reset` by which a user follows that device's peak.
 """
 
+import gc
 import threading
 
 import pytest
@@ -59,6 +60,8 @@ def test_measurements_nest_unless_they_are_hidden(device):
 
 
 def test_watermarks_and_the_user_s_peak_do_not_disturb_each_other(device, user_peak):
+    # The traceback of an earlier test may still hold a tensor, which must not be freed midway.
+    gc.collect()
     user_peak.reset()
     first, start = device.watermark(), user_peak.read()
     allocate(device, 40)

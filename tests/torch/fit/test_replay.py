@@ -230,7 +230,11 @@ def test_a_lazy_block_is_recomputed_once_it_has_its_parameters():
     def lazy():
         return nn.Sequential(nn.LazyLinear(256), nn.GELU(), nn.Linear(256, 64))
 
-    assert "1" in Program(with_odd_block(lazy), mean_square).check("min").report.recomputed
+    def growing(model, number):
+        # The first step keeps the block, so a step of that size would have room to keep one too.
+        return mean_square(model, rows=2048 if number else 1024)
+
+    assert "1" in Program(with_odd_block(lazy), growing).check("min").report.recomputed
 
 
 def test_the_caller_may_write_to_an_input_after_the_block_has_returned():

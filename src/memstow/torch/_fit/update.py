@@ -143,7 +143,8 @@ class Update:
 
     def _is_divisible(self, group: Group) -> bool:
         """A GPU's foreach kernels take one path for a whole list, and one odd tensor changes it."""
-        if self._device.type == "cpu" or group.get("fused") or group.get("foreach") is False:
+        may_use_foreach = group.get("foreach", False) is not False and not group.get("fused")
+        if self._device.type == "cpu" or not may_use_foreach:
             return True
         stepped = [each for each in group["params"] if each.grad is not None]
         for parameter in map(local_part, stepped):
