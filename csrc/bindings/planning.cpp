@@ -76,6 +76,12 @@ Indices within_budget(const recompute::Problem& problem, const Indices& listed,
   return recompute::within_budget(problem, listed, costs, budget, deadline);
 }
 
+Indices improved(const recompute::Problem& problem, const Indices& sequence,
+                 const std::vector<double>& costs, std::size_t listed_length) {
+  Deadline deadline = interruptible(INFINITY);
+  return recompute::improved(problem, sequence, costs, listed_length, deadline);
+}
+
 auto follow(const recompute::Problem& problem, const Indices& sequence) {
   const recompute::Timeline timeline = recompute::timeline_of(problem, sequence);
   return std::tuple(timeline.ops, timeline.overwritten, timeline.peak);
@@ -99,6 +105,7 @@ void bind_planning(nb::module_& module) {
       .def("__init__", make_problem)
       .def("without_budget", without_budget, without_gil)
       .def("within_budget", within_budget, without_gil)
+      .def("improved", improved, without_gil)
       .def("follow", follow);
 }
 

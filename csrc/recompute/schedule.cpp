@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <ranges>
+#include <set>
 #include <stdexcept>
 
 #include "recompute/rearrange.h"
@@ -17,20 +19,30 @@ constexpr std::size_t kMaxGrowth = 8;
 constexpr int kSplitsCompared = 4, kMaxSplitsTried = 200;
 // Work budgets, counted in ops of the sequences evaluated: about a second, and about a minute.
 constexpr std::int64_t kPolishSteps = 25'000'000, kMaxSteps = 2'000'000'000;
+// A graph with more ops than this is deep, and its search takes shortcuts. It tries short splits
+// first, since building a long one walks through the whole model, and it splits repeated layers
+// together.
+constexpr std::size_t kDeepOps = 1000;
+constexpr int kShortSplit = 96;
 constexpr int kMaxFruitlessRounds = 150;
 // The descent ends when it cannot gain this share of the peak.
 constexpr Bytes kFinestShareOfPeak = 512;
 constexpr double kQuickReorder = 0.05;
+// Splits are applied together if they gain at least this share of what the best does, for their
+// cost.
+constexpr double kLeastWorthOfBatch = 0.5;
 
 // A local search that adds and removes remats to meet a target peak at a low cost. A remat
 // (rematerialization) is a second or later run of an op.
 class Search {
  public:
   Search(const Problem& problem, std::vector<double> costs, std::size_t listed_length,
-         Deadline& deadline)
+         Deadline& deadline, std::int64_t most_steps = kMaxSteps)
       : problem_(problem),
         costs_(std::move(costs)),
         most_length_(kMaxGrowth * listed_length),
+        is_deep_(listed_length > kDeepOps),
+        most_steps_(most_steps),
         deadline_(deadline),
         trial_(problem),
         best_trial_(problem) {
@@ -49,7 +61,8 @@ class Search {
   // Splits values at the peak until it is at the target. False if it gets stuck above.
   bool shrink(Timeline& timeline, Bytes target, double noise = 0) {
     while (timeline.peak > target) {
-      if (!split_once(timeline, target, noise)) return false;
+      if (is_deep_ && split_once(timeline, target, noise, kShortSplit)) continue;
+      if (!split_once(timeline, target, noise, timeline.length())) return false;
     }
     return true;
   }
@@ -62,10 +75,15 @@ class Search {
       return costs_[op] / static_cast<double>(1 + problem_.sizes[problem_.ops[op].writes.front()]);
     });
     Sequence marked = timeline.ops;
+    std::iota(timeline.positions.begin(), timeline.positions.end(), 0);
     double cost = cost_of(timeline);
     for (const int step : steps) {
+      const auto found = std::ranges::lower_bound(timeline.positions, step);
+      if (found == timeline.positions.end() || *found != step) continue;
+      if (!may_drop(timeline, static_cast<int>(found - timeline.positions.begin()), target))
+        continue;
       const int op = std::exchange(marked[step], kNone);
-      if (evaluate(without_gaps(marked)) && trial_.peak <= target && cost_of(trial_) <= cost) {
+      if (evaluate(marked) && trial_.peak <= target && cost_of(trial_) <= cost) {
         std::swap(timeline, trial_);
         cost = cost_of(timeline);
       } else {
@@ -106,6 +124,7 @@ class Search {
         best = attempt;
       }
       if (!reached) share *= 4;
+      if (steps_taken_ > most_steps_) return;
     }
   }
 
@@ -130,31 +149,104 @@ class Search {
   bool evaluate(const Sequence& sequence) {
     deadline_.passed();
     steps_taken_ += std::ssize(sequence);
-    return steps_taken_ <= kMaxSteps && sequence.size() <= most_length_ && trial_.assign(sequence);
+    return steps_taken_ <= most_steps_ && sequence.size() <= most_length_ &&
+           trial_.assign(sequence);
   }
 
   // Applies the split that removes the most excess for its cost. Returns false if none helps.
-  bool split_once(Timeline& timeline, Bytes target, double noise) {
-    if (steps_taken_ > kMaxSteps) return false;
-    std::vector<Split> splits = propose_splits(problem_, costs_, timeline, target);
-    steps_taken_ += 2 * timeline.length();
+  bool split_once(Timeline& timeline, Bytes target, double noise, int longest) {
+    if (steps_taken_ > most_steps_) return false;
+    auto [splits, work] = propose_splits(problem_, costs_, timeline, target, longest);
+    steps_taken_ += 2 * timeline.length() + work;
     for (Split& split : splits) split.score *= jitter(noise);
     std::ranges::stable_sort(splits, std::greater(), &Split::score);
-    if (splits.size() > kMaxSplitsTried) splits.resize(kMaxSplitsTried);
 
     const double excess = timeline.excess_over(target), cost = cost_of(timeline);
     double best_worth = 0;
     int compared = 0;
-    for (const Split& split : splits) {
-      if (!evaluate(with_split(split, timeline.ops))) continue;
+    const Split* best = nullptr;
+    for (const Split& split : splits | std::views::take(kMaxSplitsTried)) {
+      if (!evaluate(with_splits(problem_, {&split}, timeline.ops))) continue;
       const double gain = excess - trial_.excess_over(target);
       if (gain <= 0) continue;
       const double worth = jitter(noise) * gain / std::max(cost_of(trial_) - cost, least_cost_);
-      if (worth > best_worth) best_worth = worth, std::swap(best_trial_, trial_);
+      if (worth > best_worth) best_worth = worth, best = &split, std::swap(best_trial_, trial_);
       if (++compared == kSplitsCompared) break;
     }
-    if (compared > 0) std::swap(timeline, best_trial_);
-    return compared > 0;
+    if (!best) return false;
+    for (auto batch = repeats_of(*best, splits, timeline.peak - target);
+         is_deep_ && batch.size() > 1; batch.resize(batch.size() / 2)) {
+      if (!evaluate(with_splits(problem_, batch, timeline.ops))) continue;
+      const double gain = excess - trial_.excess_over(target);
+      const double added_cost = std::max(cost_of(trial_) - cost, least_cost_);
+      if (gain / added_cost < kLeastWorthOfBatch * best_worth) continue;
+      std::swap(best_trial_, trial_);
+      break;
+    }
+    std::swap(timeline, best_trial_);
+    return true;
+  }
+
+  // The same split in each repeat of a layer, the best first, as far as `excess` calls for them.
+  // Applying them together spares a search for each.
+  std::vector<const Split*> repeats_of(const Split& best, const std::vector<Split>& splits,
+                                       Bytes excess) const {
+    std::vector<const Split*> batch{&best};
+    std::vector<char> is_used(problem_.ops.size());
+    const auto use = [&](const Split& split) {
+      for (const int op : split.remat_ops) is_used[op] = 1;
+    };
+    use(best);
+    for (const Split& split : splits) {
+      if (std::ssize(batch) * best.freed >= excess - best.freed) break;
+      if (split.freed != best.freed || split.cost != best.cost ||
+          split.replaces_later_runs != best.replaces_later_runs ||
+          split.score < kLeastWorthOfBatch * best.score ||
+          std::ranges::any_of(split.remat_ops, [&](int op) { return is_used[op]; })) {
+        continue;
+      }
+      batch.push_back(&split);
+      use(split);
+    }
+    return batch;
+  }
+
+  // A quick test of whether the target could still be met without the remat at `step`. The earlier
+  // result would be held across the fullest step since its last read, and at best that frees what
+  // was held there for the remat alone.
+  bool may_drop(const Timeline& timeline, int step, Bytes target) {
+    for (int index = timeline.first_value_of(step), end = timeline.first_value_of(step + 1);
+         index < end; ++index) {
+      const Timeline::Value& value = timeline.values[index];
+      if (value.death == step || value.earlier == kNone) continue;
+      const Timeline::Value& earlier = timeline.values[value.earlier];
+      if (!timeline.may_read(earlier, value.death)) return false;
+      if (earlier.death + 1 >= step) continue;
+      const auto begin = timeline.during.begin();
+      const auto fullest = std::max_element(begin + earlier.death + 1, begin + step);
+      const Bytes over = *fullest + problem_.sizes[value.storage] - target;
+      if (over > 0 && over > held_for(timeline, step, static_cast<int>(fullest - begin)))
+        return false;
+    }
+    return true;
+  }
+
+  // The bytes that are live at `moment` only for the later `step`, or for the steps that feed it.
+  Bytes held_for(const Timeline& timeline, int step, int moment) const {
+    Bytes held = 0;
+    for (std::set<int> pending{step}; !pending.empty();) {
+      const int reader = pending.extract(std::prev(pending.end())).value();
+      for (const int index : timeline.reads_at(reader)) {
+        const Timeline::Value& value = timeline.values[index];
+        if (value.death != reader) continue;
+        if (value.birth <= moment) {
+          held += problem_.sizes[value.storage];
+        } else if (problem_.ops[timeline.ops[value.birth]].is_pure) {
+          pending.insert(value.birth);
+        }
+      }
+    }
+    return held;
   }
 
   // The steps that are remats: they write a storage that was written before.
@@ -183,6 +275,8 @@ class Search {
   std::vector<double> costs_;
   double least_cost_;
   const std::size_t most_length_;
+  const bool is_deep_;
+  const std::int64_t most_steps_;
   Deadline& deadline_;
   Timeline trial_, best_trial_;
   std::int64_t steps_taken_ = 0;
@@ -225,6 +319,8 @@ Sequence within_budget(const Problem& problem, const Sequence& listed,
   Search search(problem, costs, start.ops.size(), deadline);
   search.relax(best, target);
   for (Timeline attempt : {start, reordered}) {
+    // A fresh start rarely gets all the way down to the floor.
+    if (listed.size() > kDeepOps && budget < floor.peak) break;
     if (!search.shrink_and_rearrange(attempt, target)) continue;
     search.relax(attempt, target);
     if (search.cost_of(attempt) < search.cost_of(best)) best = attempt;
@@ -233,6 +329,14 @@ Sequence within_budget(const Problem& problem, const Sequence& listed,
   // When the budget cannot be met, report the peak that does not depend on the costs. A lower one
   // might not be reached again with other measurements.
   return budget < floor.peak && best.peak < floor.peak ? floor.ops : best.ops;
+}
+
+Sequence improved(const Problem& problem, const Sequence& sequence,
+                  const std::vector<double>& costs, std::size_t listed_length, Deadline& deadline) {
+  Timeline best = timeline_of(problem, sequence);
+  Search(problem, bytes_touched(problem), listed_length, deadline, kPolishSteps).descend(best, 0);
+  Search(problem, costs, listed_length, deadline, kPolishSteps).relax(best, best.peak);
+  return best.ops;
 }
 
 }  // namespace memstow::recompute

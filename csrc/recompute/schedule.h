@@ -18,4 +18,8 @@ Sequence without_budget(const Problem& problem, const Sequence& listed, bool reo
 Sequence within_budget(const Problem& problem, const Sequence& listed,
                        const std::vector<double>& costs, Bytes budget, Deadline& deadline);
 
+// Lowers the peak of a sequence that was found for other sizes, with about a second of work.
+Sequence improved(const Problem& problem, const Sequence& sequence,
+                  const std::vector<double>& costs, std::size_t listed_length, Deadline& deadline);
+
 }  // namespace memstow::recompute

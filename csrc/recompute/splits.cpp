@@ -12,7 +12,7 @@ constexpr Bytes kMinShareOfPeak = 4096, kMinShareOfMean = 4;
 // Each share gives one variant of the split.
 constexpr double kKeepingShares[] = {0.02, 0.6};
 
-enum class Source { kAvailable, kRecompute };
+enum class Source { kAvailable, kRecompute, kGiveUp };
 
 // Appends the ops that recompute `wanted`, inputs first. Returns false if some input cannot be had.
 template <typename SourceOf, typename OnWrite>
@@ -30,9 +30,9 @@ bool append_makers(const Problem& problem, int wanted, SourceOf source_of, OnWri
       continue;
     }
     const int input = op.reads[inputs_seen++];
-
-    if (source_of(input) == Source::kAvailable) continue;
-    if (problem.maker[input] == kNone) return false;
+    const Source source = source_of(input);
+    if (source == Source::kAvailable) continue;
+    if (source == Source::kGiveUp || problem.maker[input] == kNone) return false;
     path.emplace_back(problem.maker[input], 0);
   }
   return true;
@@ -42,16 +42,16 @@ bool append_makers(const Problem& problem, int wanted, SourceOf source_of, OnWri
 class Proposer {
  public:
   Proposer(const Problem& problem, const std::vector<double>& costs, const Timeline& timeline,
-           Bytes target)
+           Bytes target, int longest)
       : problem_(problem),
+        longest_(longest),
         costs_(costs),
         timeline_(timeline),
-        earlier_value_(timeline.values.size()),
         last_value_(problem.sizes.size(), kNone),
         last_run_(problem.ops.size(), kNone),
         available_in_(problem.sizes.size()) {
     for (int value = 0; value < std::ssize(timeline.values); ++value) {
-      earlier_value_[value] = std::exchange(last_value_[timeline.values[value].storage], value);
+      last_value_[timeline.values[value].storage] = value;
     }
     for (int step = 0; step < timeline.length(); ++step) {
       const Bytes excess = std::max<Bytes>(timeline.during[step] - target, 0);
@@ -70,7 +70,13 @@ class Proposer {
       Sequence remat_ops;
       double loss = 0;
       ++attempt_;
-      const auto source_of = [&](int input) { return choose(input, next_use, share * gain, loss); };
+      int length = 0;
+      const auto source_of = [&](int input) {
+        ++inputs_visited;
+        const Source source = choose(input, next_use, share * gain, loss);
+        length += source == Source::kRecompute;
+        return loss >= gain || length > longest_ ? Source::kGiveUp : source;
+      };
       const auto on_write = [&](int output) { available_in_[output] = attempt_; };
       if (!append_makers(problem_, storage, source_of, on_write, remat_ops)) continue;
       if (loss >= gain || remat_ops == previous) continue;
@@ -81,13 +87,16 @@ class Proposer {
       }
       if (unshared_cost < cost) {
         const double least_cost = costs_[remat_ops.back()];
-        splits.push_back(
-            {next_use, remat_ops, true, (gain - loss) / std::max(unshared_cost, least_cost)});
+        splits.push_back({next_use, problem_.sizes[storage], cost, remat_ops, true,
+                          (gain - loss) / std::max(unshared_cost, least_cost)});
       }
-      splits.push_back({next_use, remat_ops, false, (gain - loss) / cost});
+      splits.push_back(
+          {next_use, problem_.sizes[storage], cost, remat_ops, false, (gain - loss) / cost});
       previous = std::move(remat_ops);
     }
   }
+
+  std::int64_t inputs_visited = 0;
 
  private:
   // What holding a storage between two steps adds to the excess, at most.
@@ -99,7 +108,8 @@ class Proposer {
   Source choose(int storage, int step, double allowance, double& loss) {
     if (available_in_[storage] == attempt_) return Source::kAvailable;
     int index = last_value_[storage];
-    while (index != kNone && timeline_.values[index].birth >= step) index = earlier_value_[index];
+    while (index != kNone && timeline_.values[index].birth >= step)
+      index = timeline_.values[index].earlier;
     if (index == kNone || !timeline_.may_read(timeline_.values[index], step)) {
       return Source::kRecompute;
     }
@@ -113,12 +123,12 @@ class Proposer {
   }
 
   const Problem& problem_;
+  const int longest_;
   const std::vector<double>& costs_;
   const Timeline& timeline_;
-  std::vector<int> earlier_value_;  // by value: the one before it in the same storage
-  std::vector<int> last_value_;     // by storage
-  std::vector<int> last_run_;       // by op
-  std::vector<int> available_in_;   // by storage: the attempt that has it at hand
+  std::vector<int> last_value_;    // by storage
+  std::vector<int> last_run_;      // by op
+  std::vector<int> available_in_;  // by storage: the attempt that has it at hand
   int attempt_ = 0;
   std::vector<int> steps_over_{0};  // running totals by step
   std::vector<double> area_{0};
@@ -126,8 +136,8 @@ class Proposer {
 
 }  // namespace
 
-std::vector<Split> propose_splits(const Problem& problem, const std::vector<double>& costs,
-                                  const Timeline& timeline, Bytes target) {
+Proposals propose_splits(const Problem& problem, const std::vector<double>& costs,
+                         const Timeline& timeline, Bytes target, int longest) {
   std::vector<int> last_use;
   Bytes mean = 0;
   for (const Timeline::Value& value : timeline.values) {
@@ -135,7 +145,7 @@ std::vector<Split> propose_splits(const Problem& problem, const std::vector<doub
     mean += problem.sizes[value.storage] / std::ssize(timeline.values);
   }
   const Bytes negligible = std::min(timeline.peak / kMinShareOfPeak, mean / kMinShareOfMean);
-  Proposer proposer(problem, costs, timeline, target);
+  Proposer proposer(problem, costs, timeline, target, longest);
   std::vector<Split> splits;
   for (int step = 0; step < timeline.length(); ++step) {
     for (const int index : timeline.reads_at(step)) {
@@ -148,21 +158,24 @@ std::vector<Split> propose_splits(const Problem& problem, const std::vector<doub
       }
     }
   }
-  return splits;
+  return {std::move(splits), proposer.inputs_visited};
 }
 
-Sequence with_split(const Split& split, const Sequence& sequence) {
-  Sequence result(sequence.begin(), sequence.begin() + split.step);
-  result.insert(result.end(), split.remat_ops.begin(), split.remat_ops.end());
-  Sequence to_drop = split.replaces_later_runs ? split.remat_ops : Sequence();
-  std::ranges::sort(to_drop);
-  for (const int op : std::span(sequence).subspan(split.step)) {
-    const auto found = std::ranges::lower_bound(to_drop, op);
-    if (found != to_drop.end() && *found == op) {
-      to_drop.erase(found);
-    } else {
-      result.push_back(op);
+Sequence with_splits(const Problem& problem, std::vector<const Split*> splits,
+                     const Sequence& sequence) {
+  std::ranges::stable_sort(splits, {}, &Split::step);
+  std::vector<char> drops_next_run(problem.ops.size());
+  Sequence result;
+  result.reserve(sequence.size() + splits.size() * splits.front()->remat_ops.size());
+  auto next = splits.begin();
+  for (int step = 0; step < std::ssize(sequence); ++step) {
+    for (; next != splits.end() && (*next)->step == step; ++next) {
+      for (const int op : (*next)->remat_ops) {
+        result.push_back(op);
+        drops_next_run[op] |= (*next)->replaces_later_runs;
+      }
     }
+    if (!std::exchange(drops_next_run[sequence[step]], 0)) result.push_back(sequence[step]);
   }
   return result;
 }

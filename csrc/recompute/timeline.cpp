@@ -12,6 +12,11 @@ bool Timeline::assign(const Sequence& sequence) {
   return true;
 }
 
+int Timeline::first_value_of(int step) const {
+  return static_cast<int>(std::ranges::lower_bound(values, step, {}, &Value::birth) -
+                          values.begin());
+}
+
 double Timeline::excess_over(Bytes target) const {
   double area = 0;
   for (const Bytes bytes : during) area += static_cast<double>(std::max<Bytes>(bytes - target, 0));
@@ -22,15 +27,19 @@ double Timeline::excess_over(Bytes target) const {
 void Timeline::keep_what_is_needed(const Sequence& sequence) {
   std::vector<char> is_wanted(problem_->sizes.size());
   ops.clear();
-  for (auto index = sequence.rbegin(); index != sequence.rend(); ++index) {
-    const Problem::Op& op = problem_->ops[*index];
+  positions.clear();
+  for (int position = static_cast<int>(sequence.size()) - 1; position >= 0; --position) {
+    if (sequence[position] == kNone) continue;
+    const Problem::Op& op = problem_->ops[sequence[position]];
     bool is_needed = !op.is_pure;
     for (const int storage : op.writes) is_needed |= std::exchange(is_wanted[storage], 0) != 0;
     if (!is_needed) continue;
     for (const int storage : op.reads) is_wanted[storage] = 1;
-    ops.push_back(*index);
+    ops.push_back(sequence[position]);
+    positions.push_back(position);
   }
   std::ranges::reverse(ops);
+  std::ranges::reverse(positions);
 }
 
 // Finds the value that each read sees, and from that each value's lifetime.
@@ -51,8 +60,8 @@ bool Timeline::bind_reads() {
       reads_.push_back(value);
     }
     for (const int storage : op.writes) {
-      latest_[storage] = static_cast<int>(values.size());
-      values.push_back({storage, step, step});
+      const int earlier = std::exchange(latest_[storage], static_cast<int>(values.size()));
+      values.push_back({storage, step, step, earlier});
     }
   }
   first_read_.push_back(static_cast<int>(reads_.size()));

@@ -43,12 +43,13 @@ class Timeline {
   // One write of a storage. `death` is the step of its last read.
   struct Value {
     int storage, birth, death;
+    int earlier;  // the value before it in the same storage, or kNone
   };
 
   explicit Timeline(const Problem& problem) : problem_(&problem) {}
 
-  // Evaluates a sequence, without the pure ops that nothing needs. Returns false if a read finds no
-  // value.
+  // Evaluates a sequence, without the pure ops that nothing needs and without any kNone. Returns
+  // false if a read finds no value.
   bool assign(const Sequence& sequence);
 
   int length() const { return static_cast<int>(ops.size()); }
@@ -56,6 +57,8 @@ class Timeline {
   std::span<const int> reads_at(int step) const {
     return {reads_.begin() + first_read_[step], reads_.begin() + first_read_[step + 1]};
   }
+  // The indices of the values that a step writes are from this one up to that of the next step.
+  int first_value_of(int step) const;
   bool may_read(const Value& value, int step) const {
     return !(problem_->is_forgotten[value.storage] && value.birth <= turn_step && turn_step < step);
   }
@@ -63,6 +66,7 @@ class Timeline {
   double excess_over(Bytes target) const;
 
   Sequence ops;
+  std::vector<int> positions;  // by step: where its op stood in the sequence that was given
   std::vector<Value> values;
   std::vector<Bytes> during;     // by step
   std::vector<int> overwritten;  // by step: a storage, or kNone

@@ -148,6 +148,9 @@ class RecomputeProblem:
     def within_budget(
         self, listed: Sequence[int], costs: Sequence[float], budget: int, /
     ) -> list[int]: ...
+    def improved(
+        self, sequence: Sequence[int], costs: Sequence[float], listed_length: int, /
+    ) -> list[int]: ...
     def follow(self, sequence: Sequence[int], /) -> tuple[list[int], list[int], int]: ...
 
 class StepState(enum.Enum):

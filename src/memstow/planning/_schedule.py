@@ -91,9 +91,19 @@ class Scheduler:
         costs = [seconds.get(op.name, 0.0) for op in self._ops]
         return self._follow(self._problem.within_budget(self._listed, costs, budget))
 
+    def improved(self, start: Schedule, seconds: Mapping[str, float]) -> Schedule:
+        """A schedule with a lower peak than `start`, if a short search from there finds one."""
+        sequence = [self._position[step.op.name] for step in start.steps]
+        costs = [seconds.get(op.name, 0.0) for op in self._ops]
+        return self._follow(self._problem.improved(sequence, costs, len(self._listed)))
+
     def like(self, other: Schedule) -> Schedule:
         """Reuses the order of a schedule that was made for the same ops at other sizes."""
-        return self._follow([self._position[step.op.name] for step in other.steps])
+        return self.from_names([step.op.name for step in other.steps])
+
+    def from_names(self, names: Sequence[str]) -> Schedule:
+        """The schedule that runs the ops of these names, in this order."""
+        return self._follow([*map(self._position.__getitem__, names)])
 
     def _follow(self, sequence: Sequence[int]) -> Schedule:
         ops, overwritten, peak_bytes = self._problem.follow(sequence)
