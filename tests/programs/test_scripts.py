@@ -30,6 +30,15 @@ def test_a_part_of_pytorch_s_own_samples():
     assert int(agreeing["backend"]) >= 20, output
 
 
+def test_a_part_of_the_sweep_of_budgets():
+    words = "--every", 50, "--families", "ResNet"
+    script = ROOT / "tests" / "programs" / "sweep.py"
+    output = succeed(sys.executable, script, *words, env={"PYTHONPATH": IMPORT_PATH}).stdout
+    kept = dict(re.findall(r"(\w+): .*?(\d+) keep their budget", output))
+    assert int(kept["samples"]) >= 10, output
+    assert int(kept["models"]) == 1, output
+
+
 def test_with_no_import_and_no_compiler_only_a_budget_is_refused(tmp_path):
     program = """
 import torch

@@ -3,13 +3,17 @@
 import itertools
 import os
 import weakref
+from dataclasses import replace
 
 from memstow.runtime._caches import make_room
 from memstow.torch._explanation import Explanation, GraphReport, JobReport
 
 _MOST_JOBS = 64
 
-_latest: "weakref.WeakKeyDictionary[object, tuple[int, GraphReport]]" = weakref.WeakKeyDictionary()
+_Run = tuple[int, GraphReport, GraphReport | None]
+"""When a graph last ran, the report of that call, and that of its worst call if that is another."""
+
+_latest: "weakref.WeakKeyDictionary[object, _Run]" = weakref.WeakKeyDictionary()
 _jobs: dict["JobRecord", JobReport] = {}
 _clock = itertools.count()
 # A forked data worker must not report its parent's jobs as its own.
@@ -23,12 +27,13 @@ def explain() -> Explanation:
     """
     # keyrefs() takes a snapshot, so other threads may go on running new graphs.
     graphs = [graph for reference in _latest.keyrefs() if (graph := reference()) is not None]
-    reports = tuple(report for _, report in sorted(map(_latest.__getitem__, graphs)))
+    runs = sorted(map(_latest.__getitem__, graphs))
+    reports = tuple(replace(report, worst=worst) if worst else report for _, report, worst in runs)
     return Explanation(reports, tuple(_jobs.values()))
 
 
-def note_run(graph: object, report: GraphReport) -> None:
-    _latest[graph] = next(_clock), report
+def note_run(graph: object, report: GraphReport, worst: GraphReport | None) -> None:
+    _latest[graph] = next(_clock), report, worst
 
 
 class JobRecord:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from memstow._sizes import format_size
@@ -31,6 +31,10 @@ class GraphReport:
     """An estimate for running each kernel once."""
     extra_seconds: float
     """An estimate for the extra runs."""
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes that these figures are for, of the inputs whose sizes vary."""
+    worst: "GraphReport | None" = None
+    """The report of the call with the highest peak, unless that is the latest."""
 
     def __str__(self) -> str:
         kinds = ", ".join(f"{count} {kind}" for kind, count in self.recomputed.items())
@@ -43,6 +47,15 @@ class GraphReport:
             "recomputed": kinds or "nothing",
             "extra time": f"about {self.extra_seconds * 1000:,.1f} ms ({share:.0%})",
         }
+        if self.input_shapes:
+            rows = {"shapes": _format_shapes(self.input_shapes), **rows}
+        if worst := self.worst:
+            shapes = f" at {_format_shapes(worst.input_shapes)}" * bool(worst.input_shapes)
+            rows["worst call"] = (
+                f"{format_size(worst.peak_bytes)}{shapes}, from "
+                f"{format_size(worst.peak_bytes_before)}, with "
+                f"{worst.extra_seconds * 1000:,.1f} ms of extra time"
+            )
         title = f"{printable(self.name)}, {'training' if self.is_training else 'inference'}"
         return _titled(title, rows)
 
@@ -133,6 +146,11 @@ def _fold_names(names: Iterable[str]) -> str:
     texts = [re.sub(r" of \*$", " numbered blocks", text) for text in texts]
     more = f" and {len(texts) - _MOST_NAMES} more" if len(texts) > _MOST_NAMES else ""
     return printable(", ".join(texts[:_MOST_NAMES])) + more
+
+
+def _format_shapes(shapes: Sequence[Sequence[int]]) -> str:
+    shown = ", ".join(" x ".join(map(str, shape)) for shape in shapes[:_MOST_NAMES])
+    return shown + ", ..." * (len(shapes) > _MOST_NAMES)
 
 
 def _titled(title: str, rows: Mapping[str, str]) -> str:

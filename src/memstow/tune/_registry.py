@@ -1,9 +1,6 @@
 """Remembers the best algorithm for each key."""
 
-import functools
 import os
-import platform
-import re
 import threading
 import time
 import warnings
@@ -20,6 +17,7 @@ from memstow.runtime._device_interface import DeviceInterface, MeteredDevice
 from memstow.runtime._devices import find_device
 from memstow.tune._algorithms import Candidates, parse_candidates, ranking
 from memstow.tune._choice import Choice, Choices, Decision
+from memstow.tune._hardware import processor
 from memstow.tune._store import CacheKey, Store
 from memstow.tune._trials import Task, run_trials
 
@@ -133,7 +131,7 @@ class Tuner:
         if not isinstance(device, DeviceInterface):
             device = MeteredDevice(find_device(device), synchronize)
         task = Task(label, parse_candidates(candidates), limit, output, device)
-        cache_key = CacheKey(repr(key), limit, _hardware(), *self._software())
+        cache_key = CacheKey(repr(key), limit, processor(), *self._software())
         if choice := self._cached(cache_key, task, mode):
             return choice
         self._install_hooks()
@@ -240,15 +238,3 @@ class Tuner:
 def _without_callables(task: Task, decision: Decision) -> Choice:
     """A Choice to keep, without the caller's functions, which may hold on to their tensors."""
     return Choice(task._replace(algorithms={}, device=MeteredDevice(find_device("cpu"))), decision)
-
-
-@functools.cache
-def _hardware() -> str:
-    """A description of the processor, since stored choices hold for only one kind."""
-    try:
-        text = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
-    except OSError:
-        text = ""
-    # A virtual machine's name for its processor is often vague, so the numbers go in too.
-    fields = re.findall(r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", text, re.MULTILINE)
-    return " ".join([platform.machine(), *fields])

@@ -220,7 +220,8 @@ def test_an_unknown_ops_scratch_is_learned_from_its_first_run():
 
     wasteful.register_fake(torch.empty_like)
     step = compiled(lambda x: wasteful(x) * 2, MiB)
-    assert step(torch.ones(1)) == 4
+    with pytest.warns(memstow.BudgetWarning, match=r"takes 4\.0 MiB"):
+        assert step(torch.ones(1)) == 4
     with pytest.raises(memstow.BudgetError, match=r"at least 4\.1 MiB"):
         step(torch.ones(1))
 
@@ -260,6 +261,7 @@ def test_graph_breaks_warn_once_and_only_with_a_budget(in_loop):
         ({"options": {"budget": 0.3}}, "budget.*0.3"),
         ({"options": {"budget": -1}}, "budget.*-1"),
         ({"options": {"budgte": 1}}, "'budgte'"),
+        ({"options": {"cache": "no"}}, "cache.*'no'"),
         ({"mode": "max-autotune"}, "no modes"),
     ],
 )

@@ -1,8 +1,11 @@
 """All that a program can see is as in eager."""
 
 import gc
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -378,3 +381,86 @@ def test_nothing_outlives_a_step_or_its_model():
     torch.compiler.reset()
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize(
+    "noise", [partial(functional.dropout, p=0.5), lambda x: x * torch.rand_like(x)]
+)
+def test_another_threads_draws_never_repeat_and_a_replay_still_matches(noise):
+    data = torch.ones(64, 256, requires_grad=True)
+
+    def noisy(x):
+        return checkpoint(noise, x, use_reentrant=False)
+
+    step, draws = compiled(noisy, "min"), []
+    step(data)
+
+    def draw():
+        for _ in range(200):
+            draws.append(torch.rand(5000, dtype=torch.float64))
+            time.sleep(0.0005)
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    while thread.is_alive():
+        # The input is all ones, so its gradient is the same noise as the result.
+        result = step(data)
+        assert torch.equal(torch.autograd.grad(result.sum(), data)[0], result)
+    assert last_report().recomputed
+    assert len(torch.cat(draws).unique()) == 200 * 5000
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_hooks_behind_an_unused_output_are_not_called(accumulates):
+    def scenario(wrap):
+        used, unused, far = (torch.ones(8, 8, requires_grad=True) for _ in range(3))
+        inner, calls = far * 2, []
+        for name, tensor in {"used": used, "unused": unused, "far": far, "inner": inner}.items():
+            tensor.register_hook(lambda gradient, name=name: calls.append(name) or gradient / 2)
+        used.grad = torch.zeros(8, 8) if accumulates else None
+        step = wrap(lambda x, y: ((x @ used).sum(), (x @ unused @ y).sum()))
+        step(torch.ones(2, 8), inner)[0].backward()
+        first = list(calls)
+        step(torch.ones(2, 8), far * 2)[1].backward()
+        return first, sorted(calls), used.grad, unused.grad, far.grad
+
+    assert_as_eager(scenario)
+
+
+def test_a_jagged_nested_tensor():
+    def scenario(wrap):
+        step, results = wrap(lambda x: (x.sin() * 2).values()), []
+        for lengths in ((3, 5), (4, 2, 6)):
+            parts = [torch.randn(length, 8) for length in lengths]
+            data = torch.nested.nested_tensor(parts, layout=torch.jagged, requires_grad=True)
+            result = step(data)
+            result.sum().backward()
+            results.append([result, data.grad.values()])
+        return results
+
+    assert_as_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda view: view.masked_fill_(view > 0, 0),
+        lambda view: view.cumsum_(0),
+        lambda view: view.tril_(),
+        lambda view: view.scatter_(0, torch.zeros(1, 6, dtype=torch.int64), 2.0),
+    ],
+    ids=["masked_fill", "cumsum", "tril", "scatter"],
+)
+def test_a_write_through_a_transposed_view_keeps_the_layout(change):
+    def function(x):
+        base = x * 2
+        change(base.T)
+        return functional.dropout(base, 0.5)
+
+    def scenario(wrap):
+        data = torch.randn(6, 9, requires_grad=True)
+        result = wrap(function)(data)
+        result.sum().backward()
+        return result, result.stride(), data.grad
+
+    assert_as_eager(scenario, [None])

@@ -1,24 +1,24 @@
 """The entry point of `torch.compile(backend="memstow")`."""
 
-import warnings
-from collections import deque
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.fx import GraphModule
 
-from memstow._errors import ArgumentError, BudgetWarning, HookError
-from memstow._sizes import parse_size
-from memstow._text import listed, quoted
-from memstow.torch._compile import internals
+from memstow._errors import ArgumentError, HookError
+from memstow.torch._compile import coverage, dynamo, internals
 from memstow.torch._compile.capture.tracing import compile_graph
-from memstow.torch._compile.schedule.planner import MIN_BUDGET
+from memstow.torch._compile.options import parse_options
 from memstow.torch._convs.layouts import spread_channels_last
 from memstow.torch._hooks.library import require_torch
 
-# The options objects of the torch.compile calls that have been warned of a graph break. All graphs
-# of one call are given the same object, so it identifies the call.
-_warned: deque[object] = deque(maxlen=64)
+# Tracing leaves cycles of garbage that hold its inputs, such as the last step's key-value cache.
+# Collecting them takes a good part of a second.
+_WORTH_COLLECTING_BYTES = 4 * 2**20
 
 
 def backend(
@@ -33,26 +33,36 @@ def backend(
     # instead. Warnings come from there too.
     try:
         require_torch("memstow's backend")
-        budget = _parse_budget(options or {}, mode)
+        parsed = parse_options(options or {}, mode)
     except (ArgumentError, HookError) as error:
         return _raising(type(error), str(error))
-    has_graph_break = budget is not None and internals.has_graph_break(module)
+    has_graph_break = parsed.budget is not None and dynamo.has_graph_break(module)
     spread_channels_last(module)
-    compiled = compile_graph(module, inputs, budget)
-    return _warn_on_first_call(compiled, options) if has_graph_break else compiled
+    compiled = compile_graph(module, inputs, dynamo.traced_function(), parsed)
+    chores: list[Callable[[], object]] = []
+    if has_graph_break:
+        chores.append(functools.partial(coverage.warn_of_breaks, options))
+    if _bytes_of_data(inputs) >= _WORTH_COLLECTING_BYTES:
+        chores.append(gc.collect)
+    return _before_first_call(chores, compiled) if chores else compiled
 
 
-def _parse_budget(options: Mapping[str, Any], mode: str | None) -> int | str | None:
-    if mode is not None:
-        raise ArgumentError(f"memstow's backend has no modes; got mode={quoted(mode)}")
-    if unknown := [name for name in options if name != "budget"]:
-        raise ArgumentError(
-            f'the only option of memstow\'s backend is "budget"; got {listed(unknown)}'
-        )
-    budget = options.get("budget")
-    if budget is None or (isinstance(budget, str) and budget.strip().lower() == MIN_BUDGET):
-        return budget and MIN_BUDGET
-    return parse_size(budget, f'a budget other than "{MIN_BUDGET}"')
+def _bytes_of_data(inputs: list[Any]) -> int:
+    """The size of the inputs that are not parameters, and so may be gone after this call."""
+    return sum(map(internals.nbytes_hint, (each for each in inputs if type(each) is Tensor)))
+
+
+def _before_first_call(
+    chores: list[Callable[[], object]], compiled: Callable[..., Any]
+) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        # Another thread may take the last one first.
+        with contextlib.suppress(IndexError):
+            while chores:
+                chores.pop()()
+        return compiled(*arguments)
+
+    return internals.untraced(call)
 
 
 def _raising(kind: type[Exception], message: str) -> Callable[..., Any]:
@@ -64,21 +74,19 @@ def _raising(kind: type[Exception], message: str) -> Callable[..., Any]:
     return internals.untraced(refuse)
 
 
-def _warn_on_first_call(compiled: Callable[..., Any], options: object) -> Callable[..., Any]:
-    """Wraps a graph so that it warns of graph breaks, once for each torch.compile call."""
-    is_first_call = True
+def _context_of_calls(options: object) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    if not isinstance(options, Mapping) or options.get("budget") is None:
+        return contextlib.nullcontext
+    watching = coverage.watch_for_no_graph()
 
-    def call(*arguments: Any) -> Any:
-        nonlocal is_first_call
-        if is_first_call and not any(options is other for other in list(_warned)):
-            _warned.append(options)
-            warnings.warn(
-                "the compiled function has graph breaks, so the budget holds for each graph and "
-                "not for their sum. Compile with fullgraph=True to see where it breaks",
-                BudgetWarning,
-                stacklevel=1,
-            )
-        is_first_call = False
-        return compiled(*arguments)
+    @contextlib.contextmanager
+    def under_budget() -> Iterator[None]:
+        with watching(), dynamo.tracing_through_checkpoints():
+            yield
 
-    return internals.untraced(call)
+    return under_budget
+
+
+# PyTorch imports this file when a program first names the backend, which is before it wraps the
+# function. Dynamo never calls a backend for a function that has no graph.
+dynamo.surround_calls(backend, _context_of_calls)

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,13 +11,17 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
+from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_nested_int
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["FakeTensor", "OpOverload"]
@@ -28,7 +30,6 @@ Boxed = Callable[[list[Any]], list[Any]]
 """A function that empties its list of arguments, so that no caller keeps the tensors alive."""
 
 _NO_BOUND = 2**62
-_WRAPPERS = "inner", "wrapper"
 
 # Tracing
 
@@ -40,10 +41,27 @@ def trace(module: GraphModule, inputs: list[Any], **compilers: Any) -> Callable[
         torch._functorch.config.patch(backward_pass_autocast="off"),
         # This keeps a random op whose result is unused, since it still advances the generator.
         torch._inductor.config.patch(fallback_random=True),
+        _tangents_without_gaps(),
         _autocast_cache_kept() if _uses_autocast(module, inputs) else contextlib.nullcontext(),
     ):
         backend = aot_autograd(keep_inference_input_mutations=True, **compilers)
         return backend(module, inputs)
+
+
+def _tangents_without_gaps() -> contextlib.AbstractContextManager[object]:
+    """Makes tracing assume a compact gradient for an output that is a slice, such as `x[:, 0]`.
+
+    It would assume the slice's own strides, and copy each real gradient into a buffer with gaps.
+    """
+    guess = MemoryFormatMeta.from_tensor
+
+    def guess_compact(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_static = output.layout == torch.strided and not output._has_symbolic_sizes_strides
+        if is_static and not torch.ops.aten.is_non_overlapping_and_dense(output):
+            return MemoryFormatMeta(memory_format=suggested_format(output))
+        return guess(output, *args, **kwargs)
+
+    return mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(guess_compact))
 
 
 @contextlib.contextmanager
@@ -154,6 +172,16 @@ def checkpoint_region(node: Node) -> int | None:
     return node.meta.get("ac_graph_id", 0) if node.meta.get("recompute") in policies else None
 
 
+def enclosing_checkpoint(node: Node) -> int | None:
+    """The id of the user's checkpoint around this node, even a selective one that saves it."""
+    return node.meta.get("ac_graph_id", 0) if "recompute" in node.meta else None
+
+
+def real_tensors() -> contextlib.AbstractContextManager[object]:
+    """Lets code that runs while a graph is traced work on real tensors."""
+    return _disable_current_modes()
+
+
 def any_symint() -> torch.SymInt:
     return ShapeEnv().create_unbacked_symint()
 
@@ -174,27 +202,67 @@ def has_custom_backward(module: GraphModule) -> bool:
     return _calls(module, torch.ops.higher_order.autograd_function_apply)
 
 
-def traced_function() -> str:
-    """The name and source line of the function that is being compiled."""
-    codes = TracingContext.get().traced_code
-    code = codes[0]
-    if code.co_name in _WRAPPERS:
-        code = next((code for code in codes[::-1] if code.co_name == "forward"), code)
-    return f"{code.co_qualname} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+# Mutation
+
+FUNCTIONAL_CUSTOM_OP = auto_functionalize.auto_functionalized_v2
+"""Calls a mutating custom op on copies. Returns the op's results, and then those copies."""
 
 
-def has_graph_break(module: GraphModule) -> bool:
-    """Whether the compiled function does more than this graph holds. Call it while compiling."""
-    if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
-        return True
-    # After a break in a loop, Dynamo runs that frame eagerly and compiles what it calls.
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "compile_wrapper":
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "memstow", "contextlib", "functools"):
-            return True
-        frame = frame.f_back
-    return False
+def mutated_tensors(call: Node) -> list[Node]:
+    """The tensors that a call of FUNCTIONAL_CUSTOM_OP copies."""
+    return call.kwargs["_all_bases"]  # type: ignore[return-value]
+
+
+def mutated_position(result: Node) -> int:
+    """Which of `mutated_tensors` this result is the copy of. Negative for the op's own results."""
+    call, index = result.args
+    assert isinstance(call, Node)
+    assert isinstance(index, int)
+    return index - len(call.meta["val"]) + len(mutated_tensors(call))
+
+
+def stop_copying(call: Node, positions: Collection[int]) -> None:
+    """Makes a call of FUNCTIONAL_CUSTOM_OP change some of its `mutated_tensors` themselves."""
+    count = len(mutated_tensors(call))
+    copied = tuple(position for position in range(count) if position not in positions)
+
+    def without_those(results: Sequence[Any]) -> tuple[Any, ...]:
+        first = len(results) - count
+        return tuple(None if i - first in positions else each for i, each in enumerate(results))
+
+    def custom_op(op: OpOverload, **options: Any) -> tuple[Any, ...]:
+        return without_those(auto_functionalize.auto_functionalized_v2_dense(op, copied, **options))
+
+    call.target, call.meta["val"] = custom_op, without_those(call.meta["val"])
+
+
+@contextlib.contextmanager
+def layouts_kept_by(names: Collection[str]) -> Iterator[None]:
+    """Makes these in-place ops keep the strides of a permuted tensor while tracing.
+
+    Tracing replaces each with its ordinary form, whose result may be contiguous.
+    """
+    dispatch: Any = FunctionalTensorMode.__torch_dispatch__
+
+    def keeping(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_listed = isinstance(op, OpOverload) and op.overloadpacket.__name__ in names
+        if not (is_listed and _is_permuted(args[0])):
+            return dispatch(mode, op, types, args, kwargs)
+        aten = torch.ops.aten
+        changed = dispatch(mode, aten.clone.default, types, args[:1])
+        dispatch(mode, op, types, (changed, *args[1:]), kwargs)
+        return dispatch(mode, aten.copy_.default, types, (args[0], changed))
+
+    with mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", keeping):
+        yield
+
+
+def _is_permuted(tensor: object) -> bool:
+    if not isinstance(tensor, FunctionalTensor) or tensor.layout != torch.strided:
+        return False
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = [size_hint(stride) for size, stride in axes if size_hint(size) > 1]
+    return strides != sorted(strides, reverse=True)
 
 
 # Ops
@@ -234,6 +302,11 @@ def _normal_form(environment: ShapeEnv, formula: sympy.Expr) -> sympy.Expr:
     return sympy.expand(environment.simplify(formula))
 
 
+def is_ragged(value: torch.SymInt) -> bool:
+    """Whether this stands for the varying dimension of a nested tensor, which is no number."""
+    return is_nested_int(value) or is_nested_int(value.node.hint)
+
+
 def size_hint(value: int | torch.SymInt) -> int:
     """The value of a size in the call that was traced, or 0 if it depends on data."""
     return value if isinstance(value, int) else int(value.node.hint or 0)
@@ -270,6 +343,34 @@ def backward_keeps_graph() -> bool:
 
 def backward_id() -> int:
     return torch._C._current_graph_task_id()
+
+
+def backward_accumulates() -> bool:
+    """Whether the running backward pass adds every gradient to `.grad`, unlike `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return,no-untyped-call]
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The hooks from `register_hook`, in the dictionary from which autograd calls them."""
+    return tensor._backward_hooks or {}
+
+
+def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The storages that hold a strided or sparse tensor's bytes. Any other kind has none here."""
+    if tensor.layout == torch.sparse_coo:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        is_stored = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+        parts = [tensor] if is_stored else []
+    return [part.untyped_storage() for part in parts]
 
 
 def after_backward(callback: Callable[[], object]) -> None:

@@ -30,6 +30,12 @@ class TorchDevice(DeviceInterface):
     """Whether the device works behind the program, so that timing it means waiting for it."""
     is_deterministic = False
     """Whether a kernel that runs twice on the same inputs always gives the same bits."""
+    survives_bad_operands = False
+    """Whether a bad index only raises an error. On a GPU it ends all use of the device."""
+    takes_private_generators = False
+    """Whether the usual random kernels accept `generator=`. A GPU's dropout does not."""
+    has_tested_kernels = False
+    """Whether memstow's tests show which kernels can overwrite an operand without saying so."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,6 +52,13 @@ class TorchDevice(DeviceInterface):
     @abstractmethod
     def _take_usage(self) -> Usage:
         """The peak is that since the last call. The peaks that users read are not disturbed."""
+
+    def start_measuring(self) -> None:
+        """Does what is needed for the figures to include new tensors. May raise `HookError`."""
+
+    def bytes_taken(self, size: int) -> int:
+        """The most that the live bytes can grow by when a tensor of this size is allocated."""
+        return size
 
     def has_allocated(self, address: int) -> bool:
         """Whether the figures for memory include the storage that starts at this address."""

@@ -12,6 +12,7 @@ from memstow.runtime._devices import find_device, stats
 from memstow.torch._device.base import TorchDevice, Usage
 from memstow.torch._device.file_store import FileStore
 from memstow.torch._device.stores import Store
+from memstow.torch._hooks.install import install_if_absent
 from memstow.torch._offload_folders import usual_folders
 
 # Free memory includes the page cache, of which the running libraries' code must stay. The margin
@@ -36,9 +37,15 @@ class CpuDevice(MeteredTorchDevice):
 
     is_asynchronous = False
     is_deterministic = True
+    survives_bad_operands = True
+    takes_private_generators = True
+    has_tested_kernels = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, "cpu")
+
+    def start_measuring(self) -> None:
+        install_if_absent()
 
     def has_allocated(self, address: int) -> bool:
         return self._metered.device_allocator.size_of(address) > 0

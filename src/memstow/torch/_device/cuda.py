@@ -15,6 +15,8 @@ from memstow.torch._device.stores import Store
 
 # A caching allocator reserves more than is live, and libraries load kernels as they first run.
 _FRAGMENTATION, _MARGIN_BYTES = 0.08, 256 * 2**20
+# The caching allocator rounds every size up, and has a pool of its own for large sizes.
+_ROUNDING, _LARGE_BYTES = 512, 2**20
 
 
 class _Gpu(TorchDevice):
@@ -97,6 +99,10 @@ class CudaDevice(_Gpu):
             self._update_watermarks()
             for watermark, peak_bytes in earlier.items():
                 watermark.peak_bytes = peak_bytes
+
+    def bytes_taken(self, size: int) -> int:
+        # A large block is not split if no more than `_LARGE_BYTES` would be left of it.
+        return -(-size // _ROUNDING) * _ROUNDING + (_LARGE_BYTES if size > _LARGE_BYTES else 0)
 
     def memory_info(self) -> tuple[int, int]:
         return torch.cuda.mem_get_info(self.device)

@@ -14,8 +14,6 @@ def order_effects(
 
     `writes` maps every kernel, in traced order, to the roots that it mutates. `mutable_inputs` are
     the inputs that something outside the graph may change.
-
-    `mutable_inputs` has the inputs that something outside the graph may change.
     """
     changing = {root for roots in (*writes.values(), mutable_inputs) for root in roots}
     last_writer: dict[Value, Kernel] = {}
@@ -33,9 +31,8 @@ def order_effects(
         if kernel.remat and not changing.isdisjoint(kernel.remat.reads):
             kernel.remat = None
         # A check, such as an assertion, may raise. Later mutations must wait for it.
-        is_check = not written and kernel.trial is None and kernel not in random
-        if is_check or kernel in random or not kernel.is_known:
+        if kernel.is_check or kernel in random or not kernel.is_known:
             after.append(previous_effect)
             previous_effect = kernel
-            previous_check = kernel if is_check else previous_check
+            previous_check = kernel if kernel.is_check else previous_check
         kernel.after = sorted({other for other in after if other}, key=lambda other: other.name)

@@ -21,6 +21,11 @@ _RESAMPLERS = words("""
 """)
 # The gradient of these ops is channels-last if the incoming gradient is.
 _KEEP_FORMAT = words("upsample_bilinear2d upsample_trilinear3d")
+# The ordinary forms of these in-place ops return a contiguous tensor, whatever they were given.
+_RELAID = words("""
+    addbmm_ addmm_ baddbmm_ cumprod_ cumsum_ index_add_ index_copy_ index_reduce_ masked_fill_
+    masked_scatter_ renorm_ scatter_ scatter_add_ scatter_reduce_ tril_ triu_
+""")
 
 
 @contextlib.contextmanager
@@ -38,7 +43,7 @@ def native_kernels() -> Iterator[None]:
             decompositions |= {packet.default: None, packet.vec: _resampler(packet.default)}
             rule = functools.partial(_resampled_gradient, keeps_format=name in _KEEP_FORMAT)
             shapes[getattr(aten, f"{name}_backward").default] = rule
-    with internals.tracing_overrides(decompositions, shapes):
+    with internals.tracing_overrides(decompositions, shapes), internals.layouts_kept_by(_RELAID):
         yield
 
 

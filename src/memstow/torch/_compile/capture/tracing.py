@@ -4,6 +4,7 @@ What to save for backward depends on the shapes, which are not known until a cal
 partitioner keeps the joint graph whole, and gives AOTAutograd two stub graphs that never run.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,19 +18,21 @@ from memstow.torch._compile.executor.runner import ForwardContext, Runner
 from memstow.torch._compile.executor.staged_backward import StagedBackward, plan_stages
 from memstow.torch._compile.ir.traced import TracedGraph
 from memstow.torch._compile.lowering.builders import gradient_slots
+from memstow.torch._compile.options import Options
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, internals.FakeTensor
 
 
 def compile_graph(
-    module: GraphModule, inputs: list[Any], budget: int | str | None
+    module: GraphModule, inputs: list[Any], name: str, options: Options
 ) -> Callable[..., Any]:
     """Traces a graph with its backward pass, and returns the callable that runs it."""
-    compiler = _Compiler(internals.traced_function(), budget)
+    compiler = _Compiler(name, options)
     tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
     has_subclasses = any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
     has_custom_backward = internals.has_custom_backward(module)
     stages = plan_stages(module, inputs)
+    inner = [i for stage in stages for i in stage if not isinstance(inputs[i], torch.nn.Parameter)]
     with native_kernels():
         compiled = internals.trace(
             module,
@@ -49,16 +52,16 @@ def compile_graph(
     prunes = program.is_on_device and program.symbols.are_exact and not has_custom_backward
     can_stage = compiler.inputs_are_independent and all(k.is_pure for k in program.backward)
     return internals.untraced(
-        _linked_to_autograd(compiled, runner, prunes, stages if can_stage else [])
+        _linked_to_autograd(compiled, runner, prunes, stages if can_stage else [], inner)
     )
 
 
 class _Compiler:
     """The callbacks that AOTAutograd takes, and the Runner that they share."""
 
-    def __init__(self, name: str, budget: int | str | None) -> None:
+    def __init__(self, name: str, options: Options) -> None:
         self._name = name
-        self._budget = budget
+        self._options = options
         self.training: Runner | None = None
         self.inputs_are_independent = False
 
@@ -91,8 +94,8 @@ class _Compiler:
         return internals.boxed(self.training.backward)
 
     def _runner(self, traced: TracedGraph) -> Runner:
-        program = translate(traced, has_budget=self._budget is not None)
-        return Runner(program, self._name, self._budget)
+        program = translate(traced, has_budget=self._options.budget is not None)
+        return Runner(program, self._name, self._options)
 
 
 def _stub_graph(results: Sequence[str | None]) -> GraphModule:
@@ -109,26 +112,33 @@ def _never_runs() -> None:
 
 
 def _linked_to_autograd(
-    compiled: Callable[..., Any], runner: Runner, prunes: bool, stages: Sequence[Sequence[int]]
+    compiled: Callable[..., Any],
+    runner: Runner,
+    prunes: bool,
+    stages: Sequence[Sequence[int]],
+    inner: Sequence[int],
 ) -> Callable[..., Any]:
     """Wraps a compiled graph so that each call sets up the autograd node that it creates.
 
     With `prunes`, an unused output's gradient arrives as None and not as zeros. The inputs in
-    `stages` get their gradients through a StagedBackward when that would save memory.
+    `stages` get their gradients through a StagedBackward when that would save memory. `inner` has
+    the positions of the inputs that need a gradient and may not be leaves.
     """
     slots = gradient_slots(runner.program)
     positions = [position for stage in stages for position in stage]
 
     def call(*arguments: Any) -> Any:
-        leaves = (arguments[position] for position in positions if arguments[position].is_leaf)
+        leaves = [arguments[position] for position in positions if arguments[position].is_leaf]
         staged_backward = (
             StagedBackward() if any(map(internals.takes_gradient_early, leaves)) else None
         )
         passed = staged_backward.staged(arguments, stages) if staged_backward else arguments
+        runner.call.accumulates = bool(leaves) and all(leaf.grad is not None for leaf in leaves)
         outputs = compiled(*passed)
         node, context = _find_node(outputs, runner)
         if context is not None:
             node.set_materialize_grads(not prunes)
+            context.inner_inputs = [weakref.ref(arguments[position]) for position in inner]
             if staged_backward:
                 context.staged_backward = staged_backward
                 slot_of = dict(zip(context.input_ids, slots, strict=False))

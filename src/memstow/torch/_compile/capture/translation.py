@@ -18,6 +18,8 @@ from memstow.torch._compile.ir.traced import TracedGraph, readers
 from memstow.torch._compile.passes import aliasing, in_place, saved_tensors
 from memstow.torch._device import interface_for
 
+_CPU = torch.device("cpu")
+
 
 def translate(traced: TracedGraph, *, has_budget: bool) -> Program:
     """Runs the graph passes on a traced graph, and converts the result to a Program."""
@@ -38,9 +40,10 @@ class _Translator:
         self._symbols = symbols
         self._has_budget = has_budget
         fakes = ops.leaves([*map(ops.fake_of, traced.module.graph.nodes)])
-        self._devices = {fake.device for fake in fakes if isinstance(fake, torch.Tensor)}
-        planned = filter(is_planned_device, self._devices)
-        self._device = interface_for(next(planned, torch.device("cpu")))
+        # A graph on a GPU may hold a few tensors on the CPU too, such as attention's seeds.
+        devices = {fake.device for fake in fakes if isinstance(fake, torch.Tensor)} - {_CPU}
+        self._is_on_device = len(devices) <= 1 and all(map(is_planned_device, devices))
+        self._device = interface_for(devices.pop() if devices and self._is_on_device else _CPU)
         self._values = Values(symbols)
         self._kernels: dict[Node, Kernel] = {}
         self._returned = {node for node in traced.outputs if isinstance(node, Node)}
@@ -65,11 +68,12 @@ class _Translator:
             forward=[self._kernels[node] for node in nodes if node not in traced.backward],
             outputs=[*map(self._values.of, traced.outputs)],
             device=self._device,
-            is_on_device=self._devices <= {self._device.device},
+            is_on_device=self._is_on_device,
             is_training=traced.output_count is not None,
             tangents=[self._values.by_node[node] for node in traced.tangents],
             backward=[self._kernels[node] for node in nodes if node in traced.backward],
             gradients=[*map(self._values.of, traced.gradients)],
+            parameters=frozenset(self._values.by_node[node] for node in traced.parameters),
             checkpointed=self._checkpointed(rematerializable),
             cheap_to_remat=frozenset(
                 kernel.results[0]
@@ -106,7 +110,7 @@ class _Translator:
         fake = None if ops.written(node) and is_known else ops.fake_of(node)
         tree = self._values.roots(fake)
         results = list(ops.leaves(tree))
-        if "writes" in node.meta:
+        if "writes" in node.meta and is_known:
             function = in_place.forms(node.target)[0].function
             call = call._replace(function=by_position(function, node.kwargs))
         elif isinstance(tree, list) and (len(tree) != len(results) or not is_known):
@@ -116,13 +120,16 @@ class _Translator:
         kernel = Kernel(node.name, ops.kind(node), call, results, destination, signature)
         self._kernels[node] = kernel
         kernel.is_known = is_known
+        kernel.is_check = not (ops.written(node) or ops.is_random(node))
         kernel.saved_in_eager = roots_of(map(self._values.of, node.meta.get("saved_in_eager", ())))
         if not is_known or fake is None:
             return self._values.by_node[node.args[0]] if is_known and ops.written(node) else tree  # type: ignore[index]
         if ops.is_random(node):
             self._make_replayable(node, kernel)
             return tree
-        kernel.trial = call
+        kernel.is_check = False
+        if self._device.survives_bad_operands or ops.accepts_zeros(node):
+            kernel.trial = call
         kernel.remat = kernel
         kernel.in_place = _in_place_calls(kernel, node.target, node.args, node.kwargs)
         if arguments := ops.without_running_statistics(node):
@@ -135,7 +142,7 @@ class _Translator:
         For recomputation, the kernel also returns the generator's state from before its draw, and
         its remat kernel draws again from that state.
         """
-        if not (op := ops.with_generator(node)):
+        if not self._device.takes_private_generators or not (op := ops.with_generator(node)):
             return
         options = {name: value for name, value in node.kwargs.items() if name != "generator"}
         # The state's slot is taken first, since it must directly follow those of the other results.
@@ -148,10 +155,11 @@ class _Translator:
         results, destination = kernel.results, kernel.destination
         state.layout = self._symbols.layout(generator.get_state())
         replay = Call(kernels.replaying(draw, device), [state, *operands])
-        kernel.remat = _remat_kernel(
-            kernel, replay, results, destination, kernel.signature, kernel.trial
-        )
-        kernel.call = Call(kernels.recording(draw, generator), operands)
+        signature = "replay", kernel.signature
+        kernel.remat = _remat_kernel(kernel, replay, results, destination, signature, kernel.trial)
+        rehearse = kernels.rehearsal_of(op, draw)
+        kernel.call = Call(kernels.recording(draw, rehearse, generator), operands)
+        kernel.trial = Call(kernels.recording(draw, rehearse, torch.Generator(device)), operands)
         kernel.results = [*results, state]
         kernel.destination = _slots(kernel.results)
 
@@ -159,7 +167,8 @@ class _Translator:
         """A kernel that recomputes a batch norm without updating its running statistics again."""
         op = torch.ops.aten._native_batch_norm_legit.no_stats
         call, results = self._values.call(op, arguments, {}), kernel.results[:3]
-        remat = _remat_kernel(kernel, call, results, _slots(results), (op, kernel.signature), call)
+        trial = kernel.trial and call
+        remat = _remat_kernel(kernel, call, results, _slots(results), (op, kernel.signature), trial)
         remat.in_place = _in_place_calls(remat, op, arguments, {})
         return remat
 
@@ -186,7 +195,7 @@ class _Translator:
             parts = node.users if isinstance(self._values.by_node[node], list) else [node]
             for part in parts:
                 users = readers(part) - self._traced.backward
-                if all(internals.checkpoint_region(user) == region for user in users):
+                if all(internals.enclosing_checkpoint(user) == region for user in users):
                     found |= {*ops.leaves(self._values.by_node[part])} & {*kernel.remat.results}
         return frozenset(found)
 
@@ -196,7 +205,7 @@ def _in_place_calls(
 ) -> dict[Value, Callable[..., Any]]:
     """Maps each root that the kernel could overwrite to the function that does so."""
     forms, layout = in_place.forms(op), kernel.results[0].layout
-    if not forms or layout is None:
+    if not forms or layout is None or not in_place.holds_on(op, layout.device):
         return {}
     fakes = [f for f in map(ops.fake_of, ops.leaves(args)) if isinstance(f, torch.Tensor)]
     if any(fake.is_conj() or fake.is_neg() for fake in fakes):
@@ -224,7 +233,7 @@ def _remat_kernel(
     results: Sequence[Value],
     destination: int | slice,
     signature: Hashable,
-    trial: Call,
+    trial: Call | None,
 ) -> Kernel:
     """A pure kernel that recomputes the results of one that has side effects."""
     remat = Kernel(

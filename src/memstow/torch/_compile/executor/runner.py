@@ -1,20 +1,28 @@
 """Runs a Program under the plan for each call's shapes."""
 
+import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from memstow._errors import BudgetWarning
-from memstow.torch._compile import internals
+from memstow.torch._compile import coverage, internals
 from memstow.torch._compile.executor.staged_backward import StagedBackward
+from memstow.torch._compile.executor.unreached_hooks import skip_hooks_on_none
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.lowering.builders import Overwriting, gradient_slots, outputs_executable
 from memstow.torch._compile.lowering.executable import run, run_tracked
+from memstow.torch._compile.options import Options
+from memstow.torch._compile.schedule.audit import Audit
+from memstow.torch._compile.schedule.budgeted import BudgetPlanner
 from memstow.torch._compile.schedule.plan import Plan
-from memstow.torch._compile.schedule.planner import BudgetPlanner, UnbudgetedPlanner
+from memstow.torch._compile.schedule.plan_cache import PlanCache
+from memstow.torch._compile.schedule.unbudgeted import UnbudgetedPlanner
 from memstow.torch._explain import note_run
+from memstow.torch._explanation import GraphReport
 
 
 class ForwardContext(int):
@@ -25,6 +33,8 @@ class ForwardContext(int):
 
     runner: "Runner"
     plan: Plan
+    audit: Audit | None
+    """The plan's audit, if this run is being measured."""
     numbers: dict[int, Any]
     """The saved values that are not tensors, by slot."""
     is_hooked: bool
@@ -34,6 +44,13 @@ class ForwardContext(int):
     is_linked = False
     """Whether the call that made this context has found its autograd node."""
     staged_backward: StagedBackward | None = None
+    inner_inputs: Sequence["weakref.ref[torch.Tensor]"] = ()
+    """The inputs that need a gradient and are not leaves. Autograd's graph does not show them."""
+
+
+class _Call(threading.local):
+    accumulates = False
+    """Whether every parameter of the graph that is being called has a `.grad` already."""
 
 
 class _PendingBackward:
@@ -43,13 +60,16 @@ class _PendingBackward:
 class Runner:
     """Runs one Program. AOTAutograd calls `infer`, or else `forward` and `backward`."""
 
-    def __init__(self, program: Program, name: str, budget: int | str | None) -> None:
+    def __init__(self, program: Program, name: str, options: Options) -> None:
         self.program = program
+        self.call = _Call()
+        cache = PlanCache(program, options.budget, is_on=options.cache)
         self._planner = (
-            UnbudgetedPlanner(program, name)
-            if budget is None
-            else BudgetPlanner(program, name, budget)
+            UnbudgetedPlanner(program, name, cache)
+            if options.budget is None
+            else BudgetPlanner(program, name, options.budget, cache)
         )
+        self._worst: GraphReport | None = None
         # Plans differ in what they save, but autograd needs a fixed number of tensors.
         roots = [program.shape, *program.inputs, *(r for k in program.forward for r in k.results)]
         self._savable = [value.slot for value in roots]
@@ -58,7 +78,7 @@ class Runner:
         self.saved_count = len(self._savable) + len(self._views_out)
 
     def infer(self, inputs: list[Any]) -> list[Any]:
-        _, memory = self._run_forward(inputs)
+        _, _, memory = self._run_forward(inputs, accumulates=False)
         return [memory[value.slot] for value in self.program.outputs]
 
     def forward(self, inputs: list[Any]) -> list[Any]:
@@ -66,12 +86,17 @@ class Runner:
         context = ForwardContext()
         context.runner, context.input_ids = self, [*map(id, inputs)]
         context.is_hooked = internals.saved_tensors_are_hooked()
-        context.plan, memory = self._run_forward(inputs)
+        # A checkpoint runs this again later, and must get the same plan whatever `.grad` then is.
+        accumulates = self.call.accumulates and not context.is_hooked
+        context.plan, context.audit, memory = self._run_forward(inputs, accumulates=accumulates)
         context.pending_backward = _PendingBackward()
         if context.is_hooked:
             context.plan.hooked_calls.add(context.pending_backward)
         context.numbers = {}
-        needed, nothing = context.plan.saved, torch.empty(0, device=self.program.device.device)
+        needed, nothing = (
+            context.plan.lowered.saved,
+            torch.empty(0, device=self.program.device.device),
+        )
         saved = []
         for slot in self._savable:
             is_tensor = slot in needed and isinstance(memory[slot], torch.Tensor)
@@ -91,11 +116,22 @@ class Runner:
         context: ForwardContext = arguments[0]
         context.pending_backward = None
         tangents = dict(zip(program.tangents, arguments[1 + self.saved_count :], strict=True))
-        executable = context.plan.backward(
-            tuple(value for value, real in tangents.items() if real is None and value.layout),
+        absent = tuple(value for value, real in tangents.items() if real is None and value.layout)
+        executable = context.plan.lowered.backward(
+            absent,
             may_overwrite=self._overwriting(context, tangents.values()),
             accumulates=context.staged_backward is not None,
         )
+        if absent and executable.gives != context.plan.lowered.backward().gives:
+            inner = (
+                tensor for reference in context.inner_inputs if (tensor := reference()) is not None
+            )
+            skip_hooks_on_none(map(internals.gradient_hooks, inner))
+        if context.plan.consumed_bytes and not internals.backward_accumulates():
+            self._warn_of_kept_gradients(context.plan)
+        if context.audit:
+            executable = context.audit.measuring(executable)
+            internals.after_backward(context.audit.review)
         given = dict(zip(self._savable, arguments[1:], strict=False)) | context.numbers
         given |= {value.slot: real for value, real in tangents.items()}
         memory = [*program.memory, *(None for _ in slots)]
@@ -108,6 +144,17 @@ class Runner:
             return context.staged_backward.start(executable, memory, slots)
         run(executable.instructions, memory)
         return memory[slots.start :]
+
+    def _warn_of_kept_gradients(self, plan: Plan) -> None:
+        report, gradient_bytes = plan.report, plan.consumed_bytes
+        if isinstance(report.budget, int) and report.budget < report.peak_bytes + gradient_bytes:
+            warnings.warn(
+                f"{report.name}: the plan expected to add each gradient to the existing .grad, so "
+                "those that autograd.grad returns may come on top of the budget. Call zero_grad() "
+                "before the forward pass",
+                BudgetWarning,
+                stacklevel=1,
+            )
 
     def _overwriting(self, context: ForwardContext, tangents: Iterable[Any]) -> Overwriting:
         """Decides which tensors this backward pass may overwrite."""
@@ -124,16 +171,28 @@ class Runner:
             )
         return Overwriting.OWN
 
-    def _run_forward(self, inputs: list[Any]) -> tuple[Plan, list[Any]]:
+    def _note_run(self, report: GraphReport) -> None:
+        coverage.note_graph_run()
+        if self._worst is None or report.peak_bytes >= self._worst.peak_bytes:
+            self._worst = report
+        note_run(self, report, None if report is self._worst else self._worst)
+
+    def _run_forward(
+        self, inputs: list[Any], *, accumulates: bool
+    ) -> tuple[Plan, Audit | None, list[Any]]:
         program = self.program
         shape = program.symbols.bind(inputs)
-        plan = self._planner.plan_for(inputs, shape)
-        note_run(self, plan.report)
+        plan = self._planner.plan_for(inputs, shape, accumulates=accumulates)
+        audit = plan.audit if plan.audit and plan.audit.is_due() else None
+        self._note_run(plan.report)
         memory = list(program.memory)
         memory[program.shape.slot] = shape
         for position, value in enumerate(program.inputs):
             memory[value.slot] = inputs[position]
         inputs.clear()
-        run(plan.forward.instructions, memory)
+        executable = plan.lowered.forward
+        run((audit.measuring(executable) if audit else executable).instructions, memory)
         run_tracked(self._outputs.instructions, memory)
-        return plan, memory
+        if audit:
+            audit.review()
+        return plan, audit, memory

@@ -48,7 +48,7 @@ class StagedBackward:
     def __init__(self) -> None:
         self._slots: dict[int, int] = {}
         """Maps a staged argument's position to the slot where its gradient will appear."""
-        self._backwards: dict[int, tuple[_SuspendedBackward, set[int]]] = {}
+        self._backwards: dict[int, tuple[_SuspendedBackward, frozenset[int]]] = {}
 
     def staged(self, arguments: Sequence[Any], stages: Sequence[Sequence[int]]) -> list[Any]:
         """Passes the arguments through their stages, which autograd will run in reverse order."""
@@ -68,7 +68,7 @@ class StagedBackward:
         Returns the gradients that no stage will ask for, and None for the others.
         """
         backward, key = _SuspendedBackward(executable, memory), internals.backward_id()
-        written = {i.destination for i in executable.instructions if isinstance(i.destination, int)}
+        written = executable.gives
         self._backwards[key] = backward, written
         internals.after_backward(lambda: self._backwards.pop(key))
         direct = written - set(self._slots.values())
@@ -76,7 +76,7 @@ class StagedBackward:
 
     def gradient(self, position: int) -> Any:
         """Runs the backward pass until this argument's gradient is ready, and returns it."""
-        backward, written = self._backwards.get(internals.backward_id(), (None, set()))
+        backward, written = self._backwards.get(internals.backward_id(), (None, frozenset()))
         slot = self._slots.get(position)
         if backward is None or slot is None or slot not in written:
             return None

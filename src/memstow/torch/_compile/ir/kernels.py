@@ -1,16 +1,15 @@
 """The few kernels that memstow adds to a graph. They call PyTorch's, and are bit-exact."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memstow._locks import ProcessLock
+from memstow.torch._compile import internals
 
 _ALIGNMENT = 64
-
-_generator_lock = ProcessLock()
 
 
 def dropout_mask(
@@ -91,22 +90,44 @@ def _window_places(pooled: Tensor, width: int, stride: Sequence[int]) -> Tensor:
 
 
 def recording(
-    draw: Callable[..., Any], default: torch.Generator
+    draw: Callable[..., Any], rehearse: Callable[..., Any], shared: torch.Generator
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Wraps a random op so that it also returns the generator's state from before the draw.
+    """Wraps a random op so that it also returns the state of the generator that it drew from.
 
-    It draws from a copy, since another thread could move the generator after its state was read.
+    `rehearse` advances a generator as far as `draw` does. It shows whether another thread has drawn
+    in between, which would make the state wrong. The shared generator is never rewound.
     """
 
     def record(*operands: object) -> tuple[Tensor, ...]:
-        with _generator_lock():
-            generator = default.clone_state()
-            state = generator.get_state()
-            results = draw(*operands, generator=generator)
-            default.set_state(generator.get_state())
+        private = shared.clone_state()
+        state = private.get_state()
+        rehearse(*operands, generator=private)
+        results = draw(*operands, generator=shared)
+        if not torch.equal(shared.get_state(), private.get_state()):
+            del results
+            seed = torch.empty((), dtype=torch.int64).random_(generator=shared)
+            state = private.manual_seed(int(seed)).get_state()
+            results = draw(*operands, generator=private)
         return (results, state) if isinstance(results, Tensor) else (*results, state)
 
     return record
+
+
+def rehearsal_of(op: object, draw: Callable[..., Any]) -> Callable[..., Any]:
+    """The cheapest call that advances a generator as far as `draw` does."""
+    if op is not dropout_mask or not _dropout_takes_one_seed():
+        return draw
+    return lambda sizes, _, *rest, **options: draw([min(1, *sizes, 1)], [1], *rest, **options)
+
+
+@functools.cache
+def _dropout_takes_one_seed() -> bool:
+    """With MKL, a mask of any size takes only a seed from PyTorch's generator."""
+    generators = torch.Generator(), torch.Generator()
+    with internals.real_tensors():
+        for size, generator in enumerate(generators, 1):
+            dropout_mask([size], [1], 0.5, generator.device, generator=generator)
+        return torch.equal(*(generator.get_state() for generator in generators))
 
 
 def replaying(draw: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

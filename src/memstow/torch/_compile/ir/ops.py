@@ -24,6 +24,11 @@ _REARRANGING = words("_unsafe_view alias detach expand permute squeeze t transpo
 _OPAQUE_OPS = words("""
     _efficientzerotensor batch_norm_update_stats mkldnn_rnn_layer mkldnn_rnn_layer_backward
 """)
+# These take whole numbers or masks, and either only move them or accept zero as an index.
+_ACCEPT_ZEROS = words("""
+    _to_copy all any cat clone cumsum embedding embedding_dense_backward gather index_select
+    max_pool2d_with_indices_backward native_dropout_backward nll_loss_backward nll_loss_forward sum
+""")
 
 
 def fake_of(node: object) -> Any:
@@ -96,10 +101,22 @@ def is_known(node: Node) -> bool:
     return is_described and all(f is None or isinstance(f, _NUMBERS) or is_plain(f) for f in fakes)
 
 
+def accepts_zeros(node: Node) -> bool:
+    """Whether made-up operands, which are zeros and masks of all true, are surely valid for it."""
+    fakes = leaves([*map(fake_of, node.all_input_nodes)])
+    tensors = [fake for fake in fakes if isinstance(fake, torch.Tensor)]
+    if all(fake.is_floating_point() or fake.is_complex() for fake in tensors):
+        return True
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or node.target in kernels.OWN or aten_name(node) in _ACCEPT_ZEROS
+
+
 def written(node: Node) -> list[Node]:
     """The arguments that the node mutates."""
     if "writes" in node.meta:
-        return [node.meta["writes"]]
+        # A pass has made it write to the candidates at these positions.
+        candidates = node.args if isinstance(node.target, OpOverload) else None
+        return [(candidates or internals.mutated_tensors(node))[i] for i in node.meta["writes"]]
     if not isinstance(node.target, OpOverload):
         return []
     names = internals.written_arguments(node.target)

@@ -64,6 +64,8 @@ class Kernel:
     trial: Call | None = None
     """The call to profile, which costs as much but has no side effect. None if there is none."""
     is_known: bool = True
+    is_check: bool = False
+    """Whether it may run only for the error that it can raise, as an assertion does."""
     remat: "Kernel | None" = None
     """The kernel that recomputes these results, if any. A pure kernel is its own."""
     after: Sequence["Kernel"] = ()
@@ -97,11 +99,13 @@ class Program:
     device: TorchDevice
     """The device whose memory is planned."""
     is_on_device: bool
-    """Whether every tensor is on that device."""
+    """Whether every tensor is on that device, or else on the CPU."""
     is_training: bool
     tangents: Sequence[Value]
     backward: Sequence[Kernel]
     gradients: Sequence[Value]
+    parameters: frozenset[Value]
+    """The inputs that are being trained."""
     checkpointed: frozenset[Value]
     """The values that the user's checkpoints ask to have recomputed."""
     cheap_to_remat: frozenset[Value]

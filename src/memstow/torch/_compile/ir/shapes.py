@@ -71,7 +71,7 @@ class Symbols:
         self._shape = functools.lru_cache(_SHAPE_CACHE_SIZE)(self._new_shape)
         for position, fake in enumerate(fake_inputs):
             for number, read in _sizes_of_input(fake):
-                if isinstance(number, torch.SymInt):
+                if isinstance(number, torch.SymInt) and not internals.is_ragged(number):
                     formula = internals.expression(number)
                     if formula.is_Symbol:
                         self._readers.setdefault(formula, (position, read))
@@ -129,7 +129,7 @@ class Symbols:
 
 def is_planned_device(device: torch.device) -> bool:
     """Whether the backend plans this device's tensors. Ops on any other run as they were traced."""
-    return device.type == "cpu"
+    return device.type in ("cpu", "cuda")
 
 
 def is_plain(tensor: object) -> bool:

@@ -2,18 +2,15 @@
 
 import enum
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from memstow.planning._schedule import Schedule
 from memstow.torch._compile import internals
-from memstow.torch._compile.ir.program import END, TURN, Call, Kernel, Program, Value, roots_of
+from memstow.torch._compile.ir.program import TURN, Call, Kernel, Program, Value, roots_of
 from memstow.torch._compile.ir.shapes import Layout, Shape
 from memstow.torch._compile.lowering.executable import Assembler, Executable
-
-KernelWrapper = Callable[[Kernel, Callable[..., Any]], Callable[..., Any]]
-"""Takes a kernel and the function that it calls, and returns the function to call instead."""
 
 
 class Overwriting(enum.IntEnum):
@@ -41,8 +38,7 @@ def split_at_turn(program: Program, schedule: Schedule) -> tuple[list[KernelRun]
     for op, overwrites in schedule.steps:
         if op.name == TURN:
             half = backward
-        elif op.name != END:
-            kernel = kernels[op.name]
+        elif kernel := kernels.get(op.name):
             half.append(
                 KernelRun(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
             )
@@ -50,11 +46,11 @@ def split_at_turn(program: Program, schedule: Schedule) -> tuple[list[KernelRun]
 
 
 def forward_executable(
-    program: Program, runs: Sequence[KernelRun], saved: Iterable[int], wrap: KernelWrapper
+    program: Program, runs: Sequence[KernelRun], saved: Iterable[int]
 ) -> Executable:
     assembler = Assembler()
     for run in runs:
-        _add_run(assembler, run, wrap)
+        _add_run(assembler, run)
     return assembler.finish([*saved, *(root.slot for root in roots_of(program.outputs))])
 
 
@@ -78,7 +74,6 @@ def gradient_slots(program: Program) -> range:
 def backward_executable(
     program: Program,
     runs: Sequence[KernelRun],
-    wrap: KernelWrapper,
     *,
     absent: Collection[Value] = (),
     may_overwrite: Overwriting = Overwriting.ANY,
@@ -98,16 +93,16 @@ def backward_executable(
         if may_overwrite < (Overwriting.OWN if run.overwrites in written else Overwriting.ANY):
             run = KernelRun(run.kernel, None)
         if pruner.needs(run):
-            _add_run(assembler, run, wrap)
+            _add_run(assembler, run)
         written.update(run.kernel.results)
     return assembler.finish(gradient_slots(program))
 
 
-def _add_run(assembler: Assembler, run: KernelRun, wrap: KernelWrapper) -> None:
+def _add_run(assembler: Assembler, run: KernelRun) -> None:
     kernel, overwrites = run
     function = kernel.in_place[overwrites] if overwrites else kernel.call.function
-    call = Call(wrap(kernel, function), kernel.call.operands)
-    assembler.add(call, kernel.destination, kernel.results, is_pure=kernel.is_pure)
+    call = Call(function, kernel.call.operands)
+    assembler.add(call, kernel.destination, kernel.results, kernel=kernel)
 
 
 def _gradients_due(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from memstow.torch._compile import internals
-from memstow.torch._compile.ir.program import Call, Value, derivation
+from memstow.torch._compile.ir.program import Call, Kernel, Value, derivation
 
 
 class Instruction(NamedTuple):
@@ -21,6 +21,10 @@ class Executable(NamedTuple):
     instructions: Sequence[Instruction]
     needs: frozenset[int]
     """The slots that must be filled before it starts."""
+    gives: frozenset[int]
+    """The slots that it fills for its caller."""
+    kernels: Sequence[Kernel | None]
+    """The kernel that each instruction runs, or None for one that only derives or moves a value."""
 
 
 def run(instructions: Iterable[Instruction], memory: list[Any]) -> None:
@@ -40,7 +44,7 @@ def run_tracked(instructions: Iterable[Instruction], memory: list[Any]) -> None:
 class _Entry(NamedTuple):
     call: Call
     destination: int | slice
-    is_pure: bool
+    kernel: Kernel | None
 
 
 class Assembler:
@@ -57,7 +61,7 @@ class Assembler:
     def derive(self, values: Iterable[Value]) -> None:
         for value in derivation(values, self._derived):
             assert value.recipe is not None
-            self._entries.append(_Entry(value.recipe, value.slot, True))
+            self._entries.append(_Entry(value.recipe, value.slot, None))
             self._derived.add(value)
             for root in value.roots:
                 self._derived_from.setdefault(root, []).append(value)
@@ -68,32 +72,34 @@ class Assembler:
         destination: int | slice,
         results: Iterable[Value] = (),
         *,
-        is_pure: bool = True,
+        kernel: Kernel | None = None,
     ) -> None:
         self.derive(call.operands)
-        self._entries.append(_Entry(call, destination, is_pure))
+        self._entries.append(_Entry(call, destination, kernel))
         for root in results:
             # A recomputed root needs new views, since an old view would keep the old copy alive.
             self._derived.difference_update(self._derived_from.pop(root, ()))
 
     def finish(self, kept: Iterable[int]) -> Executable:
         """Builds the executable that fills the `kept` slots, without unneeded pure calls."""
+        kept = frozenset(kept)
         needed = set(kept)
-        instructions = []
-        for (function, operands), destination, is_pure in reversed(self._entries):
+        instructions, kernels = [], []
+        for (function, operands), destination, kernel in reversed(self._entries):
             written = (
                 {*range(destination.start, destination.stop)}
                 if isinstance(destination, slice)
                 else {destination}
             )
-            if is_pure and needed.isdisjoint(written):
+            if (kernel is None or kernel.is_pure) and needed.isdisjoint(written):
                 continue
             read = [value.slot for value in operands]
             frees = written.union(v.slot for v in operands if not v.is_constant) - needed
             needed.difference_update(written)
             needed.update(read)
             instructions.append(Instruction(function, _fetcher(read), destination, tuple(frees)))
-        return Executable(instructions[::-1], frozenset(needed))
+            kernels.append(kernel)
+        return Executable(instructions[::-1], frozenset(needed), kept - needed, kernels[::-1])
 
 
 def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Any]:

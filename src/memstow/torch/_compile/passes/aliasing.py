@@ -7,7 +7,7 @@ from memstow.torch._compile import internals
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.shapes import Symbols, is_plain
 from memstow.torch._compile.ir.traced import TracedGraph, readers, view_base
-from memstow.torch._compile.passes import in_place
+from memstow.torch._compile.passes import in_place, mutation
 
 aten = torch.ops.aten
 
@@ -16,10 +16,7 @@ def rewrite(traced: TracedGraph, symbols: Symbols) -> None:
     graph = traced.module.graph
     for node in traced.calls_of(aten.copy.default):
         _shrink_assignment(node, symbols)
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    for node in traced.calls_of(aten.copy_.default):
-        if node not in traced.backward:
-            _mutate_directly(node, traced, symbols, position)
+    mutation.write_directly(traced, symbols)
     for node in list(graph.nodes):
         if node not in traced.backward:
             for changed in ops.written(node):
@@ -49,48 +46,6 @@ def _shrink_assignment(copy: Node, symbols: Symbols) -> None:
     elif symbols.determine(*fake.shape):
         copy.target, copy.args = kernels.converted, (new, [*fake.shape], fake.dtype, fake.device)
         copy.kwargs, copy.meta["val"] = {}, fake.new_empty(fake.shape)
-
-
-def _mutate_directly(
-    copy: Node, traced: TracedGraph, symbols: Symbols, position: dict[Node, int]
-) -> None:
-    """Makes the mutation of an input write straight into that input.
-
-    `cache[i] = x` is traced as building a new cache, which is then copied over the old one.
-    """
-    target, new = copy.args[:2]
-    if not (isinstance(target, Node) and isinstance(new, Node) and target.op == "placeholder"):
-        return
-    layout = symbols.layout(ops.fake_of(target))
-    output = copy.graph.output_node()
-    chain: list[Node] = []
-    node = new
-    while True:
-        later = readers(node) - {copy}
-        is_late = chain and any(position[other] > position[chain[-1]] for other in later)
-        if is_late or output in later or not later.isdisjoint(traced.backward):
-            return
-        if node is target:
-            break
-        if 0 not in in_place.forms(node.target) or in_place.needs_like_operands(node.target):
-            return
-        source, *others = node.all_input_nodes
-        if (
-            node.target is aten.clone.default
-            or not ops.is_known(node)
-            or symbols.layout(ops.fake_of(node)) != layout
-            or source is not node.args[0]
-            or source in ops.leaves([*node.args[1:], *node.kwargs.values()])
-            or any(view_base(other) is source for other in others)
-        ):
-            return
-        chain.append(node)
-        node = source
-    copy.replace_all_uses_with(target)
-    copy.graph.erase_node(copy)
-    for node in chain:
-        node.replace_all_uses_with(target)
-        node.meta |= {"writes": target, "val": None}
 
 
 def inputs_that_may_change(traced: TracedGraph) -> list[Node]:

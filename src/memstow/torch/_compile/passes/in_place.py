@@ -11,6 +11,7 @@ from memstow._text import words
 from memstow.torch._compile import internals
 from memstow.torch._compile.internals import OpOverload
 from memstow.torch._compile.ir import kernels
+from memstow.torch._device import interface_for
 
 aten = torch.ops.aten
 
@@ -86,6 +87,15 @@ def needs_like_operands(op: object) -> bool:
     Tracing mispredicts the dtype and strides of a gradient whose operands differ in them.
     """
     return op in SOFTMAXES or "_backward" in str(op)
+
+
+def holds_on(op: object, device: torch.device) -> bool:
+    """Whether the op's in-place forms are safe on this device.
+
+    PyTorch promises nothing for softmax and batch norm, so they rest on tests of the CPU's kernels.
+    """
+    needs_proof = op in SOFTMAXES or (op in SPECIAL and op is not aten.clone.default)
+    return interface_for(device).has_tested_kernels or not needs_proof
 
 
 @functools.cache

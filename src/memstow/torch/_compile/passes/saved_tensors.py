@@ -6,6 +6,7 @@ from torch.fx import Node
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.shapes import Symbols
 from memstow.torch._compile.ir.traced import TracedGraph, readers, view_base
+from memstow.torch._device import interface_for
 
 aten = torch.ops.aten
 
@@ -59,6 +60,9 @@ def _shrink_dropout_mask(draw: Node, symbols: Symbols) -> None:
 def _use_own_safe_softmax(node: Node) -> None:
     """Replaces attention's softmax with memstow's, which needs no second copy of the scores."""
     scores = ops.fake_of(node.args[0])
+    # Its look at the mask would make the program wait for a GPU.
+    if interface_for(scores.device).is_asynchronous:
+        return
     if ops.is_known(node) and scores.dtype == ops.fake_of(node).dtype and scores.dim() > 0:
         sizes = [size for size in scores.shape if isinstance(size, int)]
         if 0 not in sizes:

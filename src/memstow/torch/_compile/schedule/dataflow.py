@@ -4,15 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from memstow.planning._graph import Graph, Op
-from memstow.planning._schedule import Rules
+from memstow.planning._schedule import Rules, Schedule
 from memstow.torch._compile.ir.program import END, TURN, Kernel, Program, Value, roots_of
-from memstow.torch._compile.ir.shapes import Shape
-from memstow.torch._compile.schedule.profiler import Cost, Costs
+from memstow.torch._compile.ir.shapes import Shape, has_symbols
+from memstow.torch._compile.schedule.profiler import SLACK_BYTES, Cost, Costs
 
 _UNMEASURED = Cost(0, 0.0, (), True)
-# Added to each kernel's scratch, to cover the scalars that PyTorch wraps in tensors. These differ
-# between the forms of a kernel.
-_SLACK_BYTES = 64
 
 
 class Dataflow:
@@ -39,28 +36,81 @@ class Dataflow:
     def tangent_bytes(self) -> int:
         return sum(self._sizes[value] for value in self._program.tangents)
 
-    def graph(self, *, holds_tangents: bool = False, headroom: int = 0) -> Graph:
+    @property
+    def gradient_bytes(self) -> int:
+        """The size of the parameters' gradients."""
+        return sum(self._sizes[value] for value in self._parameter_gradients())
+
+    @property
+    def is_training(self) -> bool:
+        return self._program.is_training
+
+    @property
+    def varying_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The distinct shapes of the inputs whose sizes can differ from call to call."""
+        layouts = (value.layout for value in self._program.inputs if value.layout)
+        varying = (layout.sizes for layout in layouts if has_symbols(layout.sizes))
+        return tuple(dict.fromkeys(tuple(map(self._shape, sizes)) for sizes in varying))
+
+    def seconds_of(self, schedule: Schedule) -> float:
+        return sum(self.seconds.get(op.name, 0) for op, _ in schedule.steps)
+
+    def describe(self, op_name: str) -> str:
+        """An op's kind and the shape of its result, such as "mm with a result of 8 x 512"."""
+        kernel = next(kernel for kernel in self._ops if kernel.name == op_name)
+        sizes = next((value.layout.sizes for value in kernel.results if value.layout), ())
+        shape = " x ".join(f"{self._shape(size):,}" for size in sizes)
+        return f"{kernel.kind} with a result of {shape}" if sizes else kernel.kind
+
+    def graph(
+        self, *, holds_tangents: bool = False, accumulates: bool = False, headroom: int = 0
+    ) -> Graph:
         """Builds the graph to schedule.
 
-        `holds_tangents` keeps the tangents live to the end. `headroom` is the bytes left free
-        between forward and backward, for the caller's loss.
+        `holds_tangents` keeps the tangents live to the end. With `accumulates`, the parameters'
+        gradients are consumed one by one, and not kept. `headroom` is the bytes left free between
+        forward and backward, for the caller's loss.
         """
         program = self._program
-        tensors = {value.name: size for value, size in self._sizes.items()}
+        taken = program.device.bytes_taken
+        tensors = {value.name: taken(size) for value, size in self._sizes.items()}
         for kernel, cost in self._costs.items():
-            tensors[_scratch(kernel.name)] = cost.scratch_bytes + _SLACK_BYTES
+            tensors[_scratch(kernel.name)] = cost.scratch_bytes + taken(SLACK_BYTES)
         ops = [self._ops[kernel] for kernel in program.forward]
         outputs, end_scratch = program.outputs, 0
         if program.is_training:
             tensors[_scratch(TURN)] = headroom
             written = [*self._names(program.tangents), _scratch(TURN)]
             ops.append(Op(TURN, "", self._names(roots_of(program.outputs)), written))
-            ops += [self._ops[kernel] for kernel in program.backward]
-            outputs = [*program.gradients, *(program.tangents if holds_tangents else ())]
+            consumed = self._parameter_gradients() if accumulates else set()
+            ops += self._backward_ops(consumed)
+            outputs = [value for value in program.gradients if value.storage not in consumed]
+            outputs += program.tangents if holds_tangents else ()
             end_scratch = self._gradient_copies()
-        tensors[_scratch(END)] = end_scratch
+        tensors[_scratch(END)] = end_scratch + taken(SLACK_BYTES)
         ops.append(Op(END, "", self._names(roots_of(outputs)), [_scratch(END)]))
         return Graph(tensors, ops)
+
+    def _parameter_gradients(self) -> set[Value]:
+        """The roots of the gradients that go to parameters alone, and that backward computes."""
+        program = self._program
+        pairs = list(zip(program.inputs, program.gradients, strict=False))
+        made = {value for kernel in program.backward for value in kernel.results}
+        others = {
+            gradient.storage for source, gradient in pairs if source not in program.parameters
+        }
+        return {gradient.storage for _, gradient in pairs} & made - others
+
+    def _backward_ops(self, consumed: set[Value]) -> list[Op]:
+        """The backward kernels, with an op that reads each of `consumed` in autograd's order."""
+        ops: list[Op] = []
+        previous: list[str] = []
+        for kernel in self._program.backward:
+            ops.append(self._ops[kernel])
+            if ready := [value.name for value in kernel.results if value in consumed]:
+                ops.append(Op(f"<accumulate {ready[0]}>", "", ready, [], after=previous))
+                previous = [ops[-1].name]
+        return ops
 
     def as_in_eager(self, graph: Graph) -> tuple[Graph, Rules]:
         """The graph and rules that model eager: nothing in place, and all that eager saves."""
@@ -113,7 +163,9 @@ class Dataflow:
         return [root.name for root in roots if root in self._sizes]
 
     def _traced_bytes(self, value: Value) -> int:
-        return max(self._shape(value.layout.nbytes), 0) if value.layout else 0
+        if value.layout is None or value.layout.device != self._program.device.device:
+            return 0
+        return max(self._shape(value.layout.nbytes), 0)
 
     def _gradient_copies(self) -> int:
         """The bytes that autograd will need to copy gradients into `.grad`.
@@ -125,6 +177,8 @@ class Dataflow:
         kept_bytes = transient_bytes = 0
         for source, gradient in zip(program.inputs, program.gradients, strict=False):
             if source.layout is None or gradient.layout is None:
+                # A sparse gradient is copied too, unless it is the only holder of its bytes.
+                kept_bytes += self._sizes.get(gradient.storage, 0)
                 continue
             size = self._shape(source.layout.element_count) * source.layout.dtype.itemsize
             if gradient.storage not in ours or self._sizes[gradient.storage] != size:

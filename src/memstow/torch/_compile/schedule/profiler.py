@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +20,31 @@ profiling_lock = ProcessLock()
 A worker thread's allocations count towards every open measurement.
 """
 
+SLACK_BYTES = 64
+"""Added to each kernel's scratch, to cover the scalars that PyTorch wraps in tensors. These differ
+between the forms of a kernel."""
+
 
 class Cost(NamedTuple):
     """What one kernel was measured to take at one shape."""
 
     scratch_bytes: int
     seconds: float
-    result_bytes: Sequence[int]
+    result_bytes: tuple[int, ...]
     """The size of each result's storage, which can be much larger than the result."""
     is_as_traced: bool
     """Whether its results have the strides and the aliasing that tracing predicted."""
+
+    def raised_to(self, other: "Cost") -> "Cost":
+        """This cost, with any larger size that another run of the kernel had."""
+        sizes = zip_longest(self.result_bytes, other.result_bytes, fillvalue=0)
+        is_larger = other.scratch_bytes > self.scratch_bytes + SLACK_BYTES // 2
+        return Cost(
+            other.scratch_bytes if is_larger else self.scratch_bytes,
+            self.seconds,
+            tuple(map(max, sizes)),
+            self.is_as_traced and other.is_as_traced,
+        )
 
 
 Costs = dict[Hashable, Cost]
@@ -77,25 +93,32 @@ class KernelProfiler:
         layouts = [value.layout for value in (*missing, *kernel.results) if value.layout]
         if sum(shape(layout.nbytes) for layout in layouts) > free_bytes:
             return None
-        # Zeros are the safest filling for indices. Ones are tried next, for divisors and
-        # probabilities.
-        for filler in (0, 1):
+        # Zeros are the safest filling for indices. Ones suit divisors and probabilities, and as
+        # counts they take the scratch that zeros do not.
+        device, worst = self._program.device, None
+        tries_both = self._has_budget and any(map(_holds_integers, missing))
+        for filler in (0, 1) if device.survives_bad_operands else (0,):
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
-                return self._run(
+                cost = self._run(
                     kernel, function, self._synthetic_operands(kernel.trial, real, filler), shape
                 )
-        return None
+                worst = worst.raised_to(cost) if worst else cost
+                if not tries_both:
+                    break
+        return worst
 
     def _run(
         self, kernel: Kernel, function: Callable[..., Any], operands: Sequence[Any], shape: Shape
     ) -> Cost:
-        device = self._program.device
-        cost = measure(device, kernel, function, operands, shape)[1]
+        program = self._program
+        cost = measure(program, kernel, function, operands, shape)[1]
         if not self._has_budget:
             return cost
         # The first run may have paid for building the kernel, and for fresh pages.
-        again = measure(device, kernel, function, operands, shape)[1]
-        return cost._replace(seconds=min(cost.seconds, again.seconds))
+        again = measure(program, kernel, function, operands, shape)[1]
+        # On a GPU it may also have allocated a library's workspace, which then stays.
+        chosen = again if program.device.is_asynchronous else cost
+        return chosen._replace(seconds=min(cost.seconds, again.seconds))
 
     def _synthetic_operands(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
         """The operands for a call: real where `real` has them, and otherwise full of `filler`."""
@@ -122,31 +145,53 @@ def _is_mask(value: Value) -> bool:
     return value.layout is not None and value.layout.dtype == torch.bool
 
 
+def _holds_integers(value: Value) -> bool:
+    dtype = value.layout.dtype if value.layout else torch.float32
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def depends_on_values(kernel: Kernel) -> bool:
+    """Whether two kernels of this signature may well take different amounts of memory."""
+    has_indices = any(_holds_integers(root) or _is_mask(root) for root in kernel.reads)
+    return has_indices or not kernel.is_known
+
+
 def measure(
-    device: TorchDevice,
+    program: Program,
     kernel: Kernel,
     function: Callable[..., Any],
     operands: Sequence[Any],
     shape: Shape,
 ) -> tuple[Any, Cost]:
     """Calls a kernel once, and returns its result and its Cost."""
+    device = program.device
     with profiling_lock():
         returned, peak, seconds = device.measure(lambda: function(*operands))
-    seen = {item.untyped_storage().data_ptr() for item in ops.leaves(operands) if is_plain(item)}
-    result_bytes, is_as_traced = [], True
+    seen = {storage.data_ptr() for storage in _storages(operands)}
+    result_bytes, new_bytes, is_as_traced = [], 0, True
     overwritten = kernel.results[0] if function in kernel.in_place.values() else None
     for value, tensor in zip(kernel.results, ops.leaves(returned), strict=False):
-        if value.layout is None or not is_plain(tensor):
-            result_bytes.append(0)
-            continue
-        storage = tensor.untyped_storage()
-        is_new = storage.data_ptr() not in seen
-        seen.add(storage.data_ptr())
-        result_bytes.append(storage.nbytes() if is_new else 0)
-        if tensor.numel() > 0:
-            is_as_traced &= is_new != (value is overwritten)
+        storages = _storages(tensor)
+        new = [storage for storage in storages if storage.data_ptr() not in seen]
+        seen.update(storage.data_ptr() for storage in new)
+        new_bytes += _bytes_on(device, new)
+        # A sparse result can hold on to an operand, which the plan would otherwise count as freed.
+        owns_all = value is overwritten or not is_plain(tensor)
+        result_bytes.append(_bytes_on(device, storages if owns_all else new))
+        if value.layout and is_plain(tensor) and tensor.numel() > 0:
+            is_as_traced &= bool(new) != (value is overwritten)
             is_as_traced &= _has_strides(tensor, [*map(shape, value.layout.strides)])
-    return returned, Cost(max(peak - sum(result_bytes), 0), seconds, result_bytes, is_as_traced)
+    return returned, Cost(max(peak - new_bytes, 0), seconds, tuple(result_bytes), is_as_traced)
+
+
+def _bytes_on(device: TorchDevice, storages: Sequence[torch.UntypedStorage]) -> int:
+    here = (storage for storage in storages if storage.device == device.device)
+    return sum(storage.nbytes() for storage in here)
+
+
+def _storages(tree: object) -> list[torch.UntypedStorage]:
+    tensors = (item for item in ops.leaves(tree) if isinstance(item, torch.Tensor))
+    return [storage for tensor in tensors for storage in internals.storages(tensor)]
 
 
 def _has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:

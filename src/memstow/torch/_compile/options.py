@@ -1,0 +1,35 @@
+"""The `options` of `torch.compile(backend="memstow")`, checked."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from memstow._errors import ArgumentError
+from memstow._sizes import parse_size
+from memstow._text import listed, quoted
+
+MIN_BUDGET = "min"
+
+
+class Options(NamedTuple):
+    budget: int | str | None
+    """Bytes, `MIN_BUDGET` or None."""
+    cache: bool
+    """Whether measurements and schedules are kept in the cache folder for later processes."""
+
+
+def parse_options(given: Mapping[str, Any], mode: str | None) -> Options:
+    if mode is not None:
+        raise ArgumentError(f"memstow's backend has no modes; got mode={quoted(mode)}")
+    if unknown := [name for name in given if name not in Options._fields]:
+        raise ArgumentError(
+            f"the options of memstow's backend are {listed(Options._fields)}; got {listed(unknown)}"
+        )
+    if not isinstance(cache := given.get("cache", True), bool):
+        raise ArgumentError(f'the option "cache" must be True or False; got {quoted(cache)}')
+    return Options(_parse_budget(given.get("budget")), cache)
+
+
+def _parse_budget(budget: Any) -> int | str | None:
+    if budget is None or (isinstance(budget, str) and budget.strip().lower() == MIN_BUDGET):
+        return budget and MIN_BUDGET
+    return parse_size(budget, f'a budget other than "{MIN_BUDGET}"')
