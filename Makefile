@@ -9,8 +9,8 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test test-gpu opinfo soak lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-fit bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-static
+.PHONY: demo test test-gpu opinfo sweep soak lint format check-install clean
+.PHONY: bench bench-backend bench-convs bench-fit bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-static bench-startup
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -18,7 +18,7 @@ demo: $(VENV)/.package
 test: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
-opinfo soak: $(VENV)/.package $(VENV)/.dev
+opinfo sweep soak: $(VENV)/.package $(VENV)/.dev
 	PYTHONPATH=tests/support $(VENV)/bin/python tests/programs/$@.py $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.dev
@@ -37,7 +37,7 @@ check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
 bench: bench-fit bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs \
-	bench-programs
+	bench-programs bench-startup
 
 bench-fit: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.fit $(ARGS)
@@ -45,6 +45,9 @@ bench-fit: $(VENV)/.package $(VENV)/.dev
 bench-programs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.programs $(ARGS)
 	$(VENV)/bin/python -m benchmarks.containers
+
+bench-startup: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.startup $(ARGS)
 
 bench-convs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.convs $(ARGS)

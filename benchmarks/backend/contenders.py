@@ -30,7 +30,7 @@ def memstow(budgets: Iterable[str] = ()) -> dict[str, Contender]:
     return {
         name: Contender(
             install_options=KEEP_IDLE_PAGES,
-            compile_options={"backend": "memstow", "options": {"budget": budget}},
+            compile_options={"backend": "memstow", "options": {"budget": budget, "cache": False}},
         )
         for name, budget in settings.items()
     }

@@ -14,14 +14,15 @@ SMOLLM2_BUDGETS = ("4GiB", "2300MiB", "1250MiB")
 SHARES_OF_PLAIN = (0.75, 0.5)
 
 
-def methods_for(workload: str, device: str, *, with_backend: bool) -> list[str]:
+def methods_for(workload: str, device: str) -> list[str]:
     if workload == SMOLLM2 and device == "cpu":
         return [PLAIN, CHECKPOINTING, *(f"{FIT}, {budget}" for budget in SMOLLM2_BUDGETS)]
     # Only the second step has the optimizer's state beside its activations.
     turns = 1 + (len(WORKLOADS[workload].sizes) == 1)
     plain = peak_mib(run_contest(f"fit: {workload}", contenders([PLAIN], device), turns), PLAIN)
     fitted = (f"{FIT}, {int(plain * share)}MiB" for share in SHARES_OF_PLAIN)
-    return [PLAIN, CHECKPOINTING, *fitted, *[f"{BACKEND}, min"] * with_backend]
+    # Tracing all of SmolLM2 takes minutes.
+    return [PLAIN, CHECKPOINTING, *fitted, *[f"{BACKEND}, min"] * (workload != SMOLLM2)]
 
 
 def main() -> None:
@@ -29,14 +30,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=7, help="warm rounds")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--brief", action="store_true", help="leave out the backend and the plot")
+    parser.add_argument("--brief", action="store_true", help="leave out the plot")
     add_logbook_options(parser)
     options = parser.parse_args()
     print(f"{describe_machine()}, torch {version('torch')}", flush=True)
     logbook = Logbook(options.out / "fit.jsonl", resume=options.resume)
     results = {}
     for workload in options.workloads:
-        methods = methods_for(workload, options.device, with_backend=not options.brief)
+        methods = methods_for(workload, options.device)
         field = contenders(methods, options.device)
         results[workload] = logbook.contest(
             f"fit: {workload}", field, WARM_UP_TURNS + options.rounds

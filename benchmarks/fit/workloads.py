@@ -136,7 +136,8 @@ def _apply(method: str, workload: Workload, model: Any, optimizer: torch.optim.O
     if kind == FIT:
         return memstow.fit(model, optimizer, budget=budget)
     if kind == BACKEND:
-        return torch.compile(model, backend="memstow", dynamic=False, options={"budget": budget})
+        options: dict[str, Any] = {"budget": budget, "cache": False}
+        return torch.compile(model, backend="memstow", dynamic=False, options=options)
     if kind == CHECKPOINTING and workload.blocks is None:
         model.gradient_checkpointing_enable()
     elif kind == CHECKPOINTING and workload.blocks:

@@ -26,6 +26,7 @@ def fit(
     budget: int | float | str = "auto",
     exact: bool = True,
     offload: str | os.PathLike[str] | None = "auto",
+    compile: bool = False,
 ) -> Model:
     """Hold every training step of a model to a memory budget, with the same bits. Returns `model`.
 
@@ -45,9 +46,11 @@ def fit(
         offload: Where optimizer state goes when it must leave the device. "auto" is pinned memory
             for a GPU, and a temporary file on a disk for the CPU. A folder puts the file there.
             None keeps all state on the device.
+        compile: Also run each repeated block through memstow's compile backend, which traces one
+            block for all of its kind. Rounding can then differ, as under any `torch.compile`.
     """
     _require_module("fit", model)
-    settings = parse_settings(budget, exact, offload)
+    settings = parse_settings(budget, exact, offload, compile)
     require_torch("fit")
     from memstow.torch._fit import api
 

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from memstow._errors import ArgumentError, BudgetError
 from memstow._text import quoted
-from memstow.torch._fit import interception, optimizer_hooks, patches
+from memstow.torch._fit import compiled_blocks, interception, optimizer_hooks, patches
 from memstow.torch._fit.fitting import Fitting, device_of, fitting_of, live_fittings, trains
 from memstow.torch._fit.settings import AUTO, Settings
 from memstow.torch._hooks.install import refuse_when_memory_runs_out
@@ -30,6 +30,8 @@ def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
     fitting = next(waiting, None) or Fitting(settings)
     _install()
     fitting.add_model(model)
+    if settings.compile:
+        compiled_blocks.compile_blocks(model)
     try:
         for optimizer in filter(None, given):
             optimizer_hooks.adopt(fitting, optimizer_hooks.unwrapped(optimizer))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from memstow._errors import DeviceError
 from memstow.torch._device import interface_for
 from memstow.torch._fit.blocks import survey
+from memstow.torch._fit.compiled_blocks import restore_blocks
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.offload import parameters_of
 from memstow.torch._fit.routing import known_modules
@@ -78,6 +79,7 @@ class Fitting:
     def remove_model(self, model: nn.Module) -> None:
         owned = [each for each in self.optimizers if self.trains(each)]
         self.models.discard(model)
+        restore_blocks(model)
         for module in model.modules():
             vars(module).pop(_MARKER_NAME, None)
             known_modules.pop(module, None)

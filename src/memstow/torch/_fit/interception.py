@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit._builtins import _register_builtin
 
-from memstow.torch._fit import chunked_loss, lazy_floats, routing
+from memstow.torch._fit import chunked_loss, compiled_blocks, lazy_floats, routing
 from memstow.torch._fit.fitting import Fitting, device_of, fitting_of
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.modes import (
@@ -79,6 +79,8 @@ def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
         fitting.add_model(module, marks=False)
     elif module not in routing.known_modules:
         fitting.resurvey()
+    if fitting.settings.compile:
+        kwargs = compiled_blocks.without_unasked_cache(module, kwargs)
     job = fitting.job_on(device)
     if job.device.is_capturing() or not job.lock.acquire(blocking=False):
         with routing.handled_by(routing.INSIDE_BLOCK):

@@ -46,12 +46,11 @@ class Modes:
         )
 
     @contextlib.contextmanager
-    def restored(self, *, needs_gradients: bool) -> Iterator[None]:
-        """With `needs_gradients`, the code inside runs a backward pass of its own."""
+    def restored(self, *, needs_cast_cache: bool) -> Iterator[None]:
+        """Without `needs_cast_cache`, autocast's cache is left off where that saves memory."""
         # Outside autocast the cache of weights' casts is empty, and filling it only takes memory.
-        # It does change the order in which a shared weight's gradients are summed.
         is_cache_live = any(torch.is_autocast_enabled(kind) for kind, _, _ in self.autocast)
-        caches_casts = self._caches_casts and (is_cache_live or needs_gradients)
+        caches_casts = self._caches_casts and (is_cache_live or needs_cast_cache)
         with contextlib.ExitStack() as stack:
             for (read, write), value in zip(_SETTINGS, self._values, strict=True):
                 if (present := read()) != value:

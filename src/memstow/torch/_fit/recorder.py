@@ -183,7 +183,7 @@ class Recorder(routing.Follower):
                 with_own_hooks=includes_hooks,
                 thorough=facts.is_new,
             )
-            call.replay = Replay(forward, snapshot, Modes(self._device), inputs, slots)
+            call.replay = Replay(module, forward, snapshot, Modes(self._device), inputs, slots)
             if not is_block:
                 # A container's replay comes late, when such weights would have been updated.
                 is_safe = not snapshot.has_weights_that_step_in_backward()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from memstow.torch._fit import routing
-from memstow.torch._fit.blocks import Role
+from memstow.torch._fit.blocks import Role, is_compiled
 from memstow.torch._fit.modes import Modes, collective_count, never_compile
 from memstow.torch._fit.snapshot import Snapshot, stand_in_for
 from memstow.torch._fit.tape import Slot
@@ -38,13 +38,14 @@ class Replay:
 
     def __init__(
         self,
+        module: nn.Module,
         forward: Callable[..., Any],
         snapshot: Snapshot,
         modes: Modes,
         inputs: list[Tensor],
         slots: list[Slot],
     ) -> None:
-        self._forward = forward
+        self._module, self._forward = module, forward
         self.snapshot = snapshot
         self.modes = modes
         self.inputs = slots
@@ -88,7 +89,10 @@ class Replay:
         """
         follower = _Follower(first_index, wanted, visit, self.read_in_forward)
         handler = follower if role is Role.CONTAINER else routing.INSIDE_BLOCK
-        with self.modes.restored(needs_gradients=bool(self.read_in_forward)):
+        # The cache decides the order in which a backward pass inside the call sums gradients, and
+        # compiled code would be traced again if the setting changed.
+        needs_cache = bool(self.read_in_forward) or any(map(is_compiled, self._module.modules()))
+        with self.modes.restored(needs_cast_cache=needs_cache):
             inputs = [
                 stand_in_for(tensor, attributes, requires_grad=requires_grad)
                 for tensor, (attributes, requires_grad) in zip(

@@ -18,12 +18,24 @@ class Settings(NamedTuple):
     exact: bool
     offload: Path | str | None
     """A folder, `AUTO`, or None to keep all state on the device."""
+    compile: bool = False
 
 
-def parse_settings(budget: object, exact: object, offload: object) -> Settings:
-    if not isinstance(exact, bool):
-        raise ArgumentError(f"exact must be True or False; got {quoted(exact)}")
-    return Settings(_parse_budget(budget), exact, _parse_offload(offload))
+def parse_settings(
+    budget: object, exact: object, offload: object, compile: object = False
+) -> Settings:
+    return Settings(
+        _parse_budget(budget),
+        _parse_flag(exact, "exact"),
+        _parse_offload(offload),
+        _parse_flag(compile, "compile"),
+    )
+
+
+def _parse_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{name} must be True or False; got {quoted(value)}")
+    return value
 
 
 def _parse_budget(budget: object) -> int | str:

@@ -1,0 +1,81 @@
+"""Compiles a model's repeated blocks for `fit(compile=True)`, so that each kind is traced once."""
+
+import functools
+import sys
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from memstow.torch._fit.blocks import Role, is_compiled
+from memstow.torch._fit.routing import known_modules
+
+
+class _CompiledCall:
+    """Takes the place of a block's call, as the function from `Module.compile` does."""
+
+    def __init__(self, block: nn.Module) -> None:
+        kind: type = type(block)
+        self._block, self._compiled = weakref.ref(block), _compiled_call_of(kind)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block: Any = self._block()
+        # A cache is indexed by the layer's number, so each layer would be traced by itself.
+        if _has_cache((*args, *kwargs.values())):
+            return block._call_impl(*args, **kwargs)
+        return self._compiled(block, *args, **kwargs)
+
+
+def compile_blocks(model: nn.Module) -> None:
+    blocks = list(dict.fromkeys(_blocks(model, set())))
+    counts = Counter(map(type, blocks))
+    for block in blocks:
+        if counts[type(block)] > 1 and not is_compiled(block):
+            block._compiled_call_impl = _CompiledCall(block)
+
+
+def restore_blocks(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module._compiled_call_impl, _CompiledCall):
+            del module._compiled_call_impl
+
+
+def without_unasked_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Turns off the cache that transformers fills even in training, as its checkpointing does."""
+    has_cache = getattr(getattr(model, "config", None), "use_cache", False)
+    is_unasked = kwargs.get("use_cache") is None and not _has_cache(kwargs.values())
+    # A wrapper of the user's own may have a config too, and not take this argument.
+    takes_argument = hasattr(model, "can_generate")
+    if has_cache and is_unasked and takes_argument and model.training and torch.is_grad_enabled():
+        return {**kwargs, "use_cache": False}
+    return kwargs
+
+
+def _has_cache(arguments: Iterable[object]) -> bool:
+    cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    return any(isinstance(each, cache_type) for each in arguments)
+
+
+def _blocks(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
+    seen.add(module)
+    for child in module.children():
+        is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if known_modules[child].role is Role.BLOCK and not is_list:
+            yield child
+        elif child not in seen:
+            yield from _blocks(child, seen)
+
+
+@functools.cache
+def _compiled_call_of(kind: type) -> Callable[..., Any]:
+    # Dynamo counts recompilations for each code object, so each class gets its own.
+    code = _call.__code__.replace(co_name="forward", co_qualname=f"{kind.__name__}.forward")
+    return torch.compile(types.FunctionType(code, globals()), backend="memstow", dynamic=True)
+
+
+def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self._call_impl(*args, **kwargs)
