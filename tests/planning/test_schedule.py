@@ -48,7 +48,7 @@ def random_training_graph(chance):
 
 def execute(steps):
     """Returns what the last op reads. An overwritten tensor is gone."""
-    memory = {"x": 1}
+    memory = {"x": 1, "a0": 1}
     for op, overwrites in steps:
         read = tuple(memory[name] for name in op.inputs)
         memory.pop(overwrites, None)
@@ -123,3 +123,18 @@ def test_the_checker_names_each_fault(ops, overwrites, forgotten, message):
     schedule = Schedule([Step(op, overwrites.get(op.name)) for op in ops], 2)
     with pytest.raises(PlanError, match=message):
         check_schedule(graph, Rules({}, "turn", forgotten), schedule)
+
+
+def test_a_deep_chain_is_lowered_as_far_and_serves_as_a_start_for_other_sizes():
+    graph, rules = chain(600)
+    seconds = {op.name: 1 for op in graph.ops}
+    fitted = Scheduler(graph, rules).within(60 * 100, seconds)
+    assert fitted.peak_bytes <= 60 * 100
+    assert len(fitted.steps) <= len(graph.ops) + 600
+    larger = replace(graph, tensors={name: 3 * size for name, size in graph.tensors.items()})
+    scheduler = Scheduler(larger, rules)
+    improved = scheduler.improved(scheduler.like(fitted), seconds)
+    assert improved.peak_bytes < 0.8 * 3 * fitted.peak_bytes
+    for sized, schedule in ((graph, fitted), (larger, improved)):
+        check_schedule(sized, rules, schedule)
+        assert execute(schedule.steps) == execute((op, None) for op in graph.ops)

@@ -297,3 +297,23 @@ def test_the_gradient_of_a_sliced_output_is_not_copied():
         return lambda: torch.autograd.grad(y := function(data), data, torch.ones(y.shape))
 
     assert peak_of(step_of(compiled(inner_rows))) <= peak_of(step_of(inner_rows))
+
+
+def test_outputs_that_are_views_of_one_result_keep_the_budget():
+    data = torch.randn(256, 256, requires_grad=True)
+
+    def parts(x):
+        return x.sin().tensor_split([10, 99])
+
+    budget = least_budget(parts, data)
+    with measured() as usage:
+        outputs = compiled(parts, budget)(data)
+        torch.autograd.backward(outputs, [*map(torch.ones_like, outputs)])
+    assert usage.peak <= budget
+
+
+def test_a_copied_gradient_that_passes_the_budget_is_warned_of():
+    data = torch.randn(256, 256, requires_grad=True)
+    step = compiled(lambda x: x.sin(), least_budget(lambda x: x.sin(), data))
+    with pytest.warns(memstow.BudgetWarning, match="copied to other strides"):
+        step(data).backward(torch.ones(256, 256).T)

@@ -198,6 +198,12 @@ def inputs_are_independent() -> bool:
     )
 
 
+def outputs_share_storage() -> bool:
+    """Whether several outputs are views of one result. Call it while compiling."""
+    metadata: Any = TracingContext.get().fw_metadata
+    return any("alias_of_intermediate" in info.output_type.name for info in metadata.output_info)
+
+
 def has_custom_backward(module: GraphModule) -> bool:
     return _calls(module, torch.ops.higher_order.autograd_function_apply)
 

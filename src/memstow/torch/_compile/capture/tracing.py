@@ -87,6 +87,7 @@ class _Compiler:
     def forward(self, *_: object) -> internals.Boxed:
         assert self.training is not None
         self.inputs_are_independent = internals.inputs_are_independent()
+        self.training.program.outputs_share_storage = internals.outputs_share_storage()
         return internals.boxed(self.training.forward)
 
     def backward(self, *_: object) -> internals.Boxed:
@@ -139,6 +140,8 @@ def _linked_to_autograd(
         if context is not None:
             node.set_materialize_grads(not prunes)
             context.inner_inputs = [weakref.ref(arguments[position]) for position in inner]
+            if context.audit:
+                node.register_prehook(context.note_incoming_gradients)
             if staged_backward:
                 context.staged_backward = staged_backward
                 slot_of = dict(zip(context.input_ids, slots, strict=False))

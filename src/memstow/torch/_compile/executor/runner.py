@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from memstow.torch._compile import coverage, internals
 from memstow.torch._compile.executor.staged_backward import StagedBackward
 from memstow.torch._compile.executor.unreached_hooks import skip_hooks_on_none
 from memstow.torch._compile.ir.program import Program
+from memstow.torch._compile.ir.shapes import is_plain
 from memstow.torch._compile.lowering.builders import Overwriting, gradient_slots, outputs_executable
 from memstow.torch._compile.lowering.executable import run, run_tracked
 from memstow.torch._compile.options import Options
@@ -46,6 +47,11 @@ class ForwardContext(int):
     staged_backward: StagedBackward | None = None
     inner_inputs: Sequence["weakref.ref[torch.Tensor]"] = ()
     """The inputs that need a gradient and are not leaves. Autograd's graph does not show them."""
+    incoming_bytes: Mapping[int, int] = {}
+    """In a measured run, the size of the storage of each output's gradient, by its address."""
+
+    def note_incoming_gradients(self, gradients: Iterable[Any]) -> None:
+        self.incoming_bytes = _storage_sizes(gradients)
 
 
 class _Call(threading.local):
@@ -130,6 +136,10 @@ class Runner:
         if context.plan.consumed_bytes and not internals.backward_accumulates():
             self._warn_of_kept_gradients(context.plan)
         if context.audit:
+            # AOTAutograd copies a gradient whose strides it did not expect, and keeps both.
+            given_directly = _storage_sizes(tangents.values())
+            copied = context.incoming_bytes.keys() - given_directly.keys()
+            context.audit.note_copies(sum(map(context.incoming_bytes.__getitem__, copied)))
             executable = context.audit.measuring(executable)
             internals.after_backward(context.audit.review)
         given = dict(zip(self._savable, arguments[1:], strict=False)) | context.numbers
@@ -196,3 +206,8 @@ class Runner:
         if audit:
             audit.review()
         return plan, audit, memory
+
+
+def _storage_sizes(tensors: Iterable[Any]) -> dict[int, int]:
+    storages = (each for item in tensors if is_plain(item) for each in internals.storages(item))
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}

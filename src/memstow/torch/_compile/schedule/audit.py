@@ -14,7 +14,7 @@ from memstow._sizes import format_size
 from memstow.torch._compile.ir.program import Kernel, Program
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.lowering.executable import Executable
-from memstow.torch._compile.schedule.profiler import Costs, depends_on_values, measure
+from memstow.torch._compile.schedule.profiler import SLACK_BYTES, Costs, depends_on_values, measure
 from memstow.torch._explanation import GraphReport
 
 
@@ -62,20 +62,30 @@ class Audit:
                 instructions[index] = instruction._replace(function=function)
         return executable._replace(instructions=instructions)
 
+    def note_copies(self, nbytes: int) -> None:
+        """Takes the size of the outputs' gradients that are live beside their copies."""
+        # The gradient of a sum is one number that stands for a whole tensor.
+        if nbytes > SLACK_BYTES:
+            cause = "an output's gradient had to be copied to other strides"
+            self._warn_if_over(self._report.peak_bytes + nbytes, cause)
+
     def review(self) -> None:
         """Warns if the kernels that have run so far took the plan past its budget."""
         if self._is_reviewed:
             return
         self._is_reviewed = True
-        name, budget, planned = self._report.name, self._report.budget, self._report.peak_bytes
         peak = self._peak_with(self.costs)
-        self.has_new_costs |= peak > planned
+        self.has_new_costs |= peak > self._report.peak_bytes
+        cause = "a kernel needed more than its trial showed. The next call is planned again"
+        self._warn_if_over(peak, cause)
+
+    def _warn_if_over(self, peak: int, cause: str) -> None:
+        budget = self._report.budget
         if isinstance(budget, int) and peak > budget and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{name} takes {format_size(peak)} with these values, over its budget of "
-                f"{format_size(budget)}: a kernel needed more than could be measured in advance. "
-                "The next call is planned again",
+                f"{self._report.name} takes {format_size(peak)} with these values, over its budget "
+                f"of {format_size(budget)}: {cause}",
                 BudgetWarning,
                 stacklevel=1,
             )

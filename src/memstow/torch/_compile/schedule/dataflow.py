@@ -79,7 +79,9 @@ class Dataflow:
         ops = [self._ops[kernel] for kernel in program.forward]
         outputs, end_scratch = program.outputs, 0
         if program.is_training:
-            tensors[_scratch(TURN)] = headroom
+            # Autograd pads each view's gradient to the whole result, and adds that to a total.
+            summing = 3 * self.tangent_bytes * program.outputs_share_storage
+            tensors[_scratch(TURN)] = headroom + summing
             written = [*self._names(program.tangents), _scratch(TURN)]
             ops.append(Op(TURN, "", self._names(roots_of(program.outputs)), written))
             consumed = self._parameter_gradients() if accumulates else set()
