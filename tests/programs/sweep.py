@@ -103,7 +103,7 @@ def outcomes_of(function, leaves):
             try:
                 step = compiled(function, budget)
                 first, *later = (peak_of(step, leaves) for _ in range(3))
-                peak = max(first if first > TRACING_BYTES else 0, *later)
+                peak = max(first - TRACING_BYTES, *later)
                 break
             except memstow.BudgetError as error:
                 if not error.least_bytes or error.least_bytes <= budget:
