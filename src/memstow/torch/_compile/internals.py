@@ -11,7 +11,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._functorch._aot_autograd import schemas
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
@@ -53,15 +53,16 @@ def _tangents_without_gaps() -> contextlib.AbstractContextManager[object]:
 
     It would assume the slice's own strides, and copy each real gradient into a buffer with gaps.
     """
-    guess = MemoryFormatMeta.from_tensor
+    meta = schemas.MemoryFormatMeta
+    guess = meta.from_tensor
 
     def guess_compact(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         is_static = output.layout == torch.strided and not output._has_symbolic_sizes_strides
         if is_static and not torch.ops.aten.is_non_overlapping_and_dense(output):
-            return MemoryFormatMeta(memory_format=suggested_format(output))
+            return meta(memory_format=suggested_format(output))
         return guess(output, *args, **kwargs)
 
-    return mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(guess_compact))
+    return mock.patch.object(meta, "from_tensor", staticmethod(guess_compact))
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class TorchDevice(DeviceInterface):
     takes_private_generators = False
     """Whether the usual random kernels accept `generator=`. A GPU's dropout does not."""
     has_tested_kernels = False
-    """Whether memstow's tests show which kernels can overwrite an operand without saying so."""
+    """Whether memstow's tests cover what PyTorch does not promise, such as softmax in place."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -29,6 +29,9 @@ _ACCEPT_ZEROS = words("""
     _to_copy all any cat clone cumsum embedding embedding_dense_backward gather index_select
     max_pool2d_with_indices_backward native_dropout_backward nll_loss_backward nll_loss_forward sum
 """)
+_ATTENTION_GRADIENTS = {
+    f"_scaled_dot_product_{kind}_attention_backward" for kind in ("cudnn", "efficient", "flash")
+}
 
 
 def fake_of(node: object) -> Any:
@@ -107,6 +110,9 @@ def accepts_zeros(node: Node) -> bool:
     tensors = [fake for fake in fakes if isinstance(fake, torch.Tensor)]
     if all(fake.is_floating_point() or fake.is_complex() for fake in tensors):
         return True
+    if aten_name(node) in _ATTENTION_GRADIENTS:
+        # Its only whole numbers are the seeds of dropout.
+        return not argument(node, "dropout_p")
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_pointwise or node.target in kernels.OWN or aten_name(node) in _ACCEPT_ZEROS
 

@@ -45,6 +45,8 @@ def _shrink_dropout_mask(draw: Node, symbols: Symbols) -> None:
     ):
         return
     like, result = ops.fake_of(empty), ops.fake_of(scale)
+    if not interface_for(like.device).has_tested_kernels:
+        return
     if like.dtype != result.dtype or not symbols.determine(*like.shape, *like.stride()):
         return
     draw.target = kernels.dropout_mask

@@ -116,9 +116,7 @@ class KernelProfiler:
             return cost
         # The first run may have paid for building the kernel, and for fresh pages.
         again = measure(program, kernel, function, operands, shape)[1]
-        # On a GPU it may also have allocated a library's workspace, which then stays.
-        chosen = again if program.device.is_asynchronous else cost
-        return chosen._replace(seconds=min(cost.seconds, again.seconds))
+        return cost._replace(seconds=min(cost.seconds, again.seconds))
 
     def _synthetic_operands(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
         """The operands for a call: real where `real` has them, and otherwise full of `filler`."""
@@ -166,7 +164,11 @@ def measure(
     """Calls a kernel once, and returns its result and its Cost."""
     device = program.device
     with profiling_lock():
+        # A GPU's libraries allocate a workspace in each thread's first call, and keep it for good.
+        watermark = device.watermark() if device.is_asynchronous else None
+        start_bytes = watermark.live_bytes() if watermark else 0
         returned, peak, seconds = device.measure(lambda: function(*operands))
+        kept_bytes = watermark.live_bytes() - start_bytes if watermark else 0
     seen = {storage.data_ptr() for storage in _storages(operands)}
     result_bytes, new_bytes, is_as_traced = [], 0, True
     overwritten = kernel.results[0] if function in kernel.in_place.values() else None
@@ -181,7 +183,8 @@ def measure(
         if value.layout and is_plain(tensor) and tensor.numel() > 0:
             is_as_traced &= bool(new) != (value is overwritten)
             is_as_traced &= _has_strides(tensor, [*map(shape, value.layout.strides)])
-    return returned, Cost(max(peak - new_bytes, 0), seconds, tuple(result_bytes), is_as_traced)
+    scratch_bytes = max(peak - max(new_bytes, kept_bytes), 0)
+    return returned, Cost(scratch_bytes, seconds, tuple(result_bytes), is_as_traced)
 
 
 def _bytes_on(device: TorchDevice, storages: Sequence[torch.UntypedStorage]) -> int:
