@@ -143,3 +143,16 @@ def test_compiled_layers_of_a_language_model_are_copied_saved_and_restored():
     finally:
         memstow.unfit(model)
     assert not any(module._compiled_call_impl for module in model.modules())
+
+
+def test_a_model_that_takes_no_use_cache_is_not_given_it():
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, input_ids):
+            return self.lm_head(self.model.embed_tokens(input_ids))
+
+    config = transformers.LlamaConfig(vocab_size=9, hidden_size=32, num_hidden_layers=2)
+    model = memstow.fit(Own(config).to(DEVICE), budget="1GiB", compile=True)
+    try:
+        assert model(torch.ones(1, 3, dtype=torch.int64, device=DEVICE)).shape == (1, 3, 9)
+    finally:
+        memstow.unfit(model)

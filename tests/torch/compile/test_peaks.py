@@ -317,3 +317,14 @@ def test_a_copied_gradient_that_passes_the_budget_is_warned_of():
     step = compiled(lambda x: x.sin(), least_budget(lambda x: x.sin(), data))
     with pytest.warns(memstow.BudgetWarning, match="copied to other strides"):
         step(data).backward(torch.ones(256, 256).T)
+
+
+def test_zero_grad_between_forward_and_backward_is_not_taken_for_accumulation():
+    model = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(256, 256), nn.Tanh())))
+    step, peaks = compiled(lambda x: model(x).sum(), "min"), []
+    for _ in range(4):
+        loss = step(torch.ones(64, 256))
+        model.zero_grad()
+        loss.backward()
+        peaks.append(last_report().peak_bytes)
+    assert peaks[2:] == peaks[:1] * 2

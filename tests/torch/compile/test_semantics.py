@@ -1,6 +1,7 @@
 """All that a program can see is as in eager."""
 
 import gc
+import pickle
 import threading
 import time
 import weakref
@@ -419,7 +420,9 @@ def test_hooks_behind_an_unused_output_are_not_called(accumulates):
             tensor.register_hook(lambda gradient, name=name: calls.append(name) or gradient / 2)
         used.grad = torch.zeros(8, 8) if accumulates else None
         step = wrap(lambda x, y: ((x @ used).sum(), (x @ unused @ y).sum()))
-        step(torch.ones(2, 8), inner)[0].backward()
+        loss = step(torch.ones(2, 8), inner)[0]
+        del inner, tensor
+        loss.backward()
         first = list(calls)
         step(torch.ones(2, 8), far * 2)[1].backward()
         return first, sorted(calls), used.grad, unused.grad, far.grad
@@ -464,3 +467,24 @@ def test_a_write_through_a_transposed_view_keeps_the_layout(change):
         return result, result.stride(), data.grad
 
     assert_as_eager(scenario, [None])
+
+
+def test_writes_to_a_part_with_gaps_round_as_in_eager_and_may_use_flat_views():
+    def function(x, y, z):
+        x[:, 0] = torch.sigmoid(x[:, 0] * 2)
+        y[:, 0] = (y[:, 0] * 2).add(y[0, 0, 0].clone(), alpha=0.3)
+        part = z[:, :, :2] + 1
+        part[0].view(-1).add_(1)
+        z[:, :, :2] = part
+
+    def scenario(wrap):
+        tensors = torch.randn(1024, 4), torch.randn(64, 4, 64), torch.randn(3, 4, 5)
+        wrap(function)(*tensors)
+        return tensors
+
+    assert_as_eager(scenario, [None])
+
+
+def test_a_model_that_is_compiled_with_a_budget_can_be_pickled():
+    model, data = compiled(nn.Sequential(nn.Linear(4, 4)), "1MiB"), torch.ones(4)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(data), model(data))

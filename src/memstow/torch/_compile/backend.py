@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -75,16 +75,8 @@ def _raising(kind: type[Exception], message: str) -> Callable[..., Any]:
 
 
 def _context_of_calls(options: object) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    if not isinstance(options, Mapping) or options.get("budget") is None:
-        return contextlib.nullcontext
-    watching = coverage.watch_for_no_graph()
-
-    @contextlib.contextmanager
-    def under_budget() -> Iterator[None]:
-        with watching(), dynamo.tracing_through_checkpoints():
-            yield
-
-    return under_budget
+    has_budget = isinstance(options, Mapping) and options.get("budget") is not None
+    return coverage.BudgetedCalls() if has_budget else contextlib.nullcontext
 
 
 # PyTorch imports this file when a program first names the backend, which is before it wraps the

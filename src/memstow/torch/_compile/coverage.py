@@ -5,9 +5,10 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from memstow._errors import BudgetWarning
+from memstow.torch._compile import dynamo
 
 _ADVICE = (
     "Compile with fullgraph=True to see the cause, or use memstow.fit, which needs no graph and "
@@ -31,25 +32,28 @@ def note_graph_run() -> None:
     _runs.count += 1
 
 
-def watch_for_no_graph() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes the context for each call of one compiled function. It warns once if no graph ran."""
-    has_warned = False
+class BudgetedCalls:
+    """Gives the context for each call of one compiled function, and warns once if no graph ran.
+
+    It is a class, so that a compiled model can be pickled.
+    """
+
+    def __init__(self) -> None:
+        self._has_warned = False
 
     @contextlib.contextmanager
-    def watching() -> Iterator[None]:
-        nonlocal has_warned
+    def __call__(self) -> Iterator[None]:
         count, handled = _runs.count, sys.exception()
-        yield
+        with dynamo.tracing_through_checkpoints():
+            yield
         # Dynamo passes no exception to this context, though one may be on its way out.
-        if _runs.count == count and not has_warned and sys.exception() is handled:
-            has_warned = True
+        if _runs.count == count and not self._has_warned and sys.exception() is handled:
+            self._has_warned = True
             _warn(
                 "the budget had no effect, since Dynamo ran the compiled function without a graph. "
                 "It does so for PyTorch's own modules under Module.compile(), for code that it "
                 "cannot trace, and after too many recompilations"
             )
-
-    return watching
 
 
 def warn_of_breaks(options: object) -> None:

@@ -361,6 +361,11 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The leaf into whose `.grad` this autograd node adds, if it is such a node."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+
+
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     """The hooks from `register_hook`, in the dictionary from which autograd calls them."""
     return tensor._backward_hooks or {}

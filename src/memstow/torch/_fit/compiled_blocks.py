@@ -1,6 +1,7 @@
 """Compiles a model's repeated blocks for `fit(compile=True)`, so that each kind is traced once."""
 
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -44,15 +45,16 @@ def restore_blocks(model: nn.Module) -> None:
             del module._compiled_call_impl
 
 
-def without_unasked_cache(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_unasked_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Turns off the cache that transformers fills even in training, as its checkpointing does."""
-    has_cache = getattr(getattr(model, "config", None), "use_cache", False)
-    is_unasked = kwargs.get("use_cache") is None and not _has_cache(kwargs.values())
-    # A wrapper of the user's own may have a config too, and not take this argument.
-    takes_argument = hasattr(model, "can_generate")
-    if has_cache and is_unasked and takes_argument and model.training and torch.is_grad_enabled():
-        return {**kwargs, "use_cache": False}
-    return kwargs
+    fills_cache = getattr(getattr(model, "config", None), "use_cache", False)
+    if not (fills_cache and model.training and torch.is_grad_enabled()):
+        return kwargs
+    # PEFT's wrappers pass their keywords on to the model inside.
+    inner: Any = getattr(model, "get_base_model", lambda: model)()
+    can_be_named = "use_cache" in list(inspect.signature(inner.forward).parameters)[len(args) :]
+    is_asked = kwargs.get("use_cache") is not None or _has_cache((*args, *kwargs.values()))
+    return {**kwargs, "use_cache": False} if can_be_named and not is_asked else kwargs
 
 
 def _has_cache(arguments: Iterable[object]) -> bool:

@@ -80,7 +80,7 @@ def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
     elif module not in routing.known_modules:
         fitting.resurvey()
     if fitting.settings.compile:
-        kwargs = compiled_blocks.without_unasked_cache(module, kwargs)
+        kwargs = compiled_blocks.without_unasked_cache(module, args, kwargs)
     job = fitting.job_on(device)
     if job.device.is_capturing() or not job.lock.acquire(blocking=False):
         with routing.handled_by(routing.INSIDE_BLOCK):

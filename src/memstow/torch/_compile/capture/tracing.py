@@ -4,7 +4,6 @@ What to save for backward depends on the shapes, which are not known until a cal
 partitioner keeps the joint graph whole, and gives AOTAutograd two stub graphs that never run.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from memstow.torch._compile import internals
 from memstow.torch._compile.capture.native import native_kernels
 from memstow.torch._compile.capture.translation import translate
-from memstow.torch._compile.executor.runner import ForwardContext, Runner
+from memstow.torch._compile.executor.runner import ForwardContext, Runner, have_gradients
 from memstow.torch._compile.executor.staged_backward import StagedBackward, plan_stages
 from memstow.torch._compile.ir.traced import TracedGraph
 from memstow.torch._compile.lowering.builders import gradient_slots
@@ -134,12 +133,12 @@ def _linked_to_autograd(
             StagedBackward() if any(map(internals.takes_gradient_early, leaves)) else None
         )
         passed = staged_backward.staged(arguments, stages) if staged_backward else arguments
-        runner.call.accumulates = bool(leaves) and all(leaf.grad is not None for leaf in leaves)
+        runner.call.accumulates = have_gradients(leaves)
         outputs = compiled(*passed)
         node, context = _find_node(outputs, runner)
         if context is not None:
             node.set_materialize_grads(not prunes)
-            context.inner_inputs = [weakref.ref(arguments[position]) for position in inner]
+            context.note_inputs(leaves, [arguments[position] for position in inner])
             if context.audit:
                 node.register_prehook(context.note_incoming_gradients)
             if staged_backward:

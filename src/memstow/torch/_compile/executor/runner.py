@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from memstow._errors import BudgetWarning
 from memstow.torch._compile import coverage, internals
 from memstow.torch._compile.executor.staged_backward import StagedBackward
-from memstow.torch._compile.executor.unreached_hooks import skip_hooks_on_none
+from memstow.torch._compile.executor.unreached_hooks import Hooks, skip_hooks_on_none
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import is_plain
 from memstow.torch._compile.lowering.builders import Overwriting, gradient_slots, outputs_executable
@@ -40,15 +40,28 @@ class ForwardContext(int):
     """The saved values that are not tensors, by slot."""
     is_hooked: bool
     """Whether the saved tensors went through the caller's saved-tensor hooks."""
+    found_gradients: bool
+    """Whether every parameter had a `.grad` when the forward pass ran."""
     pending_backward: "_PendingBackward | None"
     input_ids: Sequence[int]
     is_linked = False
     """Whether the call that made this context has found its autograd node."""
     staged_backward: StagedBackward | None = None
-    inner_inputs: Sequence["weakref.ref[torch.Tensor]"] = ()
-    """The inputs that need a gradient and are not leaves. Autograd's graph does not show them."""
+    leaves: Sequence[torch.Tensor] = ()
+    """The inputs whose gradients go to `.grad`."""
+    _inner_inputs: Sequence[tuple["weakref.ref[torch.Tensor]", Hooks]] = ()
     incoming_bytes: Mapping[int, int] = {}
     """In a measured run, the size of the storage of each output's gradient, by its address."""
+
+    def note_inputs(self, leaves: Sequence[torch.Tensor], inner: Iterable[torch.Tensor]) -> None:
+        """`inner` has the inputs whose hooks cannot be found through autograd's graph."""
+        self.leaves = leaves
+        self._inner_inputs = [(weakref.ref(each), internals.gradient_hooks(each)) for each in inner]
+
+    def hooks_of_inner_inputs(self) -> Iterator[Hooks]:
+        # Hooks outlive their tensor, and a tensor that is alive may have been given new ones.
+        for reference, hooks in self._inner_inputs:
+            yield hooks if (tensor := reference()) is None else internals.gradient_hooks(tensor)
 
     def note_incoming_gradients(self, gradients: Iterable[Any]) -> None:
         self.incoming_bytes = _storage_sizes(gradients)
@@ -75,6 +88,8 @@ class Runner:
             if options.budget is None
             else BudgetPlanner(program, name, options.budget, cache)
         )
+        # This turns false for a loop that calls zero_grad() between forward and backward.
+        self._keeps_gradients = True
         self._worst: GraphReport | None = None
         # Plans differ in what they save, but autograd needs a fixed number of tensors.
         roots = [program.shape, *program.inputs, *(r for k in program.forward for r in k.results)]
@@ -93,7 +108,8 @@ class Runner:
         context.runner, context.input_ids = self, [*map(id, inputs)]
         context.is_hooked = internals.saved_tensors_are_hooked()
         # A checkpoint runs this again later, and must get the same plan whatever `.grad` then is.
-        accumulates = self.call.accumulates and not context.is_hooked
+        context.found_gradients = self.call.accumulates and not context.is_hooked
+        accumulates = context.found_gradients and self._keeps_gradients
         context.plan, context.audit, memory = self._run_forward(inputs, accumulates=accumulates)
         context.pending_backward = _PendingBackward()
         if context.is_hooked:
@@ -129,10 +145,9 @@ class Runner:
             accumulates=context.staged_backward is not None,
         )
         if absent and executable.gives != context.plan.lowered.backward().gives:
-            inner = (
-                tensor for reference in context.inner_inputs if (tensor := reference()) is not None
-            )
-            skip_hooks_on_none(map(internals.gradient_hooks, inner))
+            skip_hooks_on_none(context.hooks_of_inner_inputs())
+        if context.found_gradients:
+            self._keeps_gradients = have_gradients(context.leaves)
         if context.plan.consumed_bytes and not internals.backward_accumulates():
             self._warn_of_kept_gradients(context.plan)
         if context.audit:
@@ -206,6 +221,10 @@ class Runner:
         if audit:
             audit.review()
         return plan, audit, memory
+
+
+def have_gradients(leaves: Sequence[torch.Tensor]) -> bool:
+    return bool(leaves) and all(leaf.grad is not None for leaf in leaves)
 
 
 def _storage_sizes(tensors: Iterable[Any]) -> dict[int, int]:

@@ -43,5 +43,5 @@ def _hooks_of_leaves_ahead() -> Iterator[Hooks]:
             continue
         seen.add(node)
         pending += [following for following, _ in node.next_functions]
-        if hasattr(node, "variable"):
-            yield internals.gradient_hooks(node.variable)
+        if (leaf := internals.leaf_of(node)) is not None:
+            yield internals.gradient_hooks(leaf)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch.fx import Node, map_arg
 
+from memstow._text import words
 from memstow.torch._compile import internals
 from memstow.torch._compile.ir import ops
 from memstow.torch._compile.ir.shapes import Layout, Symbols
@@ -17,6 +18,10 @@ from memstow.torch._compile.ir.traced import TracedGraph, readers, view_base
 from memstow.torch._compile.passes import in_place
 
 aten = ops.aten
+
+# These views do not depend on their source's strides, and these ops round once at most.
+_ANY_STRIDES = words("diagonal permute select slice split squeeze t transpose unbind unsqueeze")
+_ROUND_ONCE = words("add copy fill index_copy index_fill index_put masked_fill mul sub zero")
 
 
 class _Update(NamedTuple):
@@ -103,7 +108,11 @@ class _Finder:
             return None
         # A view finds its elements by strides, so it is only valid if no version changed those.
         is_same_place = keeps_strides and first.strides == final.strides
-        return updates if is_same_place or (is_part and not has_views) else None
+        if is_same_place:
+            return updates
+        versions = {update.new for update in updates}
+        suits = is_part and not has_views and all(_suits_any_strides(u, versions) for u in updates)
+        return updates if suits else None
 
     def _updates_of(self, node: Node, removed: set[Node]) -> list[_Update] | None:
         """The update that makes this version, and then those that make the part that it changes."""
@@ -149,6 +158,24 @@ class _Finder:
 
     def _layout(self, node: Node) -> Layout | None:
         return self._symbols.layout(ops.fake_of(node))
+
+
+def _suits_any_strides(update: _Update, versions: set[Node]) -> bool:
+    """Whether an update that was traced on a compact tensor is the same on one with gaps.
+
+    A kernel takes its scalar path there, which rounds a function such as sigmoid differently.
+    """
+    new, view = update.new, update.old
+    if view_base(view) in versions:
+        while ops.is_view(view):
+            if view.target is not operator.getitem and ops.aten_name(view) not in _ANY_STRIDES:
+                return False
+            view = view.all_input_nodes[0]
+    if new.target in in_place.SCATTERS:
+        return True
+    name = ops.aten_name(new)
+    is_scaled = name in ("add", "sub") and ops.argument(new, "alpha") not in (None, 1)
+    return name in _ROUND_ONCE and not is_scaled and not ops.fake_of(new).is_complex()
 
 
 def _can_overwrite_first_operand(node: Node) -> bool:
