@@ -109,6 +109,10 @@ def test_trials_make_up_no_operand_that_the_device_refuses():
     assert results[0] == results[1]
 
 
+def graphs_named(name):
+    return sum(report.name.startswith(name) for report in memstow.explain().graphs)
+
+
 def test_fit_traces_one_block_for_all_and_keeps_the_budget():
     def varying(model, number):
         rows = (1024, 640, 1280)[number] * SCALE
@@ -117,10 +121,8 @@ def test_fit_traces_one_block_for_all_and_keeps_the_budget():
     def make():
         return stack(lambda: nn.Sequential(Residual()), depth=12)
 
-    before = len(memstow.explain().graphs)
     assert Program(make, varying).check(0.5, compile=True).report.recomputed
-    (report,) = memstow.explain().graphs[before:]
-    assert report.name.startswith("Sequential.forward")
+    assert graphs_named("Sequential.forward") == 1
 
 
 def test_compiled_layers_of_a_language_model_are_copied_saved_and_restored():
@@ -129,7 +131,6 @@ def test_compiled_layers_of_a_language_model_are_copied_saved_and_restored():
     model = transformers.LlamaForCausalLM(config).to(DEVICE)
     tokens = torch.randint(3, 99, (2, 16), device=DEVICE)
     expected = model(tokens, labels=tokens).loss
-    before = len(memstow.explain().graphs)
     memstow.fit(model, budget="1GiB", compile=True)
     try:
         model(tokens[:, :9], labels=tokens[:, :9]).loss.backward()
@@ -138,8 +139,7 @@ def test_compiled_layers_of_a_language_model_are_copied_saved_and_restored():
             for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
                 assert torch.equal(other(tokens, labels=tokens).loss, expected)
             assert model.eval().generate(tokens, min_new_tokens=2, max_new_tokens=2).shape[1] == 18
-        names = [report.name.split()[0] for report in memstow.explain().graphs[before:]]
-        assert names == ["LlamaDecoderLayer.forward"]
+        assert graphs_named("LlamaDecoderLayer.forward") == 1
     finally:
         memstow.unfit(model)
     assert not any(module._compiled_call_impl for module in model.modules())

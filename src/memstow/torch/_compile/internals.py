@@ -363,7 +363,8 @@ def running_node() -> Any:
 
 def leaf_of(node: Any) -> torch.Tensor | None:
     """The leaf into whose `.grad` this autograd node adds, if it is such a node."""
-    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None
+    kind: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    return node.variable if isinstance(node, kind) else None
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
