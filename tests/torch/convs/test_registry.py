@@ -145,7 +145,7 @@ def test_a_stored_choice_holds_for_one_hardware_and_thread_count(tmp_path, monke
     assert [tunings(), tunings()] == [1, 0]
     monkeypatch.setattr(torch, "__version__", "9.0")
     assert tunings() == 1
-    monkeypatch.setattr(_registry, "_hardware", lambda: "another")
+    monkeypatch.setattr(_registry, "processor", lambda: "another")
     assert tunings() == 1
 
 
@@ -165,7 +165,7 @@ def test_processes_share_a_file(tmp_path):
 
 
 def test_the_first_version_of_the_file_opens_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(_registry, "_hardware", lambda: "x86_64 6 106 Sample")
+    monkeypatch.setattr(_registry, "processor", lambda: "x86_64 6 106 Sample")
     monkeypatch.setattr(Registry, "_software", lambda _: (2, "2.13.0+cpu"))
     registry, op = Registry(shutil.copy(SAMPLE, tmp_path)), Op()
     choice = registry.find_or_register("op", op.candidates, "8MiB")

@@ -136,7 +136,10 @@ def test_torchscript_and_the_compiler_still_see_cross_entropy():
         assert_same_bits(compiled(logits, target), loss(logits, target))
 
 
-def test_half_precision_logits_get_no_float32_copy_from_transformers_or_accelerate():
+def test_half_precision_logits_get_no_float32_copy_from_transformers_or_accelerate(monkeypatch):
+    # On a processor without bfloat16, oneDNN's own scratch is a float32 copy of the logits.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def make():
         config = transformers.LlamaConfig(
             vocab_size=8192,
