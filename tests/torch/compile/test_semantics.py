@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import memstow
 from bits import assert_same_bits
 from harness import assert_as_eager, compiled, last_report, measured, state_of
+from memstow.torch._compile.ir import kernels
 
 pytestmark = pytest.mark.hooked
 
@@ -488,3 +489,22 @@ def test_writes_to_a_part_with_gaps_round_as_in_eager_and_may_use_flat_views():
 def test_a_model_that_is_compiled_with_a_budget_can_be_pickled():
     model, data = compiled(nn.Sequential(nn.Linear(4, 4)), "1MiB"), torch.ones(4)
     assert torch.equal(pickle.loads(pickle.dumps(model))(data), model(data))
+
+
+@pytest.mark.parametrize("strides", [[64, 1], [1, 64]])
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_recorded_mask_replays_and_is_drawn_once_unless_another_draw_came_first(
+    strides, is_interrupted
+):
+    shared, draws = torch.Generator().manual_seed(1), []
+
+    def draw(*operands, generator):
+        if is_interrupted and not draws:
+            torch.rand(3, generator=shared)
+        draws.append(generator)
+        return kernels.dropout_mask(*operands, generator=generator)
+
+    operands = [64, 64], strides, 0.9, torch.device("cpu")
+    mask, state = kernels.recording(draw, shared, is_mask=True)(*operands)
+    assert len(draws) == 3 if is_interrupted else len(draws) <= 1 + (strides[1] > 1)
+    assert torch.equal(kernels.replaying(draw, operands[3])(state, *operands), mask)

@@ -21,7 +21,6 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_nested_int
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["FakeTensor", "OpOverload"]
@@ -176,11 +175,6 @@ def checkpoint_region(node: Node) -> int | None:
 def enclosing_checkpoint(node: Node) -> int | None:
     """The id of the user's checkpoint around this node, even a selective one that saves it."""
     return node.meta.get("ac_graph_id", 0) if "recompute" in node.meta else None
-
-
-def real_tensors() -> contextlib.AbstractContextManager[object]:
-    """Lets code that runs while a graph is traced work on real tensors."""
-    return _disable_current_modes()
 
 
 def any_symint() -> torch.SymInt:

@@ -157,9 +157,9 @@ class _Translator:
         replay = Call(kernels.replaying(draw, device), [state, *operands])
         signature = "replay", kernel.signature
         kernel.remat = _remat_kernel(kernel, replay, results, destination, signature, kernel.trial)
-        rehearse = kernels.rehearsal_of(op, draw)
-        kernel.call = Call(kernels.recording(draw, rehearse, generator), operands)
-        kernel.trial = Call(kernels.recording(draw, rehearse, torch.Generator(device)), operands)
+        recording = functools.partial(kernels.recording, draw, is_mask=op is kernels.dropout_mask)
+        kernel.call = Call(recording(generator), operands)
+        kernel.trial = Call(recording(torch.Generator(device)), operands)
         kernel.results = [*results, state]
         kernel.destination = _slots(kernel.results)
 

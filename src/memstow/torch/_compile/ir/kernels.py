@@ -1,15 +1,14 @@
 """The few kernels that memstow adds to a graph. They call PyTorch's, and are bit-exact."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memstow.torch._compile import internals
-
 _ALIGNMENT = 64
+# Two unrelated masks that should differ in this many places are equal less than once in 10**19.
+_EXPECTED_DIFFERENCES = 45
 
 
 def dropout_mask(
@@ -90,44 +89,40 @@ def _window_places(pooled: Tensor, width: int, stride: Sequence[int]) -> Tensor:
 
 
 def recording(
-    draw: Callable[..., Any], rehearse: Callable[..., Any], shared: torch.Generator
+    draw: Callable[..., Any], shared: torch.Generator, *, is_mask: bool
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Wraps a random op so that it also returns the state of the generator that it drew from.
 
-    `rehearse` advances a generator as far as `draw` does. It shows whether another thread has drawn
-    in between, which would make the state wrong. The shared generator is never rewound.
+    Another thread may draw just after that state is read. Drawing again from the state shows
+    whether one did, and for a dropout mask a short draw is enough. `shared` is never rewound.
     """
 
-    def record(*operands: object) -> tuple[Tensor, ...]:
+    def record(*operands: Any) -> tuple[Tensor, ...]:
         private = shared.clone_state()
         state = private.get_state()
-        rehearse(*operands, generator=private)
         results = draw(*operands, generator=shared)
-        if not torch.equal(shared.get_state(), private.get_state()):
+        if not (is_mask and _starts_as_drawn(results, operands[2], private)):
+            end = shared.get_state()
             del results
-            seed = torch.empty((), dtype=torch.int64).random_(generator=shared)
-            state = private.manual_seed(int(seed)).get_state()
-            results = draw(*operands, generator=private)
+            results = draw(*operands, generator=private.set_state(state))
+            if not torch.equal(private.get_state(), end):
+                del results
+                seed = torch.empty((), dtype=torch.int64).random_(generator=shared)
+                state = private.manual_seed(int(seed)).get_state()
+                results = draw(*operands, generator=private)
         return (results, state) if isinstance(results, Tensor) else (*results, state)
 
     return record
 
 
-def rehearsal_of(op: object, draw: Callable[..., Any]) -> Callable[..., Any]:
-    """The cheapest call that advances a generator as far as `draw` does."""
-    if op is not dropout_mask or not _dropout_takes_one_seed():
-        return draw
-    return lambda sizes, _, *rest, **options: draw([min(1, *sizes, 1)], [1], *rest, **options)
-
-
-@functools.cache
-def _dropout_takes_one_seed() -> bool:
-    """With MKL, a mask of any size takes only a seed from PyTorch's generator."""
-    generators = torch.Generator(), torch.Generator()
-    with internals.real_tensors():
-        for size, generator in enumerate(generators, 1):
-            dropout_mask([size], [1], 0.5, generator.device, generator=generator)
-        return torch.equal(*(generator.get_state() for generator in generators))
+def _starts_as_drawn(mask: Tensor, probability: float, generator: torch.Generator) -> bool:
+    """Whether a mask begins with this generator's draws, for too long to do so by chance."""
+    chance_to_differ = 2 * probability * (1 - probability)
+    if chance_to_differ * mask.numel() < _EXPECTED_DIFFERENCES:
+        return False
+    count = int(_EXPECTED_DIFFERENCES / chance_to_differ)
+    drawn = dropout_mask([count], [1], probability, mask.device, generator=generator)
+    return torch.equal(mask.as_strided([count], [1]), drawn)
 
 
 def replaying(draw: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
