@@ -120,14 +120,13 @@ class _Translator:
         kernel = Kernel(node.name, ops.kind(node), call, results, destination, signature)
         self._kernels[node] = kernel
         kernel.is_known = is_known
-        kernel.is_check = not (ops.written(node) or ops.is_random(node))
         kernel.saved_in_eager = roots_of(map(self._values.of, node.meta.get("saved_in_eager", ())))
         if not is_known or fake is None:
+            kernel.is_check = not (ops.written(node) or ops.is_random(node))
             return self._values.by_node[node.args[0]] if is_known and ops.written(node) else tree  # type: ignore[index]
         if ops.is_random(node):
             self._make_replayable(node, kernel)
             return tree
-        kernel.is_check = False
         if self._device.survives_bad_operands or ops.accepts_zeros(node):
             kernel.trial = call
         kernel.remat = kernel

@@ -115,10 +115,8 @@ class Runner:
         if context.is_hooked:
             context.plan.hooked_calls.add(context.pending_backward)
         context.numbers = {}
-        needed, nothing = (
-            context.plan.lowered.saved,
-            torch.empty(0, device=self.program.device.device),
-        )
+        needed = context.plan.lowered.saved
+        nothing = torch.empty(0, device=self.program.device.device)
         saved = []
         for slot in self._savable:
             is_tensor = slot in needed and isinstance(memory[slot], torch.Tensor)

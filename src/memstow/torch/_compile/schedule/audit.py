@@ -11,10 +11,11 @@ from typing import Any
 
 from memstow._errors import BudgetWarning
 from memstow._sizes import format_size
-from memstow.torch._compile.ir.program import Kernel, Program
+from memstow.torch._compile.ir.program import Kernel
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.lowering.executable import Executable
 from memstow.torch._compile.schedule.profiler import SLACK_BYTES, Costs, depends_on_values, measure
+from memstow.torch._device.base import TorchDevice
 from memstow.torch._explanation import GraphReport
 
 
@@ -23,14 +24,14 @@ class Audit:
 
     def __init__(
         self,
-        program: Program,
+        device: TorchDevice,
         shape: Shape,
         costs: Costs,
         report: GraphReport,
         peak_with: Callable[[Costs], int],
     ) -> None:
         """`peak_with` gives the peak of the plan's schedule under other costs."""
-        self._program, self._shape = program, shape
+        self._device, self._shape = device, shape
         self._report, self._peak_with = report, peak_with
         self.costs = dict(costs)
         """The most that each kernel has taken, in its trial or in a real run."""
@@ -42,7 +43,7 @@ class Audit:
     def is_due(self) -> bool:
         """Counts a run, and says whether to measure it."""
         self._runs += 1
-        return self._runs.bit_count() == 1 and not self._program.device.is_capturing()
+        return self._runs.bit_count() == 1 and not self._device.is_capturing()
 
     def measuring(self, executable: Executable) -> Executable:
         """The same executable, with a measurement of each kernel that could bring news."""
@@ -91,7 +92,7 @@ class Audit:
             )
 
     def _measure(self, kernel: Kernel, function: Callable[..., Any], *operands: Any) -> Any:
-        returned, cost = measure(self._program, kernel, function, operands, self._shape)
+        returned, cost = measure(self._device, kernel, function, operands, self._shape)
         assumed = self.costs.get(kernel.signature)
         if (worst := cost if assumed is None else assumed.raised_to(cost)) != assumed:
             self.costs[kernel.signature], self._is_reviewed = worst, False

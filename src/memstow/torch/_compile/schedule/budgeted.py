@@ -100,7 +100,7 @@ class BudgetPlanner:
         report = make_report(self._name, self._budget, flow, graph, rules, schedule)
         names = [step.op.name for step in schedule.steps]
         peak_with = functools.partial(_peak_with, self._program, shape, names, accumulates)
-        audit = Audit(self._program, shape, costs, report, peak_with)
+        audit = Audit(self._program.device, shape, costs, report, peak_with)
         return Plan(self._lower(schedule), report, audit, flow.gradient_bytes * accumulates)
 
     def _lower(self, schedule: Schedule) -> LoweredSchedule:

@@ -110,12 +110,12 @@ class KernelProfiler:
     def _run(
         self, kernel: Kernel, function: Callable[..., Any], operands: Sequence[Any], shape: Shape
     ) -> Cost:
-        program = self._program
-        cost = measure(program, kernel, function, operands, shape)[1]
+        device = self._program.device
+        cost = measure(device, kernel, function, operands, shape)[1]
         if not self._has_budget:
             return cost
         # The first run may have paid for building the kernel, and for fresh pages.
-        again = measure(program, kernel, function, operands, shape)[1]
+        again = measure(device, kernel, function, operands, shape)[1]
         return cost._replace(seconds=min(cost.seconds, again.seconds))
 
     def _synthetic_operands(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
@@ -155,14 +155,13 @@ def depends_on_values(kernel: Kernel) -> bool:
 
 
 def measure(
-    program: Program,
+    device: TorchDevice,
     kernel: Kernel,
     function: Callable[..., Any],
     operands: Sequence[Any],
     shape: Shape,
 ) -> tuple[Any, Cost]:
     """Calls a kernel once, and returns its result and its Cost."""
-    device = program.device
     with profiling_lock():
         # A GPU's libraries allocate a workspace in each thread's first call, and keep it for good.
         watermark = device.watermark() if device.is_asynchronous else None
