@@ -155,6 +155,20 @@ def resnet50(
     return _inference(model, lambda _: model(images).logits)
 
 
+def large_image(compile: Compile) -> Step:
+    model = compile(_pretrained("ResNetForImageClassification", "microsoft/resnet-50"))
+    image = torch.randn(1, 3, 1536, 1536)
+    return _inference(model, lambda _: model(image).logits)
+
+
+def large_vocabulary(compile: Compile) -> Step:
+    """A loss over 16,000 words for 2,048 tokens, whose logits dwarf everything else."""
+    embed, decode = nn.Embedding(16_000, 64), nn.Linear(64, 16_000, bias=False)
+    tokens = torch.randint(16_000, (2048,))
+    loss_of = compile(lambda: functional.cross_entropy(decode(embed(tokens)), tokens))
+    return _training(nn.ModuleList([embed, decode]), lambda _: loss_of())
+
+
 def _random_resnet(**layout: Any) -> Any:
     import transformers
 
@@ -249,6 +263,8 @@ IRREGULAR = {
 WORKLOADS = {
     **MODELS,
     **IRREGULAR,
+    "ResNet-50, large image": Workload(large_image),
+    "large vocabulary": Workload(large_vocabulary),
     "varying images": Workload(varying_images, 10),
     "many kernels": Workload(many_kernels, 2),
     "demo": Workload(partial(resnet50, train=False, pretrained=False)),

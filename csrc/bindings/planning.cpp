@@ -71,9 +71,9 @@ Indices without_budget(const recompute::Problem& problem, const Indices& listed,
 }
 
 Indices within_budget(const recompute::Problem& problem, const Indices& listed,
-                      const std::vector<double>& costs, std::int64_t budget) {
+                      const std::vector<double>& costs, std::int64_t budget, bool is_quick) {
   Deadline deadline = interruptible(INFINITY);
-  return recompute::within_budget(problem, listed, costs, budget, deadline);
+  return recompute::within_budget(problem, listed, costs, budget, deadline, is_quick);
 }
 
 Indices improved(const recompute::Problem& problem, const Indices& sequence,
@@ -84,7 +84,7 @@ Indices improved(const recompute::Problem& problem, const Indices& sequence,
 
 auto follow(const recompute::Problem& problem, const Indices& sequence) {
   const recompute::Timeline timeline = recompute::timeline_of(problem, sequence);
-  return std::tuple(timeline.ops, timeline.overwritten, timeline.peak);
+  return std::tuple(timeline.ops, timeline.overwritten, timeline.during);
 }
 
 }  // namespace

@@ -303,7 +303,8 @@ Sequence without_budget(const Problem& problem, const Sequence& listed, bool reo
 }
 
 Sequence within_budget(const Problem& problem, const Sequence& listed,
-                       const std::vector<double>& costs, Bytes budget, Deadline& deadline) {
+                       const std::vector<double>& costs, Bytes budget, Deadline& deadline,
+                       bool is_quick) {
   const Timeline start = timeline_of(problem, recompute_forgotten(problem, listed));
   if (start.peak <= budget) return start.ops;
   const Timeline reordered = timeline_of(problem, rearrange(problem, start, 1, deadline));
@@ -320,12 +321,12 @@ Sequence within_budget(const Problem& problem, const Sequence& listed,
   search.relax(best, target);
   for (Timeline attempt : {start, reordered}) {
     // A fresh start rarely gets all the way down to the floor.
-    if (listed.size() > kDeepOps && budget < floor.peak) break;
+    if (is_quick || (listed.size() > kDeepOps && budget < floor.peak)) break;
     if (!search.shrink_and_rearrange(attempt, target)) continue;
     search.relax(attempt, target);
     if (search.cost_of(attempt) < search.cost_of(best)) best = attempt;
   }
-  search.polish(best, target);
+  if (!is_quick) search.polish(best, target);
   // When the budget cannot be met, report the peak that does not depend on the costs. A lower one
   // might not be reached again with other measurements.
   return budget < floor.peak && best.peak < floor.peak ? floor.ops : best.ops;

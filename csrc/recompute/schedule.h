@@ -15,8 +15,10 @@ Sequence without_budget(const Problem& problem, const Sequence& listed, bool reo
 // The cheapest sequence found whose peak is within the budget. Where there is none, the cheapest
 // with the lowest peak found. That peak does not depend on `costs`, and every budget from it up is
 // met, so measured costs cannot make a budget pass in one process and fail in the next.
+// A search that `is_quick` meets the same budgets, with less effort to make the sequence cheap.
 Sequence within_budget(const Problem& problem, const Sequence& listed,
-                       const std::vector<double>& costs, Bytes budget, Deadline& deadline);
+                       const std::vector<double>& costs, Bytes budget, Deadline& deadline,
+                       bool is_quick = false);
 
 // Lowers the peak of a sequence that was found for other sizes, with about a second of work.
 Sequence improved(const Problem& problem, const Sequence& sequence,

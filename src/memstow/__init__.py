@@ -38,7 +38,7 @@ from memstow.runtime._stats import Stats
 from memstow.runtime._step_stats import StepStats
 from memstow.runtime._workspace import workspace
 from memstow.torch._explain import explain
-from memstow.torch._explanation import Explanation, GraphReport, JobReport
+from memstow.torch._explanation import Explanation, GraphReport, JobReport, SliceReport
 from memstow.torch._hooks.install import install
 
 if TYPE_CHECKING:
@@ -124,6 +124,7 @@ __all__ = [
     "Registry",
     "Replay",
     "ReplayOutcome",
+    "SliceReport",
     "Stats",
     "StepStats",
     "Tensor",

@@ -82,11 +82,14 @@ class BudgetError(Error, ValueError, RuntimeError):
 
     `least_bytes` is the least budget that it can meet, or None if there is none. Where `fit`
     refuses before a step has run to its end, the figure leaves out what has not been measured.
+    `least_inexact_bytes` is the least with `exact=False`, if that would be lower.
     """
 
-    def __init__(self, message: str, least_bytes: int | None = None) -> None:
+    def __init__(
+        self, message: str, least_bytes: int | None = None, least_inexact_bytes: int | None = None
+    ) -> None:
         super().__init__(message)
-        self.least_bytes = least_bytes
+        self.least_bytes, self.least_inexact_bytes = least_bytes, least_inexact_bytes
 
 
 class RecomputeError(Error, RuntimeError):

@@ -41,6 +41,8 @@ class Step(NamedTuple):
 class Schedule:
     steps: Sequence[Step]
     peak_bytes: int
+    live_bytes: Sequence[int] = ()
+    """The bytes that are live during each step."""
 
 
 class Scheduler:
@@ -83,13 +85,16 @@ class Scheduler:
         """The ops of `as_listed`, in the order with the lowest peak that was found."""
         return self._follow(self._problem.without_budget(self._listed, True))
 
-    def within(self, budget: int, seconds: Mapping[str, float]) -> Schedule:
+    def within(
+        self, budget: int, seconds: Mapping[str, float], *, is_quick: bool = False
+    ) -> Schedule:
         """The fastest schedule found that fits, or failing that, the one with the lowest peak.
 
-        Whether a budget is met does not depend on `seconds`, which gives each op's time.
+        Whether a budget is met does not depend on `seconds`, which gives each op's time, nor on
+        `is_quick`, which cuts short the search for a fast schedule.
         """
         costs = [seconds.get(op.name, 0.0) for op in self._ops]
-        return self._follow(self._problem.within_budget(self._listed, costs, budget))
+        return self._follow(self._problem.within_budget(self._listed, costs, budget, is_quick))
 
     def improved(self, start: Schedule, seconds: Mapping[str, float]) -> Schedule:
         """A schedule with a lower peak than `start`, if a short search from there finds one."""
@@ -106,9 +111,9 @@ class Scheduler:
         return self._follow([*map(self._position.__getitem__, names)])
 
     def _follow(self, sequence: Sequence[int]) -> Schedule:
-        ops, overwritten, peak_bytes = self._problem.follow(sequence)
+        ops, overwritten, live_bytes = self._problem.follow(sequence)
         steps = [
             Step(self._ops[op], None if storage == _NONE else self._tensors[storage])
             for op, storage in zip(ops, overwritten, strict=True)
         ]
-        return Schedule(steps, peak_bytes)
+        return Schedule(steps, max(live_bytes, default=0), live_bytes)

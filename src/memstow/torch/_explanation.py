@@ -8,7 +8,30 @@ from dataclasses import dataclass
 from memstow._sizes import format_size
 from memstow._text import printable
 
-_MOST_NAMES = 6
+_MOST_NAMES, _MOST_KINDS = 6, 4
+_INDENT = " " * 15
+
+
+@dataclass(frozen=True)
+class SliceReport:
+    """One chain of ops that runs on a slice of its tensors at a time."""
+
+    is_backward: bool
+    ops: Mapping[str, int]
+    """How many ops of each kind it has, the most frequent kind first."""
+    shape: tuple[int, ...]
+    """The shape that its largest tensor would have if it were whole."""
+    dim: int
+    """The dimension of that tensor along which it is sliced."""
+    slices: int
+
+    def __str__(self) -> str:
+        kinds = ", ".join(list(self.ops)[:_MOST_KINDS]) + ", ..." * (len(self.ops) > _MOST_KINDS)
+        count = sum(self.ops.values())
+        return (
+            f"{count:,} {'backward ' * self.is_backward}op{'s' * (count != 1)} ({kinds}) in "
+            f"{self.slices} slices, along dimension {self.dim} of {_format_shapes([self.shape])}"
+        )
 
 
 @dataclass(frozen=True)
@@ -30,11 +53,15 @@ class GraphReport:
     seconds: float
     """An estimate for running each kernel once."""
     extra_seconds: float
-    """An estimate for the extra runs."""
+    """An estimate for the extra runs, and for what slicing costs."""
     input_shapes: tuple[tuple[int, ...], ...] = ()
     """The shapes that these figures are for, of the inputs whose sizes vary."""
     worst: "GraphReport | None" = None
     """The report of the call with the highest peak, unless that is the latest."""
+    sliced: tuple[SliceReport, ...] = ()
+    """The chains that run slice by slice, with `"exact": False`."""
+    fused: int = 0
+    """How many runs of ops Inductor has compiled, with `"kernels": "inductor"`."""
 
     def __str__(self) -> str:
         kinds = ", ".join(f"{count} {kind}" for kind, count in self.recomputed.items())
@@ -45,8 +72,13 @@ class GraphReport:
             "peak after": format_size(self.peak_bytes) + (f" (budget: {budget})" if budget else ""),
             "in place": f"{self.in_place:,} ops",
             "recomputed": kinds or "nothing",
-            "extra time": f"about {self.extra_seconds * 1000:,.1f} ms ({share:.0%})",
         }
+        if chains := Counter(map(str, self.sliced)):
+            lines = (f"{n} times " * (n > 1) + text for text, n in chains.items())
+            rows["sliced"] = f"\n{_INDENT}".join(lines)
+        if self.fused:
+            rows["fused"] = f"{self.fused:,} ops, by Inductor"
+        rows["extra time"] = f"about {self.extra_seconds * 1000:,.1f} ms ({share:.0%})"
         if self.input_shapes:
             rows = {"shapes": _format_shapes(self.input_shapes), **rows}
         if worst := self.worst:

@@ -16,7 +16,7 @@ from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
@@ -177,6 +177,11 @@ def enclosing_checkpoint(node: Node) -> int | None:
     return node.meta.get("ac_graph_id", 0) if "recompute" in node.meta else None
 
 
+def new_fake_mode() -> FakeTensorMode:
+    """A mode in which ops work out the sizes and strides of their results, and no values."""
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
 def any_symint() -> torch.SymInt:
     return ShapeEnv().create_unbacked_symint()
 
@@ -273,6 +278,10 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def default_arguments(op: OpOverload) -> dict[str, Any]:
+    return {each.name: each.default_value for each in op._schema.arguments}
+
+
 def written_arguments(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
@@ -284,6 +293,12 @@ def overload_name(op: OpOverload) -> str:
 def direct(function: Callable[..., Any]) -> Callable[..., Any]:
     """The C++ entry point of an op, which saves a Python frame. Other functions are unchanged."""
     return function._op if type(function) is OpOverload else function
+
+
+def can_view(tensor: torch.Tensor, sizes: Sequence[int]) -> bool:
+    """Whether a tensor can take these sizes without a copy."""
+    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch._C._is_alias_of(like, like.reshape(sizes))
 
 
 def suggested_format(tensor: torch.Tensor) -> torch.memory_format:

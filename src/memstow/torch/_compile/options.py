@@ -8,6 +8,7 @@ from memstow._sizes import parse_size
 from memstow._text import listed, quoted
 
 MIN_BUDGET = "min"
+EAGER, INDUCTOR = "eager", "inductor"
 
 
 class Options(NamedTuple):
@@ -15,6 +16,10 @@ class Options(NamedTuple):
     """Bytes, `MIN_BUDGET` or None."""
     cache: bool
     """Whether measurements and schedules are kept in the cache folder for later processes."""
+    exact: bool
+    """Whether the results must have eager's bits."""
+    kernels: str
+    """`EAGER` or `INDUCTOR`."""
 
 
 def parse_options(given: Mapping[str, Any], mode: str | None) -> Options:
@@ -24,9 +29,26 @@ def parse_options(given: Mapping[str, Any], mode: str | None) -> Options:
         raise ArgumentError(
             f"the options of memstow's backend are {listed(Options._fields)}; got {listed(unknown)}"
         )
-    if not isinstance(cache := given.get("cache", True), bool):
-        raise ArgumentError(f'the option "cache" must be True or False; got {quoted(cache)}')
-    return Options(_parse_budget(given.get("budget")), cache)
+    cache, exact, kernels = (
+        _flag(given, "cache"),
+        _flag(given, "exact"),
+        given.get("kernels", EAGER),
+    )
+    if not isinstance(kernels, str) or kernels not in (EAGER, INDUCTOR):
+        raise ArgumentError(
+            f'the option "kernels" must be "{EAGER}" or "{INDUCTOR}"; got {quoted(kernels)}'
+        )
+    if kernels == INDUCTOR and exact:
+        raise ArgumentError(
+            f'Inductor\'s kernels round differently, so "kernels": "{INDUCTOR}" needs "exact": False'
+        )
+    return Options(_parse_budget(given.get("budget")), cache, exact, kernels)
+
+
+def _flag(given: Mapping[str, Any], name: str) -> bool:
+    if not isinstance(value := given.get(name, True), bool):
+        raise ArgumentError(f'the option "{name}" must be True or False; got {quoted(value)}')
+    return value
 
 
 def _parse_budget(budget: Any) -> int | str | None:

@@ -34,6 +34,8 @@ class TorchDevice(DeviceInterface):
     """Whether a bad index only raises an error. On a GPU it ends all use of the device."""
     takes_private_generators = False
     """Whether the usual random kernels accept `generator=`. A GPU's dropout does not."""
+    widens_cheaply = False
+    """Whether a matrix product takes about as long in float32 as in half precision."""
     has_tested_kernels = False
     """Whether memstow's tests cover what PyTorch does not promise, such as softmax in place."""
 

@@ -39,6 +39,7 @@ class CpuDevice(MeteredTorchDevice):
     is_deterministic = True
     survives_bad_operands = True
     takes_private_generators = True
+    widens_cheaply = True
     has_tested_kernels = True
 
     def __init__(self, device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""Takes a graph from Dynamo, traces its backward pass, and translates both into a Program."""
+"""Takes a graph from Dynamo, traces its backward pass, and links the compiled result to autograd."""

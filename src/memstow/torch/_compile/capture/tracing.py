@@ -12,12 +12,12 @@ from torch.fx import Graph, GraphModule
 
 from memstow.torch._compile import internals
 from memstow.torch._compile.capture.native import native_kernels
-from memstow.torch._compile.capture.translation import translate
 from memstow.torch._compile.executor.runner import ForwardContext, Runner, have_gradients
 from memstow.torch._compile.executor.staged_backward import StagedBackward, plan_stages
 from memstow.torch._compile.ir.traced import TracedGraph
 from memstow.torch._compile.lowering.builders import gradient_slots
 from memstow.torch._compile.options import Options
+from memstow.torch._compile.translation.translator import translate
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, internals.FakeTensor
 

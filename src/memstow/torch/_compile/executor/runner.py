@@ -16,12 +16,12 @@ from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import is_plain
 from memstow.torch._compile.lowering.builders import Overwriting, gradient_slots, outputs_executable
 from memstow.torch._compile.lowering.executable import run, run_tracked
-from memstow.torch._compile.options import Options
+from memstow.torch._compile.options import INDUCTOR, Options
+from memstow.torch._compile.planners.budgeted import BudgetPlanner
+from memstow.torch._compile.planners.unbudgeted import UnbudgetedPlanner
 from memstow.torch._compile.schedule.audit import Audit
-from memstow.torch._compile.schedule.budgeted import BudgetPlanner
 from memstow.torch._compile.schedule.plan import Plan
 from memstow.torch._compile.schedule.plan_cache import PlanCache
-from memstow.torch._compile.schedule.unbudgeted import UnbudgetedPlanner
 from memstow.torch._explain import note_run
 from memstow.torch._explanation import GraphReport
 
@@ -83,10 +83,11 @@ class Runner:
         self.program = program
         self.call = _Call()
         cache = PlanCache(program, options.budget, is_on=options.cache)
+        fuses = options.kernels == INDUCTOR and program.is_on_device and program.symbols.are_exact
         self._planner = (
-            UnbudgetedPlanner(program, name, cache)
-            if options.budget is None
-            else BudgetPlanner(program, name, options.budget, cache)
+            BudgetPlanner(program, name, options, cache)
+            if options.budget is not None or fuses
+            else UnbudgetedPlanner(program, name, cache)
         )
         # This turns false for a loop that calls zero_grad() between forward and backward.
         self._keeps_gradients = True

@@ -51,6 +51,16 @@ def converted(
     return torch.empty(sizes, dtype=dtype, device=device).copy_(source)
 
 
+def reshaped(source: Tensor, sizes: Sequence[int]) -> Tensor:
+    """A view that does not fail, but copies, if the strides are not those that were predicted."""
+    return source.reshape(sizes)
+
+
+def restrided(source: Tensor, strides: Sequence[int]) -> Tensor:
+    """A copy with these strides."""
+    return blank(source.shape, strides, source.dtype, source.device).copy_(source)
+
+
 def exact_copy(tensor: Tensor) -> Tensor:
     """Copies a tensor with its strides and alignment, which can both affect a kernel's rounding."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
@@ -73,9 +83,15 @@ def pack_pool_indices(
 
     Both terms may overflow 16 bits, but they wrap alike, so their difference is exact.
     """
-    rows, columns = (k * d + p for k, d, p in zip(window, dilation, padding, strict=True))
-    dtype = torch.int16 if rows * width + columns < 2**15 else torch.int64
+    dtype = packed_type(width, window, padding, dilation)
     return indices.to(dtype, copy=True).sub_(_window_places(indices, width, stride).to(dtype))
+
+
+def packed_type(
+    width: int, window: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> torch.dtype:
+    rows, columns = (k * d + p for k, d, p in zip(window, dilation, padding, strict=True))
+    return torch.int16 if rows * width + columns < 2**15 else torch.int64
 
 
 def unpack_pool_indices(packed: Tensor, width: int, stride: Sequence[int]) -> Tensor:
@@ -142,6 +158,7 @@ OWN = frozenset(
         dropout_mask,
         dropout_scale,
         pack_pool_indices,
+        restrided,
         safe_softmax,
         unpack_pool_indices,
     }

@@ -18,6 +18,10 @@ TURN, END = "<turn>", "<end>"
 class Call(NamedTuple):
     function: Callable[..., Any]
     operands: Sequence["Value"]
+    target: Any = None
+    """The op that was traced, if `function` does just what that does."""
+    keywords: tuple[str, ...] = ()
+    """The names of the last operands, which `target` takes by keyword."""
 
 
 @dataclass(eq=False, repr=False)
@@ -57,13 +61,16 @@ class Kernel:
     kind: str
     call: Call
     results: Sequence[Value]
-    destination: int | slice
-    """The slots that receive what the call returns."""
+    destination: int | slice | None
+    """The slots that receive what the call returns. None if it returns a list of the results, and
+    their slots are not side by side."""
     signature: Hashable
     """The key for profiling: kernels with equal signatures cost the same."""
     trial: Call | None = None
     """The call to profile, which costs as much but has no side effect. None if there is none."""
     is_known: bool = True
+    is_functional: bool = False
+    """Whether it is a known op that writes to no operand and draws no random numbers."""
     is_check: bool = False
     """Whether it may run only for the error that it can raise, as an assertion does."""
     remat: "Kernel | None" = None

@@ -29,20 +29,23 @@ class KernelRun(NamedTuple):
     overwrites: Value | None
 
 
-def split_at_turn(program: Program, schedule: Schedule) -> tuple[list[KernelRun], list[KernelRun]]:
-    """Splits a schedule into the kernel runs of the forward pass and those of the backward."""
+def kernel_runs(program: Program, schedule: Schedule) -> list[KernelRun | None]:
+    """What each step of a schedule runs. A step such as the turn runs nothing."""
     kernels = {kernel.name: kernel for kernel in program.kernels}
-    forward: list[KernelRun] = []
-    backward: list[KernelRun] = []
-    half = forward
-    for op, overwrites in schedule.steps:
-        if op.name == TURN:
-            half = backward
-        elif kernel := kernels.get(op.name):
-            half.append(
-                KernelRun(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
-            )
-    return forward, backward
+    return [
+        KernelRun(kernel, next((r for r in kernel.in_place if r.name == overwrites), None))
+        if (kernel := kernels.get(op.name))
+        else None
+        for op, overwrites in schedule.steps
+    ]
+
+
+def split_at_turn(
+    schedule: Schedule, runs: Sequence[KernelRun | None]
+) -> tuple[list[KernelRun], list[KernelRun]]:
+    """Splits a schedule's runs into those of the forward pass and those of the backward."""
+    turn = next((i for i, step in enumerate(schedule.steps) if step.op.name == TURN), len(runs))
+    return [run for run in runs[:turn] if run], [run for run in runs[turn:] if run]
 
 
 def forward_executable(

@@ -69,13 +69,20 @@ class Assembler:
     def add(
         self,
         call: Call,
-        destination: int | slice,
-        results: Iterable[Value] = (),
+        destination: int | slice | None,
+        results: Sequence[Value] = (),
         *,
         kernel: Kernel | None = None,
     ) -> None:
         self.derive(call.operands)
-        self._entries.append(_Entry(call, destination, kernel))
+        if destination is None:
+            # The list waits in the slot of its first item, which is therefore unpacked last.
+            self._entries.append(_Entry(call, results[0].slot, kernel))
+            for index, root in reversed(list(enumerate(results))):
+                unpack = Call(operator.itemgetter(index), results[:1])
+                self._entries.append(_Entry(unpack, root.slot, None))
+        else:
+            self._entries.append(_Entry(call, destination, kernel))
         for root in results:
             # A recomputed root needs new views, since an old view would keep the old copy alive.
             self._derived.difference_update(self._derived_from.pop(root, ()))
@@ -85,7 +92,7 @@ class Assembler:
         kept = frozenset(kept)
         needed = set(kept)
         instructions, kernels = [], []
-        for (function, operands), destination, kernel in reversed(self._entries):
+        for (function, operands, *_), destination, kernel in reversed(self._entries):
             written = (
                 {*range(destination.start, destination.stop)}
                 if isinstance(destination, slice)

@@ -36,9 +36,16 @@ class Audit:
         self.costs = dict(costs)
         """The most that each kernel has taken, in its trial or in a real run."""
         self.has_new_costs = False
+        self.excess_bytes = 0
+        """How much higher than planned those costs make the peak."""
         self._is_reviewed = True
         self._has_warned = False
         self._runs = 0
+
+    @property
+    def is_over_budget(self) -> bool:
+        budget, peak = self._report.budget, self._report.peak_bytes + self.excess_bytes
+        return isinstance(budget, int) and self.excess_bytes > 0 and peak > budget
 
     def is_due(self) -> bool:
         """Counts a run, and says whether to measure it."""
@@ -76,7 +83,8 @@ class Audit:
             return
         self._is_reviewed = True
         peak = self._peak_with(self.costs)
-        self.has_new_costs |= peak > self._report.peak_bytes
+        self.excess_bytes = max(peak - self._report.peak_bytes, 0)
+        self.has_new_costs |= self.excess_bytes > 0
         cause = "a kernel needed more than its trial showed. The next call is planned again"
         self._warn_if_over(peak, cause)
 

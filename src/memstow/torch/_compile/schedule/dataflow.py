@@ -42,6 +42,12 @@ class Dataflow:
         return sum(self._sizes[value] for value in self._parameter_gradients())
 
     @property
+    def widest_bytes(self) -> int:
+        """The most that one kernel's operands and results take together."""
+        held = ({*k.reads, *k.results[bool(k.in_place) :]} for k in self._program.kernels)
+        return max((sum(self._sizes.get(root, 0) for root in roots) for roots in held), default=0)
+
+    @property
     def is_training(self) -> bool:
         return self._program.is_training
 

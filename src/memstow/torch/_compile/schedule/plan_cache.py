@@ -70,7 +70,7 @@ class PlanCache:
         document = {
             "format": FORMAT,
             "version": VERSION,
-            "costs": [[names[signature], *cost] for signature, cost in costs.items()],
+            "costs": [[names[signature], *cost[:4]] for signature, cost in costs.items()],
             "steps": [step.op.name for step in schedule.steps],
         }
         with contextlib.suppress(OSError, Error):

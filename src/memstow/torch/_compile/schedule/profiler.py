@@ -1,16 +1,18 @@
 """Measures what a graph cannot show: a kernel's scratch, its time, and what it really returns."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 
 from memstow._locks import ProcessLock
+from memstow.runtime._device_interface import LimitExceededError
 from memstow.torch._compile import internals
 from memstow.torch._compile.ir import ops
-from memstow.torch._compile.ir.program import Call, Kernel, Program, Value, derivation, roots_of
+from memstow.torch._compile.ir.program import Kernel, Program, Value, derivation, roots_of
 from memstow.torch._compile.ir.shapes import Shape, has_symbols, is_plain
 from memstow.torch._device.base import TorchDevice
 
@@ -34,6 +36,8 @@ class Cost(NamedTuple):
     """The size of each result's storage, which can be much larger than the result."""
     is_as_traced: bool
     """Whether its results have the strides and the aliasing that tracing predicted."""
+    is_too_large: bool = False
+    """Whether its trial would have passed a limit. It then takes at least this scratch."""
 
     def raised_to(self, other: "Cost") -> "Cost":
         """This cost, with any larger size that another run of the kernel had."""
@@ -51,56 +55,94 @@ Costs = dict[Hashable, Cost]
 """Costs by kernel signature."""
 
 
+MADE_UP: Any = object()
+"""Takes the place of an input that has no real value at hand."""
+
+
 class KernelProfiler:
     """Measures one kernel of each signature alone, on real inputs and synthetic intermediates."""
 
-    def __init__(self, program: Program, *, has_budget: bool) -> None:
+    def __init__(
+        self, program: Program, *, has_budget: bool, known: dict[Hashable, Costs] | None = None
+    ) -> None:
+        """Profilers that are given one `known` share their measurements of fixed sizes."""
         self._program = program
         self._has_budget = has_budget
         kernels = sorted(program.kernels, key=lambda kernel: bool(kernel.in_place))
         self._samples = {kernel.signature: kernel for kernel in kernels if kernel.trial}
-        self._static_costs: dict[Hashable, Costs] = {}
+        self._static_costs = {} if known is None else known
 
-    def costs(self, inputs: Sequence[Any], shape: Shape) -> Costs:
-        """Measures the kernels at this shape, leaving out those that cannot safely be run alone."""
-        program = self._program
-        real = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
-        real = {root: item for root, item in real.items() if not _is_mask(root)}
-        free_bytes = program.device.memory_info()[0]
-        static_costs = self._static_costs.setdefault(program.device.kernel_config(), {})
-        found = dict(static_costs)
+    def costs(
+        self,
+        inputs: Sequence[Any],
+        shape: Shape,
+        *,
+        most_bytes: float = math.inf,
+        only: Iterable[Kernel] | None = None,
+    ) -> Costs:
+        """Measures the kernels at this shape, leaving out those that cannot safely be run alone.
+
+        No trial takes more than `most_bytes`, its made-up operands included.
+        """
+        device, real = self._program.device, real_roots(self._program, inputs, shape)
+        free_bytes = device.memory_info()[0]
+        static_costs = self._static_costs.setdefault(device.kernel_config(), {})
+        signatures = self._samples if only is None else (kernel.signature for kernel in only)
+        found: Costs = {}
         with internals.below_autograd():
-            for signature, kernel in self._samples.items():
-                if signature not in found and (
-                    cost := self._profile(kernel, real, shape, free_bytes)
-                ):
-                    found[signature] = cost
-                    if not has_symbols(signature):
+            for signature in signatures:
+                if signature in found or (kernel := self._samples.get(signature)) is None:
+                    continue
+                if (sizes := self._trial_bytes(kernel, real, shape)) is None:
+                    continue
+                held_bytes, cost = sum(sizes), static_costs.get(signature)
+                fits = held_bytes <= most_bytes
+                if cost is None and fits and held_bytes <= free_bytes:
+                    limit = None if most_bytes == math.inf else int(most_bytes) - sizes[0]
+                    try:
+                        cost = self._profile(kernel, real, shape, limit)
+                    except LimitExceededError:
+                        fits = False
+                    if cost and not has_symbols(signature):
                         static_costs[signature] = cost
+                if not fits or (cost and held_bytes + cost.scratch_bytes > most_bytes):
+                    cost = Cost(max(int(most_bytes) + 1 - held_bytes, 0), 0.0, (), True, True)
+                if cost:
+                    found[signature] = cost
         return found
 
-    def _profile(
-        self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape, free_bytes: int
-    ) -> Cost | None:
+    def _trial_bytes(
+        self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape
+    ) -> tuple[int, int] | None:
+        """The size of a trial's made-up operands, and that of its new results."""
         assert kernel.trial is not None
-        function = kernel.trial.function
-        if self._has_budget:
-            # Profiling must stay within the budget too, and the plan may rely on running in place.
-            function = next(iter(kernel.in_place.values()), function)
         missing = [root for root in roots_of(kernel.trial.operands) if root not in real]
         if any(root.layout is None for root in missing):
             return None
-        layouts = [value.layout for value in (*missing, *kernel.results) if value.layout]
-        if sum(shape(layout.nbytes) for layout in layouts) > free_bytes:
-            return None
+        made = kernel.results[1:] if self._has_budget and kernel.in_place else kernel.results
+        operand_bytes, result_bytes = (
+            sum(shape(value.layout.nbytes) for value in values if value.layout)
+            for values in (missing, made)
+        )
+        return operand_bytes, result_bytes
+
+    def _profile(
+        self, kernel: Kernel, real: Mapping[Value, Any], shape: Shape, limit: int | None
+    ) -> Cost | None:
+        assert kernel.trial is not None
+        function, values = kernel.trial[:2]
+        if self._has_budget:
+            # Profiling must stay within the budget too, and the plan may rely on running in place.
+            function = next(iter(kernel.in_place.values()), function)
         # Zeros are the safest filling for indices. Ones suit divisors and probabilities, and as
         # counts they take the scratch that zeros do not.
-        device, worst = self._program.device, None
+        program, worst = self._program, None
+        missing = (root for root in roots_of(values) if root not in real)
         tries_both = self._has_budget and any(map(_holds_integers, missing))
-        for filler in (0, 1) if device.survives_bad_operands else (0,):
+        for filler in (0, 1) if program.device.survives_bad_operands else (0,):
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 cost = self._run(
-                    kernel, function, self._synthetic_operands(kernel.trial, real, filler), shape
+                    kernel, function, made_up(program, values, real, filler), shape, limit
                 )
                 worst = worst.raised_to(cost) if worst else cost
                 if not tries_both:
@@ -108,35 +150,58 @@ class KernelProfiler:
         return worst
 
     def _run(
-        self, kernel: Kernel, function: Callable[..., Any], operands: Sequence[Any], shape: Shape
+        self,
+        kernel: Kernel,
+        function: Callable[..., Any],
+        operands: Sequence[Any],
+        shape: Shape,
+        limit: int | None,
     ) -> Cost:
         device = self._program.device
-        cost = measure(device, kernel, function, operands, shape)[1]
+        cost = measure(device, kernel, function, operands, shape, limit)[1]
         if not self._has_budget:
             return cost
         # The first run may have paid for building the kernel, and for fresh pages.
         again = measure(device, kernel, function, operands, shape)[1]
         return cost._replace(seconds=min(cost.seconds, again.seconds))
 
-    def _synthetic_operands(self, call: Call, real: Mapping[Value, Any], filler: int) -> list[Any]:
-        """The operands for a call: real where `real` has them, and otherwise full of `filler`."""
-        held: dict[Value, Any] = {}
-        for root in roots_of(call.operands):
-            if root in real:
-                held[root] = real[root]
-            else:
-                assert root.layout is not None
-                # A mask that selects everything takes the most scratch.
-                number = True if _is_mask(root) else filler
-                held[root] = real[self._program.shape].filled(root.layout, number)
 
-        def fetch(values: Sequence[Value]) -> list[Any]:
-            return [held.get(value, self._program.memory[value.slot]) for value in values]
+def real_roots(program: Program, inputs: Sequence[Any], shape: Shape) -> dict[Value, Any]:
+    """The roots whose real values a trial uses."""
+    given = {program.shape: shape, **dict(zip(program.inputs, inputs, strict=True))}
+    return {
+        root: item for root, item in given.items() if item is not MADE_UP and not _is_mask(root)
+    }
 
-        for value in derivation(call.operands):
-            assert value.recipe is not None
-            held[value] = value.recipe.function(*fetch(value.recipe.operands))
-        return fetch(call.operands)
+
+def real_values(program: Program, values: Iterable[Value], real: Mapping[Value, Any]) -> list[Any]:
+    """Each value that can be derived from `real` roots, and `MADE_UP` for the others."""
+    return [
+        made_up(program, [value], real)[0] if real.keys() >= {*value.roots} else MADE_UP
+        for value in values
+    ]
+
+
+def made_up(
+    program: Program, values: Sequence[Value], real: Mapping[Value, Any], filler: int = 0
+) -> list[Any]:
+    """Operands for a trial: real where `real` has their roots, and otherwise full of `filler`."""
+    held: dict[Value, Any] = {}
+    for root in roots_of(values):
+        if root in real:
+            held[root] = real[root]
+        else:
+            assert root.layout is not None
+            # A mask that selects everything takes the most scratch.
+            held[root] = real[program.shape].filled(root.layout, True if _is_mask(root) else filler)
+
+    def fetch(wanted: Sequence[Value]) -> list[Any]:
+        return [held.get(value, program.memory[value.slot]) for value in wanted]
+
+    for value in derivation(values):
+        assert value.recipe is not None
+        held[value] = value.recipe.function(*fetch(value.recipe.operands))
+    return fetch(values)
 
 
 def _is_mask(value: Value) -> bool:
@@ -160,13 +225,14 @@ def measure(
     function: Callable[..., Any],
     operands: Sequence[Any],
     shape: Shape,
+    limit: int | None = None,
 ) -> tuple[Any, Cost]:
     """Calls a kernel once, and returns its result and its Cost."""
     with profiling_lock():
         # A GPU's libraries allocate a workspace in each thread's first call, and keep it for good.
         watermark = device.watermark() if device.is_asynchronous else None
         start_bytes = watermark.live_bytes() if watermark else 0
-        returned, peak, seconds = device.measure(lambda: function(*operands))
+        returned, peak, seconds = device.measure(lambda: function(*operands), limit=limit)
         kept_bytes = watermark.live_bytes() - start_bytes if watermark else 0
     seen = {storage.data_ptr() for storage in _storages(operands)}
     result_bytes, new_bytes, is_as_traced = [], 0, True

@@ -5,12 +5,13 @@ from collections import Counter
 from memstow._errors import BudgetError
 from memstow._sizes import format_enough, format_size
 from memstow.planning._graph import Graph, Op
-from memstow.planning._schedule import Rules, Schedule, Scheduler
+from memstow.planning._schedule import Schedule, Scheduler
 from memstow.torch._compile.ir.program import END, TURN
 from memstow.torch._compile.schedule.dataflow import Dataflow
 from memstow.torch._explanation import GraphReport
 
 _HOLDERS = {TURN: "the outputs and their gradients", END: "the results"}
+_WORTH_SLICING = 0.98
 
 
 def make_report(
@@ -18,10 +19,14 @@ def make_report(
     budget: int | str | None,
     flow: Dataflow,
     graph: Graph,
-    rules: Rules,
     schedule: Schedule,
+    *,
+    whole: Dataflow | None = None,
 ) -> GraphReport:
-    """Summarizes a schedule, beside the peak that eager would have."""
+    """Summarizes a schedule, beside the peak that eager would have.
+
+    If the schedule has chains, `whole` is the program before it was sliced.
+    """
     once = {op.name for op in graph.ops}
     counts: Counter[str] = Counter()
     times: dict[str, float] = {}
@@ -30,23 +35,33 @@ def make_report(
             counts[op.op] += 1
             times[op.op] = times.get(op.op, 0) + flow.seconds[op.name]
         once.discard(op.name)
-    before = Scheduler(*flow.as_in_eager(graph)).as_listed()
+    eager = (
+        whole.as_in_eager(whole.graph(holds_tangents=True)) if whole else flow.as_in_eager(graph)
+    )
+    before = Scheduler(*eager).as_listed()
+    total = flow.seconds_of(schedule)
+    extra = max(total - whole.seconds_of(before), 0.0) if whole else sum(times.values())
     return GraphReport(
         name=name,
-        is_training=rules.turn is not None,
+        is_training=flow.is_training,
         budget=budget,
         peak_bytes_before=before.peak_bytes,
         peak_bytes=schedule.peak_bytes,
         in_place=sum(step.overwrites is not None for step in schedule.steps),
         recomputed={kind: counts[kind] for kind in sorted(times, key=times.__getitem__)[::-1]},
-        seconds=flow.seconds_of(schedule) - sum(times.values()),
-        extra_seconds=sum(times.values()),
+        seconds=total - extra,
+        extra_seconds=extra,
         input_shapes=flow.varying_shapes,
     )
 
 
-def refusal(name: str, budget: int, flow: Dataflow, graph: Graph, least: Schedule) -> BudgetError:
-    """The error for a budget below `least`. It names the op that holds the most at once."""
+def refusal(
+    name: str, budget: int, flow: Dataflow, graph: Graph, least: Schedule, inexact_bytes: int | None
+) -> BudgetError:
+    """The error for a budget below `least`. It names the op that holds the most at once.
+
+    `inexact_bytes` is the least with slices, if the user has not allowed those.
+    """
 
     def held_bytes(step: tuple[Op, str | None]) -> int:
         op, overwritten = step
@@ -60,8 +75,16 @@ def refusal(name: str, budget: int, flow: Dataflow, graph: Graph, least: Schedul
         floor = f"{_HOLDERS[op.name].capitalize()} alone take {size}"
     else:
         floor = f"One {flow.describe(op.name)} alone takes {size}, with its operands and scratch"
+    if inexact_bytes is not None and inexact_bytes < least.peak_bytes * _WORTH_SLICING:
+        floor += (
+            f'. With the option "exact": False, which changes rounding, it would need '
+            f"{format_enough(inexact_bytes)}"
+        )
+    else:
+        inexact_bytes = None
     return BudgetError(
         f"{name} needs a budget of at least {format_enough(least.peak_bytes)} for these shapes, "
         f"and was given {format_size(budget)}. {floor}",
         least.peak_bytes,
+        inexact_bytes,
     )

@@ -20,7 +20,7 @@ _MOST_GROWTH = 1.25
 class Searches:
     """The schedules that were found for one graph and budget."""
 
-    def __init__(self, budget: int | str, *, accumulates: bool) -> None:
+    def __init__(self, budget: int | str | None, *, accumulates: bool) -> None:
         self._budget, self._accumulates = budget, accumulates
         self._found: deque[Schedule] = deque(maxlen=_SCHEDULES_KEPT)
 
@@ -30,6 +30,8 @@ class Searches:
 
     def schedule_for(self, flow: Dataflow, rules: Rules, scheduler: Scheduler) -> Schedule:
         """A fast schedule that fits the budget, or failing that, the one with the lowest peak."""
+        if self._budget is None:
+            return scheduler.as_listed()
         if isinstance(self._budget, str):
             return self._least(flow, scheduler)
         return self._within(self._budget, flow, rules, scheduler)

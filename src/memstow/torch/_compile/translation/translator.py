@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from memstow.torch._compile import internals
-from memstow.torch._compile.capture.effects import order_effects
-from memstow.torch._compile.capture.values import Values, by_position
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.program import Call, Kernel, Program, Value, roots_of
 from memstow.torch._compile.ir.shapes import Symbols, is_planned_device
 from memstow.torch._compile.ir.traced import TracedGraph, readers
 from memstow.torch._compile.passes import aliasing, in_place, saved_tensors
+from memstow.torch._compile.translation.effects import order_effects
+from memstow.torch._compile.translation.values import Values, by_position
 from memstow.torch._device import interface_for
 
 _CPU = torch.device("cpu")
@@ -30,6 +30,12 @@ def translate(traced: TracedGraph, *, has_budget: bool) -> Program:
     saved_tensors.rewrite(traced, symbols)
     aliasing.rewrite(traced, symbols)
     return _Translator(traced, symbols, has_budget).program(mutable_inputs)
+
+
+def translate_as_is(module: GraphModule) -> Program:
+    """Converts a graph that memstow has built itself. It has fixed sizes, and needs no pass."""
+    traced = TracedGraph.of(module)
+    return _Translator(traced, Symbols([], assumes_worst=True), has_budget=True).program([])
 
 
 class _Translator:
@@ -112,7 +118,7 @@ class _Translator:
         results = list(ops.leaves(tree))
         if "writes" in node.meta and is_known:
             function = in_place.forms(node.target)[0].function
-            call = call._replace(function=by_position(function, node.kwargs))
+            call = Call(by_position(function, node.kwargs), call.operands)
         elif isinstance(tree, list) and (len(tree) != len(results) or not is_known):
             call = call._replace(function=_flattened(call.function, fake))
         destination = _slots(results) if isinstance(tree, list) else tree.slot
@@ -129,7 +135,7 @@ class _Translator:
             return tree
         if self._device.survives_bad_operands or ops.accepts_zeros(node):
             kernel.trial = call
-        kernel.remat = kernel
+        kernel.remat, kernel.is_functional = kernel, True
         kernel.in_place = _in_place_calls(kernel, node.target, node.args, node.kwargs)
         if arguments := ops.without_running_statistics(node):
             kernel.remat = self._batch_norm_remat(kernel, arguments)
@@ -146,7 +152,7 @@ class _Translator:
         options = {name: value for name, value in node.kwargs.items() if name != "generator"}
         # The state's slot is taken first, since it must directly follow those of the other results.
         state = self._values.root(None)
-        draw, operands = self._values.call(op, node.args, options)
+        draw, operands = self._values.call(op, node.args, options)[:2]
         device, generator = self._device.device, self._device.default_generator()
         kernel.trial = Call(functools.partial(draw, generator=torch.Generator(device)), operands)
         if not self._has_budget and internals.checkpoint_region(node) is None:
@@ -168,7 +174,7 @@ class _Translator:
         call, results = self._values.call(op, arguments, {}), kernel.results[:3]
         trial = kernel.trial and call
         remat = _remat_kernel(kernel, call, results, _slots(results), (op, kernel.signature), trial)
-        remat.in_place = _in_place_calls(remat, op, arguments, {})
+        remat.in_place, remat.is_functional = _in_place_calls(remat, op, arguments, {}), True
         return remat
 
     def _restrict_in_place(self) -> None:
@@ -230,7 +236,7 @@ def _remat_kernel(
     kernel: Kernel,
     call: Call,
     results: Sequence[Value],
-    destination: int | slice,
+    destination: int | slice | None,
     signature: Hashable,
     trial: Call | None,
 ) -> Kernel:

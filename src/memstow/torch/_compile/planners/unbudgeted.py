@@ -66,5 +66,5 @@ class UnbudgetedPlanner:
             self._cache.save(shape, costs, best)
         for schedule in (listed, best):
             check_schedule(graph, rules, schedule)
-        report = make_report(self._name, None, flow, graph, rules, best)
-        return Plan(LoweredSchedule(program, best, accumulating=listed), report)
+        report = make_report(self._name, None, flow, graph, best)
+        return Plan(LoweredSchedule.of(program, best, accumulating=listed), report)

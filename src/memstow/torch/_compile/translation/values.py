@@ -70,7 +70,7 @@ class Values:
             return self.constant(argument)
         container = list if isinstance(argument, list) else tuple
         items = [*map(self.of, argument)]
-        value = self.derived(Call(lambda *real: container(real), items), None)
+        value = self.derived(Call(lambda *real: container(real), items, list), None)
         value.description = tuple(item.description for item in items)
         return value
 
@@ -78,7 +78,7 @@ class Values:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Call:
         operands = [*map(self.of, [*args, *kwargs.values()])]
-        return Call(by_position(function, kwargs), operands)
+        return Call(by_position(function, kwargs), operands, function, tuple(kwargs))
 
     def roots(self, fake: object) -> Any:
         """New roots for a kernel's results, nested as `fake` is."""

@@ -1,0 +1,1 @@
+"""Finds the plan for each call of a graph."""

@@ -1,0 +1,123 @@
+"""A schedule for one shape, with or without chains, and how it becomes a plan."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from memstow.planning._graph import Graph
+from memstow.planning._schedule import Schedule
+from memstow.planning._schedule_check import check_schedule
+from memstow.torch._compile.fusion.fuser import Fused, Fuser
+from memstow.torch._compile.ir.program import Call, Program, Value
+from memstow.torch._compile.ir.shapes import Shape
+from memstow.torch._compile.ir.sized import SizedProgram
+from memstow.torch._compile.lowering.builders import forward_executable
+from memstow.torch._compile.schedule.dataflow import Dataflow
+from memstow.torch._compile.schedule.profiler import MADE_UP, Costs, real_roots, real_values
+from memstow.torch._compile.schedule.reports import make_report
+from memstow.torch._compile.slicing.bodies import MeasuredLoop, trial_inputs
+from memstow.torch._compile.slicing.chains import Chain
+from memstow.torch._compile.slicing.search import Sliced
+from memstow.torch._explanation import GraphReport, SliceReport
+
+
+class Draft(NamedTuple):
+    program: Program
+    shape: Shape
+    costs: Costs
+    flow: Dataflow
+    graph: Graph
+    schedule: Schedule
+    sliced: Sliced | None = None
+
+    @classmethod
+    def of(cls, sliced: Sliced, shape: Shape) -> "Draft":
+        flow, graph, scheduler = sliced.outline.problem(sliced.costs)
+        schedule = scheduler.like(sliced.schedule)
+        check_schedule(graph, flow.rules(), schedule)
+        return cls(sliced.outline.program, shape, sliced.costs, flow, graph, schedule, sliced)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.schedule.peak_bytes
+
+    def report(self, name: str, budget: int | str | None) -> GraphReport:
+        if self.sliced is None:
+            return make_report(name, budget, self.flow, self.graph, self.schedule)
+        whole, loops = self.sliced.whole, self.sliced.loops
+        report = make_report(name, budget, self.flow, self.graph, self.schedule, whole=whole)
+        again = (m.node.kernel.kind for c in loops for m in c.members if m.is_recomputed)
+        bodies = (loop.bodies[0][1] for loop in loops.values())
+        return dataclasses.replace(
+            report,
+            in_place=report.in_place
+            + sum(bool(s.overwrites) for body in bodies for s in body.steps),
+            recomputed=dict(Counter(report.recomputed) + Counter(again)),
+            sliced=tuple(_describe(chain, loop) for chain, loop in loops.items()),
+        )
+
+    def fused(self, fuser: Fuser, inputs: Sequence[Any], limit: int) -> Fused:
+        """Compiles stretches, those inside its chains too, without passing this limit."""
+        real = real_roots(self.program, inputs, self.shape)
+        inner: list[Fused] = []
+        peak_bytes = 0
+        if self.sliced:
+            spare = self.sliced.outline.spare_bytes(self.schedule, limit)
+            for chain, measured in self.sliced.loops.items():
+                room = measured.scratch_bytes - measured.reserved_bytes + spare[chain]
+                inner += (bodies := self._fuse_loop(fuser, chain, measured, real, room))
+                peak_bytes = max(peak_bytes, limit - room + max(each.peak_bytes for each in bodies))
+        sized = SizedProgram(self.program, self.shape)
+        outer = fuser.fuse(sized, self.graph, self.schedule, self.flow.seconds, real, limit)
+        return outer._replace(
+            peak_bytes=max(outer.peak_bytes, peak_bytes),
+            kernel_count=outer.kernel_count + sum(each.kernel_count for each in inner),
+            saved_seconds=outer.saved_seconds + sum(each.saved_seconds for each in inner),
+        )
+
+    def _fuse_loop(
+        self,
+        fuser: Fuser,
+        chain: Chain,
+        measured: MeasuredLoop,
+        real: Mapping[Value, Any],
+        room: int,
+    ) -> list[Fused]:
+        assert self.sliced is not None
+        loop, found, bodies = measured.loop, [], []
+        tensors = [
+            *real_values(self.program, chain.operands, real),
+            *(MADE_UP for _ in loop.totals),
+        ]
+        for position, (body, schedule) in enumerate(measured.bodies):
+            slices = [each for each in loop.slices if each.body == position]
+            given = real_roots(body.program, trial_inputs(slices[0].inputs, tensors), body.shape)
+            sized = SizedProgram(body.program, body.shape)
+            fused = fuser.fuse(sized, body.graph, schedule, body.flow.seconds, given, room)
+            bodies.append((body.program, forward_executable(body.program, fused.forward, ())))
+            # A chain's kernels are counted once, however many bodies it has.
+            count = 0 if position else fused.kernel_count
+            found.append(
+                fused._replace(kernel_count=count, saved_seconds=fused.saved_seconds * len(slices))
+            )
+        kernel = self.sliced.outline.kernels[chain]
+        kernel.call = Call(dataclasses.replace(loop, bodies=bodies), chain.operands)
+        return found
+
+
+def _describe(chain: Chain, measured: MeasuredLoop) -> SliceReport:
+    sliced = (
+        (result, dim, member)
+        for member in chain.members
+        for result, dim in (
+            *zip(member.node.op.results, member.cut.way.results, strict=True),
+            *member.cut.way.operands.items(),
+        )
+        if result and isinstance(dim, int)
+    )
+    largest, dim, _ = max(sliced, key=lambda each: each[0].spec.nbytes)
+    kinds = Counter(member.node.kernel.kind for member in chain.members)
+    return SliceReport(
+        chain.is_backward, dict(kinds.most_common()), largest.sizes, dim, len(measured.loop.slices)
+    )
