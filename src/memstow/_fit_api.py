@@ -41,8 +41,9 @@ def fit(
         budget: The most bytes that all live tensors on the model's device may take, weights
             included. It is a number, text such as "2GiB", "auto" for what the GPU or the container
             has room for, or "min" for the least that can be reached.
-        exact: False permits savings that change the rounding of results. All of `fit`'s savings
-            are exact, so both values give the same bits.
+        exact: False permits two savings that change the rounding of results, where the budget needs
+            them: the last projection is sliced together with its cross-entropy, and a long prompt
+            is prefilled in pieces.
         offload: Where optimizer state goes when it must leave the device. "auto" is pinned memory
             for a GPU, and a temporary file on a disk for the CPU. A folder puts the file there.
             None keeps all state on the device.

@@ -118,6 +118,10 @@ class JobReport:
     """The same, summed over all steps."""
     steps: int
     """The steps of optimizers so far."""
+    sliced_rows: int = 0
+    """With `exact=False`, the rows of the latest loss that was sliced with its projection."""
+    prefill_pieces: int = 0
+    """With `exact=False`, the pieces into which the latest long prompt was cut."""
 
     def actions(self) -> dict[str, str]:
         """Each thing that was done to the latest step, in words."""
@@ -126,6 +130,9 @@ class JobReport:
             "offloaded": self.offloaded_bytes
             and f"{format_size(self.offloaded_bytes)} of optimizer state",
             "by rows": self.loss_rows and f"cross-entropy over {self.loss_rows:,} rows",
+            "sliced": self.sliced_rows
+            and f"the last projection and its loss, over {self.sliced_rows:,} rows",
+            "prefilled": self.prefill_pieces and f"a prompt in {self.prefill_pieces:,} pieces",
         }
         return {label: text for label, text in done.items() if text}
 

@@ -198,6 +198,23 @@ def inputs_are_independent() -> bool:
     )
 
 
+def weight_positions() -> list[int]:
+    """Which inputs are a module's parameters and buffers. Call it while compiling."""
+    metadata: Any = TracingContext.get().fw_metadata
+    written = {index for index, info in enumerate(metadata.input_info) if info.mutates_data}
+    return [index for index in metadata.static_input_indices if index not in written]
+
+
+def is_freezing_asked_for() -> bool:
+    """Whether the user has turned on Inductor's own setting, as TORCHINDUCTOR_FREEZING=1 does."""
+    return bool(torch._inductor.config.freezing)
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Changes when a tensor is replaced or written to, unless that is done through `.data`."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
 def outputs_share_storage() -> bool:
     """Whether several outputs are views of one result. Call it while compiling."""
     metadata: Any = TracingContext.get().fw_metadata

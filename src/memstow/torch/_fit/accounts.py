@@ -35,14 +35,14 @@ class Accounts:
         self._settings, self._budget, self._meter = settings, budget, meter
         self._offloader, self._recomputer, self._modules = offloader, recomputer, modules
         self._device = offloader.device.device
-        self.ledger = Ledger(budget, self._holdings, self._advice)
-        self.input_bytes = self.loss_rows = 0
+        self.ledger = Ledger(budget, self._holdings, self._advice, is_exact=settings.exact)
+        self.input_bytes = self.loss_rows = self.sliced_rows = self.prefill_pieces = 0
         self.copy_seconds = 0.0
         self._steps, self._has_stepped = 0, False
         self._earlier_extra_seconds = 0.0
         self._record = JobRecord()
         self._kept: dict[str, str] = {}
-        self._last_step: tuple[dict[str, int], int, float] = {}, 0, 0.0
+        self._last_step: tuple[dict[str, int], int, int, float] = {}, 0, 0, 0.0
 
     def take_stock(self) -> None:
         """Counts the weights and state again, after the program may have replaced some."""
@@ -100,15 +100,20 @@ class Accounts:
             self._has_stepped = False
             self._earlier_extra_seconds += self._recomputer.seconds + self.copy_seconds
             self._recomputer.counts.clear()
-            self._recomputer.seconds = self.copy_seconds = self.loss_rows = 0
+            self._recomputer.seconds = self.copy_seconds = self.loss_rows = self.sliced_rows = 0
 
     def publish(self, *, is_training: bool = True) -> None:
         seconds = self._recomputer.seconds + self.copy_seconds
         if is_training:
-            self._last_step = dict(self._recomputer.counts), self.loss_rows, seconds
+            self._last_step = (
+                dict(self._recomputer.counts),
+                self.loss_rows,
+                self.sliced_rows,
+                seconds,
+            )
         if is_training and (self._kept or not self._steps or self._recomputer.counts):
             self._kept = self._find_kept()
-        recomputed, loss_rows, extra_seconds = self._last_step
+        recomputed, loss_rows, sliced_rows, extra_seconds = self._last_step
         report = JobReport(
             device=str(self._device),
             budget=max(self._budget.bytes, self.ledger.peak_bytes * (self._budget.setting == MIN)),
@@ -121,6 +126,8 @@ class Accounts:
             extra_seconds=extra_seconds,
             total_extra_seconds=self._earlier_extra_seconds + seconds,
             steps=self._steps,
+            sliced_rows=sliced_rows if is_training else self.sliced_rows,
+            prefill_pieces=self.prefill_pieces,
         )
         self._record.publish(report)
 

@@ -48,6 +48,8 @@ class ModuleFacts:
     timed_replays: int = 0
     replay_scratch_bytes: int = 0
     """For a container, what its last replay took besides the activations that it brought back."""
+    is_head: bool = False
+    """Whether it is the projection that makes the model's logits."""
 
     @property
     def is_replayable(self) -> bool:
@@ -59,8 +61,12 @@ class ModuleFacts:
         self.failures += _FAILURES_BEFORE_KEEPING if for_good else 1
 
 
-def survey(model: nn.Module) -> dict[nn.Module, ModuleFacts]:
-    """Names every module of a model and gives it a role."""
+def survey(model: nn.Module, *, opens_heads: bool = False) -> dict[nn.Module, ModuleFacts]:
+    """Names every module of a model and gives it a role.
+
+    With `opens_heads`, no block holds the last projection, so that its call can be seen.
+    """
+    heads = _heads(model)
     counts: dict[nn.Module, int] = {}
     total = _count_layers(model, counts)
     found = {}
@@ -72,11 +78,21 @@ def survey(model: nn.Module) -> dict[nn.Module, ModuleFacts]:
     everywhere = "the model has a cuDNN RNN with dropout" if has_cudnn_dropout else None
     for name, module in model.named_modules():
         obstacle = next(_obstacles(module), None)
-        role = _role(module, counts[module] / total, is_blocked=obstacle is not None)
+        is_open = opens_heads and not heads.isdisjoint(module.modules())
+        role = _role(module, counts[module] / total, is_blocked=is_open or obstacle is not None)
         found[module] = ModuleFacts(name or type(module).__name__, role, _trainable_bytes(module))
+        found[module].is_head = module in heads
         if reason := obstacle or everywhere:
             found[module].refuse(reason, for_good=True)
     return found
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """The widest linear layer, if it widens its input and is not repeated as a block's layers are."""
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+    width = max((each.out_features for each in layers), default=0)
+    widest = [each for each in layers if each.out_features == width]
+    return {each for each in widest if len(widest) == 1 and width >= 2 * each.in_features > 0}
 
 
 def _trainable_bytes(module: nn.Module) -> int:

@@ -82,7 +82,11 @@ def growth_of(logits: Tensor) -> int:
 
 
 def cross_entropy_by_rows(
-    logits: Tensor, target: Tensor, reduction: int, ignore_index: int, precision: Precision
+    logits: Tensor,
+    target: Tensor,
+    reduction: int,
+    ignore_index: int,
+    precision: Precision,
 ) -> Tensor:
     is_saved = logits.requires_grad and torch.is_grad_enabled()
     with torch._C._DisableAutocast():

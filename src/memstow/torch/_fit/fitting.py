@@ -72,7 +72,7 @@ class Fitting:
         self.models.add(model)
         if marks:
             vars(model)[_MARKER_NAME] = _Marker(model)
-        for module, facts in survey(model).items():
+        for module, facts in survey(model, opens_heads=not self.settings.exact).items():
             known_modules[module], fitting_of[module] = facts, self
         self.resurvey()
 
@@ -104,7 +104,7 @@ class Fitting:
         """Takes in the modules that the program has added to its models, as PEFT does."""
         modules: dict[nn.Module, None] = {}
         for model in list(self.models):
-            for module, facts in survey(model).items():
+            for module, facts in survey(model, opens_heads=not self.settings.exact).items():
                 modules[module] = None
                 known = known_modules.setdefault(module, facts)
                 fitting_of.setdefault(module, self)

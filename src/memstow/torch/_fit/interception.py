@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit._builtins import _register_builtin
 
-from memstow.torch._fit import chunked_loss, compiled_blocks, lazy_floats, routing
+from memstow.torch._fit import chunked_loss, compiled_blocks, lazy_floats, lazy_logits, routing
 from memstow.torch._fit.fitting import Fitting, device_of, fitting_of
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.modes import (
@@ -49,15 +49,36 @@ def _wrap_module_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _is_compiler_on():
             return original(self, *args, **kwargs)
+        if type(self).forward is nn.Linear.forward and (job := _job_of_head(self, args, kwargs)):
+            return job.inexact.project(self, args[0], partial(_route, self, args, kwargs))  # type: ignore[arg-type]
         handler = routing.thread_state.handler
-        if handler is None:
-            return _call_from_outside(self, args, kwargs)
         if isinstance(handler, str):
             return original(self, *args, **kwargs)
-        return handler.call(self, args, kwargs)
+        return _route(self, args, kwargs)
 
     never_compile(call, nor_its_callees=False)
     return call
+
+
+def _route(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    handler = routing.thread_state.handler
+    if handler is None:
+        return _call_from_outside(module, args, kwargs)
+    if isinstance(handler, str):
+        return routing.plain_call(module, *args, **kwargs)
+    return handler.call(module, args, kwargs)
+
+
+def _job_of_head(layer: nn.Module, args: Any, kwargs: Any) -> Job | None:
+    """The job that decides about this call, if it is one of a model's last projection."""
+    facts = routing.known_modules.get(layer)
+    if facts is None or not facts.is_head or not lazy_logits.can_put_off(layer, args, kwargs):
+        return None
+    # An exact job only watches the call, which it may do inside a block too.
+    fitting = fitting_of[layer]
+    job = _latest.job() if fitting.settings.exact else _job_for_loss(args[0])
+    is_own = job in fitting.jobs.values() and not is_in_backward()
+    return job if is_own and not is_transformed() else None
 
 
 def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -88,7 +109,8 @@ def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
     try:
         _latest.job = weakref.ref(job)
         lazy_floats.install(wants_loss_by_rows)
-        return job.call_model(module, args, kwargs, partial(_refresh, fitting))
+        call = partial(job.call_model, module, refresh=partial(_refresh, fitting))
+        return job.inexact.call_model(module, args, kwargs, call)
     finally:
         job.lock.release()
 
@@ -123,10 +145,16 @@ def wants_loss_by_rows(logits: Tensor) -> Job | None:
     """The job for which a loss on these logits should save memory, if there is one."""
     if torch.compiler.is_dynamo_compiling() or _is_compiler_on():
         return None
+    job = _job_for_loss(logits)
+    return job if job is not None and job.wants_loss_by_rows else None
+
+
+def _job_for_loss(tensor: Tensor) -> Job | None:
+    """The job that may change how a loss is computed from this tensor, at this place."""
     job, handler = _latest.job(), routing.thread_state.handler
-    if job is None or not job.wants_loss_by_rows or logits.device != job.device.device:
+    if job is None or tensor.device != job.device.device:
         return None
-    if logits.requires_grad and not job.expects_backward:
+    if tensor.requires_grad and not job.expects_backward:
         return None
     # Code that may run a second time, in a checkpoint or a replay, must save the same tensors.
     hook = handler.pack if isinstance(handler, Recorder) else None
@@ -147,7 +175,9 @@ def _wrap_cross_entropy(original: Callable[..., Tensor]) -> Callable[..., Tensor
         precision = chunked_loss.precision_of(logits, as_float=as_float) if job else None
         if job is None or precision is None:
             return original(logits.float() if as_float else logits, *args[1:])
-        with job.computing_loss(len(logits), chunked_loss.growth_of(logits)):
+        job.accounts.loss_rows = len(logits)
+        job.accounts.ledger.whole_logits.follow(logits)
+        with job.computing_loss(chunked_loss.growth_of(logits)):
             return chunked_loss.cross_entropy_by_rows(
                 logits, target, reduction, ignore_index, precision
             )

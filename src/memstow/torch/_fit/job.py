@@ -22,8 +22,9 @@ from memstow.torch._fit.accounts import Accounts
 from memstow.torch._fit.backward import Backward
 from memstow.torch._fit.blocks import ModuleFacts
 from memstow.torch._fit.budget import Budget
+from memstow.torch._fit.inexact import InexactSavings
 from memstow.torch._fit.meter import Meter
-from memstow.torch._fit.modes import innermost_pack_hook
+from memstow.torch._fit.modes import innermost_pack_hook, is_in_backward
 from memstow.torch._fit.offload import Offloader
 from memstow.torch._fit.recomputer import Recomputer
 from memstow.torch._fit.recorder import Recorder
@@ -77,6 +78,14 @@ class Job:
         )
         self._backward = Backward(self._tape, self._keeper, recomputer)
         self.updater = Updater(self._keeper, self.offloader, self.accounts, self._backward)
+        self.inexact = InexactSavings(
+            not settings.exact,
+            self._keeper,
+            self.accounts,
+            self.computing_loss,
+            lambda: self.wants_loss_by_rows,
+        )
+        self._thread = 0
         self.has_run = False
         self.wants_loss_by_rows = False
         self._histories: dict[ModuleFacts, _History] = {}
@@ -86,6 +95,7 @@ class Job:
         self, module: nn.Module, args: Any, kwargs: Any, refresh: Callable[[], None]
     ) -> Any:
         """Runs a call from outside any fitted model. `refresh` looks for new modules."""
+        self._thread = threading.get_ident()
         history = self._histories.setdefault(routing.known_modules[module], _History())
         shapes = shapes_of(module, args, kwargs, self.device.device)
         forecast = history.profiles.forecast(shapes)
@@ -167,11 +177,12 @@ class Job:
         return result
 
     @contextlib.contextmanager
-    def computing_loss(self, rows: int, growth: int) -> Iterator[None]:
-        """Surrounds a cross-entropy by rows, inside a model or after it."""
-        self.accounts.loss_rows = rows
+    def computing_loss(self, growth: int) -> Iterator[None]:
+        """Surrounds work on the logits that `fit` does itself, inside a model or after it."""
         recorder = self._last_recorder()
-        if recorder is None or routing.thread_state.handler is routing.UNRECORDED:
+        # Logits that were put off can be read at any time, and by any thread.
+        is_followed = routing.thread_state.handler in (None, recorder) and not is_in_backward()
+        if recorder is None or not is_followed or threading.get_ident() != self._thread:
             yield
         else:
             recorder.before_loss(growth)

@@ -139,7 +139,7 @@ class LazyFloat(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if getattr(function, "__self__", function) in _METADATA and args[0]._attached is None:
+        if getattr(function, "__self__", function) in METADATA and args[0]._attached is None:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(cls, cls.converted, (args, kwargs or {}))
@@ -156,7 +156,7 @@ class LazyFloat(Tensor):
         return self.converted().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-_METADATA = (
+METADATA = (
     *(Tensor.dtype, Tensor.shape, Tensor.device, Tensor.ndim, Tensor.layout, Tensor.requires_grad),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point),
 )

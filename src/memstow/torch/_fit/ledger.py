@@ -15,9 +15,12 @@ from memstow.planning._growth import Forecast
 from memstow.torch._explanation import format_categories
 from memstow.torch._fit.budget import Budget
 from memstow.torch._fit.settings import AUTO, MIN
+from memstow.torch._fit.whole_logits import WholeLogits
 
 # The split of the peak walks over all parameters, so it is redone only for a rise of this much.
 _SPLIT_AGAIN_AT = 1.01
+# The least with exact=False is an estimate, which should err on the side of a budget that works.
+_INEXACT_MARGIN = 1.05
 
 
 @dataclass(slots=True)
@@ -61,7 +64,12 @@ class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
 
 class Ledger:
     def __init__(
-        self, budget: Budget, holdings: Callable[[], Holdings], advice: Callable[[], str]
+        self,
+        budget: Budget,
+        holdings: Callable[[], Holdings],
+        advice: Callable[[], str],
+        *,
+        is_exact: bool,
     ) -> None:
         self._budget, self._holdings, self._advice = budget, holdings, advice
         self.peak_bytes = 0
@@ -73,6 +81,11 @@ class Ledger:
         self._is_refused = False
         self._overshoot: tuple[int, bool] | None = None
         self.has_warned = False
+        self.whole_logits = WholeLogits()
+        self.inexact_bytes = 0
+        """An estimate of the least with `exact=False` for the current call, if it has one."""
+        self._peak_without_logits = 0
+        self._is_exact = is_exact
 
     def by_category(self) -> dict[str, int]:
         """The split of `peak_bytes`. Temporaries are whatever the other categories leave."""
@@ -91,6 +104,9 @@ class Ledger:
                 self._split_peak(stretch, peak_bytes)
             self.peak_bytes = peak_bytes
         needed = peak_bytes + promised_bytes
+        evictable_bytes = stretch.block_bytes + stretch.movable_state_bytes
+        lowest = self.whole_logits.without(needed - evictable_bytes)
+        self._peak_without_logits = max(self._peak_without_logits, lowest)
         if needed <= self._budget.bytes:
             return
         least = needed
@@ -139,14 +155,23 @@ class Ledger:
     def settle(self) -> None:
         """Raises or warns for whatever has passed the budget since the last call."""
         is_refused, least, overshoot = self._is_refused, self._least_bytes, self._overshoot
+        inexact = int((self.inexact_bytes or self._peak_without_logits) * _INEXACT_MARGIN)
         self._is_refused, self._least_bytes, self._overshoot = False, 0, None
+        self.inexact_bytes = self._peak_without_logits = 0
+        self.whole_logits.end()
         if is_refused:
             # A run with that budget makes other choices, whose small tensors differ a little.
             least += least // 200 + 2**14
+            is_lower = self._is_exact and inexact < least
+            lower = (
+                " With exact=False (--inexact), which changes rounding, it would need about "
+                f"{format_enough(inexact)}."
+            )
             raise BudgetError(
                 f"this step cannot be held to {self._describe_budget()}: it needs "
-                f"{format_enough(least)}. {self._describe_peak()}{self._advice()}",
+                f"{format_enough(least)}. {self._describe_peak()}{lower * is_lower}{self._advice()}",
                 least,
+                inexact if is_lower else None,
             )
         if overshoot and not self.has_warned:
             self.has_warned = True

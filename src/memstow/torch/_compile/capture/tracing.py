@@ -65,7 +65,9 @@ class _Compiler:
         self.inputs_are_independent = False
 
     def inference(self, module: GraphModule, _: object) -> internals.Boxed:
-        return internals.boxed(self._runner(TracedGraph.of(module)).infer)
+        runner = self._runner(TracedGraph.of(module))
+        runner.program.weights = [runner.program.inputs[i] for i in internals.weight_positions()]
+        return internals.boxed(runner.infer)
 
     def partition(
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any

@@ -15,7 +15,15 @@ from memstow.torch._compile.ir.program import Kernel, Value
 from memstow.torch._compile.ir.sized import SizedProgram
 from memstow.torch._compile.ir.sketch import Sketch
 from memstow.torch._compile.lowering.builders import KernelRun, kernel_runs, split_at_turn
-from memstow.torch._compile.schedule.profiler import SLACK_BYTES, Cost, Costs, made_up, measure
+from memstow.torch._compile.schedule.profiler import (
+    MADE_UP,
+    SLACK_BYTES,
+    Cost,
+    Costs,
+    made_up,
+    measure,
+    real_values,
+)
 
 # A stretch that takes less than this share of its program's time is not worth compiling.
 _LEAST_SHARE = 0.004
@@ -50,8 +58,12 @@ class Fuser:
         seconds: Mapping[str, float],
         real: Mapping[Value, Any],
         limit: int,
+        frozen: Mapping[Value, Any],
     ) -> Fused:
-        """`seconds` has each op's time, and `real` the roots that trials need not make up."""
+        """`seconds` has each op's time, and `real` the roots that trials need not make up.
+
+        The roots in `frozen` are compiled in as constants.
+        """
         runs, lifetimes = kernel_runs(sized.program, schedule), Lifetimes(graph, schedule)
         times = [seconds.get(step.op.name, 0.0) for step in schedule.steps]
         found: dict[int, tuple[Kernel, Merged, Cost]] = {}
@@ -65,9 +77,13 @@ class Fuser:
             )
             values = {value.name: value for kernel in members for value in kernel.results}
             stretch = Stretch(sized, members, [values[name] for name in sizes])
-            if not sizes or (compiled := self._compile(stretch.sketch)) is None:
+            given = real_values(
+                sized.program, stretch.operands, {**frozen, sized.program.shape: sized.shape}
+            )
+            constants = {i: each for i, each in enumerate(given) if frozen and each is not MADE_UP}
+            if not sizes or (compiled := self._compile(stretch.sketch, constants)) is None:
                 return
-            kernel = stretch.kernel(compiled, f"stretch {steps.start}")
+            kernel = stretch.kernel(compiled, f"stretch {steps.start}", constants)
             cost = _trial(sized, kernel, real, limit - lifetimes.live_before(steps.start))
             peak_bytes = cost and cost.scratch_bytes + SLACK_BYTES + sum(sizes.values())
             if (
@@ -104,12 +120,15 @@ class Fuser:
             - sum(cost.seconds for _, _, cost in found.values()),
         )
 
-    def _compile(self, sketch: Sketch) -> Callable[..., Sequence[Any]] | None:
+    def _compile(
+        self, sketch: Sketch, constants: Mapping[int, Any]
+    ) -> Callable[..., Sequence[Any]] | None:
         from memstow.torch._compile.fusion.inductor import compile_sketch
 
-        if (key := sketch.key()) not in self._compiled:
+        key = sketch.key(), *((index, each.data_ptr()) for index, each in constants.items())
+        if key not in self._compiled:
             try:
-                self._compiled[key] = compile_sketch(sketch)
+                self._compiled[key] = compile_sketch(sketch, constants)
             except Exception as error:
                 self._compiled[key] = None
                 cause = str(error).strip().partition("\n")[0]

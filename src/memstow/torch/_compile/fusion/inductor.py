@@ -1,6 +1,7 @@
 """The one place that calls Inductor. It is imported only for `"kernels": "inductor"`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,15 +10,31 @@ import torch._inductor
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.sketch import Sketch
 
-# A frozen weight is a second copy that no budget could hold, and it would miss later changes.
-_OPTIONS = {"freezing": False}
 
-
-def compile_sketch(sketch: Sketch) -> Callable[..., Sequence[Any]]:
+def compile_sketch(
+    sketch: Sketch, frozen: Mapping[int, torch.Tensor]
+) -> Callable[..., Sequence[Any]]:
+    """The inputs at the positions in `frozen` become constants, and the result does not take them."""
     module = sketch.graph()
-    for node in module.graph.find_nodes(op="call_function", target=kernels.safe_softmax):
+    graph, inputs = module.graph, []
+    for node in graph.find_nodes(op="call_function", target=kernels.safe_softmax):
         node.target = torch.ops.aten._safe_softmax.default
+    placeholders = graph.find_nodes(op="placeholder")
+    for position, node in enumerate(placeholders):
+        if position not in frozen:
+            inputs.append(ops.fake_of(node))
+            continue
+        module.register_buffer(node.name, frozen[position].detach())
+        with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+            node.replace_all_uses_with(graph.get_attr(node.name))
+        graph.erase_node(node)
     module.recompile()
-    inputs = [ops.fake_of(node) for node in module.graph.find_nodes(op="placeholder")]
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        return torch._inductor.compile(module, inputs, options=_OPTIONS)  # type: ignore[no-any-return]
+    options = {"freezing": bool(frozen), "cpp.threads": torch.get_num_threads()}
+
+    def compile_without_gradients() -> Callable[..., Sequence[Any]]:
+        with torch.no_grad():
+            return torch._inductor.compile(module, inputs, options=options)  # type: ignore[no-any-return]
+
+    # A new thread is free of the modes that surround a compiled graph's call, which upset tracing.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(compile_without_gradients).result()

@@ -1,7 +1,7 @@
 """A stretch: kernels that follow each other in a schedule, compiled into one kernel."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -58,13 +58,17 @@ class Stretch:
         # The kernels after it were planned for the traced strides.
         self.sketch.outputs = [self.sketch.restride(self._made[r], sized.spec(r)) for r in results]
 
-    def kernel(self, compiled: Callable[..., Sequence[Any]], name: str) -> Kernel:
-        specs = [self._sized.spec(value) for value in self.operands]
+    def kernel(
+        self, compiled: Callable[..., Sequence[Any]], name: str, frozen: Container[int]
+    ) -> Kernel:
+        """`frozen` has the positions of the operands that were compiled in as constants."""
+        taken = [value for index, value in enumerate(self.operands) if index not in frozen]
+        specs = [self._sized.spec(value) for value in taken]
 
         def call(*operands: Tensor) -> list[Tensor]:
             return list(compiled(*map(_as_traced, operands, specs)))
 
-        kernel = Kernel(name, FUSED, Call(call, self.operands), self.results, None, object())
+        kernel = Kernel(name, FUSED, Call(call, taken), self.results, None, object())
         kernel.remat = kernel
         return kernel
 
@@ -86,7 +90,7 @@ class Stretch:
             )
         op = self._sized.operation(value.recipe, [value])
         assert op is not None
-        if op.name in ("view", "_unsafe_view"):
+        if op.name in ("view", "_unsafe_view", "relabelled"):
             return self.sketch.reshape(self._derive(op.operands[0].value), op.result.sizes)
         return self.sketch.apply(op, op.with_operands(lambda use: self._derive(use.value)))[0]
 

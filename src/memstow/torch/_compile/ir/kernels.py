@@ -56,6 +56,12 @@ def reshaped(source: Tensor, sizes: Sequence[int]) -> Tensor:
     return source.reshape(sizes)
 
 
+def relabelled(source: Tensor, strides: Sequence[int]) -> Tensor:
+    """A view with other strides for its dimensions of size one, by which kernels guess a layout."""
+    axes = zip(source.shape, source.stride(), strides, strict=True)
+    return source.as_strided(source.shape, [new if size == 1 else old for size, old, new in axes])
+
+
 def restrided(source: Tensor, strides: Sequence[int]) -> Tensor:
     """A copy with these strides."""
     return blank(source.shape, strides, source.dtype, source.device).copy_(source)

@@ -69,7 +69,7 @@ def argument(node: Node, name: str) -> Any:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
-    return aten_name(node) in VIEWS or node.target is kernels.reshaped
+    return aten_name(node) in VIEWS or node.target in (kernels.reshaped, kernels.relabelled)
 
 
 def only_rearranges(node: Node) -> bool:

@@ -117,6 +117,8 @@ class Program:
     """The values that the user's checkpoints ask to have recomputed."""
     cheap_to_remat: frozenset[Value]
     """The values that are always recomputed, since that costs less than saving them."""
+    weights: Sequence[Value] = ()
+    """In inference, the inputs that are a module's parameters and buffers."""
     outputs_share_storage: bool = False
     """Whether some outputs are views of one result. Autograd then sums their gradients itself."""
 

@@ -133,8 +133,11 @@ class _Writer:
         return self._call(kernels.reshaped, source, sizes)
 
     def _restride(self, source: Node, spec: Spec) -> Node:
-        if Spec.of(ops.fake_of(source)).has_strides(spec.strides):
+        found = Spec.of(ops.fake_of(source))
+        if found.strides == spec.strides:
             return source
+        if found.has_strides(spec.strides):
+            return self._call(kernels.relabelled, source, list(spec.strides))
         return self._call(kernels.restrided, source, list(spec.strides))
 
     def _expect(self, source: Node, sizes: list[int]) -> Node:

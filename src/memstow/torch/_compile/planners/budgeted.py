@@ -10,6 +10,7 @@ from memstow.planning._schedule import Scheduler
 from memstow.planning._schedule_check import check_schedule
 from memstow.runtime._caches import make_room
 from memstow.torch._compile.fusion.fuser import Fuser
+from memstow.torch._compile import internals
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.options import INDUCTOR, Options
@@ -47,15 +48,29 @@ class BudgetPlanner:
         self._lowered: dict[Hashable, LoweredSchedule] = {}
         self._slicer = Slicer(program, self._profiler)
         self._fuser = Fuser()
-        self._fused_shapes: set[Hashable] = set()
+        self._fused_keys: set[Hashable] = set()
+        self._frozen: tuple[list[tuple[int, int]], list[Any]] = [], []
+        self._freezing_count = 0
 
     def plan_for(self, inputs: Sequence[Any], shape: Shape, *, accumulates: bool) -> Plan:
         """With `accumulates`, every parameter has a `.grad` to which its gradient will be added."""
+        if self._options.freeze:
+            self._forget_changed_weights(inputs)
         # This plan alone decides whether the budget is refused, since the first pass needs it.
         first = self._plan(_Request(inputs, shape, False), None)
         later = self._plan(_Request(inputs, shape, True), first) if accumulates else first
         is_lower = later.report.peak_bytes < first.report.peak_bytes
         return later if is_lower or self._fits(later.report.peak_bytes) else first
+
+    def _forget_changed_weights(self, inputs: Sequence[Any]) -> None:
+        given = dict(zip(self._program.inputs, inputs, strict=True))
+        weights = [given[value] for value in self._program.weights if value.layout]
+        if (identities := [*map(internals.identity_of, weights)]) != self._frozen[0]:
+            with profiling_lock():
+                # The weights are held, so that no other tensor can come to have their addresses.
+                self._frozen = identities, [each.detach() for each in weights]
+                self._plans, self._fuser = {}, Fuser()
+                self._freezing_count += 1
 
     def _fits(self, peak_bytes: int) -> bool:
         return isinstance(self._budget, int) and peak_bytes <= self._budget
@@ -169,15 +184,13 @@ class BudgetPlanner:
     def _finish(self, request: _Request, draft: Draft, surplus: int) -> Plan:
         inputs, shape, accumulates = request
         report, costs = draft.report(self._name, self._budget), draft.costs
-        if (
-            self._options.kernels == INDUCTOR
-            and len(self._fused_shapes | {shape.key}) <= _SHAPES_FUSED
-        ):
-            self._fused_shapes.add(shape.key)
+        key = shape.key, self._freezing_count
+        if self._options.kernels == INDUCTOR and len(self._fused_keys | {key}) <= _SHAPES_FUSED:
+            self._fused_keys.add(key)
             # With no budget, compiled kernels may take what eager would.
             limit = report.peak_bytes_before if self._budget is None else self._budget
             limit = max(limit - surplus if isinstance(limit, int) else 0, draft.peak_bytes)
-            fused = draft.fused(self._fuser, inputs, limit)
+            fused = draft.fused(self._fuser, inputs, limit, freezes=self._options.freeze)
             lowered, costs = (
                 LoweredSchedule(draft.program, fused.forward, fused.backward),
                 costs | fused.costs,

@@ -18,6 +18,7 @@ from memstow.torch._compile.schedule.profiler import MADE_UP, Costs, real_roots,
 from memstow.torch._compile.schedule.reports import make_report
 from memstow.torch._compile.slicing.bodies import MeasuredLoop, trial_inputs
 from memstow.torch._compile.slicing.chains import Chain
+from memstow.torch._compile.slicing.loop import Part
 from memstow.torch._compile.slicing.search import Sliced
 from memstow.torch._explanation import GraphReport, SliceReport
 
@@ -57,19 +58,20 @@ class Draft(NamedTuple):
             sliced=tuple(_describe(chain, loop) for chain, loop in loops.items()),
         )
 
-    def fused(self, fuser: Fuser, inputs: Sequence[Any], limit: int) -> Fused:
+    def fused(self, fuser: Fuser, inputs: Sequence[Any], limit: int, *, freezes: bool) -> Fused:
         """Compiles stretches, those inside its chains too, without passing this limit."""
         real = real_roots(self.program, inputs, self.shape)
+        frozen = {root: real[root] for root in self.program.weights if freezes and root in real}
         inner: list[Fused] = []
         peak_bytes = 0
         if self.sliced:
             spare = self.sliced.outline.spare_bytes(self.schedule, limit)
             for chain, measured in self.sliced.loops.items():
                 room = measured.scratch_bytes - measured.reserved_bytes + spare[chain]
-                inner += (bodies := self._fuse_loop(fuser, chain, measured, real, room))
+                inner += (bodies := self._fuse_loop(fuser, chain, (real, frozen), room))
                 peak_bytes = max(peak_bytes, limit - room + max(each.peak_bytes for each in bodies))
         sized = SizedProgram(self.program, self.shape)
-        outer = fuser.fuse(sized, self.graph, self.schedule, self.flow.seconds, real, limit)
+        outer = fuser.fuse(sized, self.graph, self.schedule, self.flow.seconds, real, limit, frozen)
         return outer._replace(
             peak_bytes=max(outer.peak_bytes, peak_bytes),
             kernel_count=outer.kernel_count + sum(each.kernel_count for each in inner),
@@ -77,25 +79,37 @@ class Draft(NamedTuple):
         )
 
     def _fuse_loop(
-        self,
-        fuser: Fuser,
-        chain: Chain,
-        measured: MeasuredLoop,
-        real: Mapping[Value, Any],
-        room: int,
+        self, fuser: Fuser, chain: Chain, roots: Sequence[Mapping[Value, Any]], room: int
     ) -> list[Fused]:
+        """`roots` has the program's real roots, and then those of them that are frozen."""
         assert self.sliced is not None
+        measured = self.sliced.loops[chain]
         loop, found, bodies = measured.loop, [], []
-        tensors = [
-            *real_values(self.program, chain.operands, real),
-            *(MADE_UP for _ in loop.totals),
-        ]
+        real_tensors, frozen_tensors = (
+            [
+                *real_values(
+                    self.program, chain.operands, {**each, self.program.shape: self.shape}
+                ),
+                *(MADE_UP for _ in loop.totals),
+            ]
+            for each in roots
+        )
         for position, (body, schedule) in enumerate(measured.bodies):
             slices = [each for each in loop.slices if each.body == position]
-            given = real_roots(body.program, trial_inputs(slices[0].inputs, tensors), body.shape)
-            sized = SizedProgram(body.program, body.shape)
-            fused = fuser.fuse(sized, body.graph, schedule, body.flow.seconds, given, room)
-            bodies.append((body.program, forward_executable(body.program, fused.forward, ())))
+            parts, program = slices[0].inputs, body.program
+            real = real_roots(program, trial_inputs(parts, real_tensors), body.shape)
+            # Only a whole weight is the same in every slice.
+            frozen = {
+                value: frozen_tensors[part.tensor]
+                for value, part in zip(program.inputs, parts, strict=True)
+                if roots[1]
+                and isinstance(part, Part)
+                and part.axis is None
+                and frozen_tensors[part.tensor] is not MADE_UP
+            }
+            sized = SizedProgram(program, body.shape)
+            fused = fuser.fuse(sized, body.graph, schedule, body.flow.seconds, real, room, frozen)
+            bodies.append((program, forward_executable(program, fused.forward, ())))
             # A chain's kernels are counted once, however many bodies it has.
             count = 0 if position else fused.kernel_count
             found.append(
