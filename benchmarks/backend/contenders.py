@@ -1,6 +1,6 @@
 """The ways to run a model that are compared. The heap counts the live bytes of each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from benchmarks.contest import KEEP_IDLE_PAGES, Contender
 
@@ -26,11 +26,39 @@ def inductor(shares: Iterable[float] = ()) -> dict[str, Contender]:
 
 def memstow(budgets: Iterable[str] = ()) -> dict[str, Contender]:
     """memstow's backend with no budget, and with each of these budgets."""
-    settings = {MEMSTOW: None, **{f"{MEMSTOW}, {budget}": budget for budget in budgets}}
-    return {
-        name: Contender(
-            install_options=KEEP_IDLE_PAGES,
-            compile_options={"backend": "memstow", "options": {"budget": budget, "cache": False}},
-        )
-        for name, budget in settings.items()
+    field = budgeted(None)
+    for budget in budgets:
+        field |= budgeted(budget)
+    return field
+
+
+def budgeted(budget: str | None) -> dict[str, Contender]:
+    options = {"backend": "memstow", "options": {"budget": budget, "cache": False}}
+    name = f"{MEMSTOW}, {budget}" if budget else MEMSTOW
+    return {name: Contender(install_options=KEEP_IDLE_PAGES, compile_options=options)}
+
+
+def inexact(budget: str, kernels: str = "eager", *, freeze: bool = False) -> dict[str, Contender]:
+    """memstow's backend where rounding may change."""
+    name = f"{MEMSTOW}, {budget}, " + ("sliced" if kernels == "eager" else "Inductor's kernels")
+    options = {
+        "budget": budget,
+        "cache": False,
+        "exact": False,
+        "kernels": kernels,
+        "freeze": freeze,
     }
+    return {name + ", frozen" * freeze: _inexact({"backend": "memstow", "options": options})}
+
+
+def frozen_inductor() -> dict[str, Contender]:
+    return {f"{INDUCTOR}, frozen": _inexact({}, TORCHINDUCTOR_FREEZING="1")}
+
+
+def _inexact(compile_options: Mapping[str, object], **environment: str) -> Contender:
+    return Contender(
+        environment=environment,
+        install_options=KEEP_IDLE_PAGES,
+        compile_options=compile_options,
+        is_exact=False,
+    )

@@ -1,6 +1,6 @@
 """Turns the records of contests into figures and tables."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from statistics import median
 
 from benchmarks.backend.contenders import EAGER, INDUCTOR, MEMSTOW
@@ -39,6 +39,14 @@ def overview(results: Mapping[str, Contest]) -> str:
 
 
 def budgets(results: Mapping[str, Contest]) -> str:
+    return _by_contender("With budgets", results, left_out=(EAGER, INDUCTOR, MEMSTOW))
+
+
+def inexact(results: Mapping[str, Contest]) -> str:
+    return _by_contender("Where rounding may change", results, left_out=())
+
+
+def _by_contender(title: str, results: Mapping[str, Contest], left_out: Container[str]) -> str:
     rows = [
         [
             workload,
@@ -49,7 +57,7 @@ def budgets(results: Mapping[str, Contest]) -> str:
         ]
         for workload, contest in results.items()
         for name in contest
-        if name not in (EAGER, INDUCTOR, MEMSTOW)
+        if name not in left_out
     ]
     header = ["Workload", "Backend and budget", "Peak, MiB", "Time, eager = 1", "First call"]
-    return table("With budgets", header, rows)
+    return table(title, header, rows)

@@ -54,7 +54,7 @@ def sliced_at_random(chance):
         schedule = found._schedule(candidate, counts, chance.choice([0, 2**40]), 0)[0]
         loops = {chain: found._maker.make(chain, count, 0) for chain, count in counts.items()}
         with mock.patch.object(found, "_largest_slices", lambda chain, *_: loops[chain]):
-            draft = search._Draft(candidate, schedule, dict.fromkeys(counts, 0), 0)
+            draft = search.Attempt(candidate, schedule, dict.fromkeys(counts, 0), 0)
             return Draft.of(found.build(draft, None, 0), shape)
 
     with mock.patch.object(BudgetPlanner, "_sliced_if_need_be", choose):

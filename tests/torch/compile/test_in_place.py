@@ -11,10 +11,10 @@ from torch.fx import Graph, GraphModule
 
 from bits import assert_same_bits
 from harness import measured
-from memstow.torch._compile.translation.translator import translate
 from memstow.torch._compile.ir import kernels, ops
 from memstow.torch._compile.ir.traced import TracedGraph
 from memstow.torch._compile.passes import in_place
+from memstow.torch._compile.translation.translator import translate
 
 pytestmark = pytest.mark.hooked
 

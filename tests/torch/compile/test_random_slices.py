@@ -25,23 +25,24 @@ def window(chance, *, dilates=True):
 def image_step(chance):
     k, s, p, d = window(chance)
     weight, pads = f"w[..., :{k}, :{k}]", [chance.randint(0, 3) for _ in range(4)]
+    bias, mode = chance.choice(["b", "None"]), chance.choice(["nearest", "bilinear", "bicubic"])
     return chance.choice(
         [
             f"F.conv2d(x, {weight}, b, {s}, {p + chance.randint(0, 2)}, {d})",
             f"F.conv2d(x, {weight}.detach(), None, ({s}, 1), ({p}, 1), ({d}, 1))",
             f"F.conv2d(x, w[:, :1, :3, :3], b, 1, 1, 1, {C}).tanh() + x",
-            f"F.conv_transpose2d(x, {weight}, {chance.choice(['b', 'None'])}, {s}, {p}, {min(p, s - 1)}, 1, {d})",
+            f"F.conv_transpose2d(x, {weight}, {bias}, {s}, {p}, {min(p, s - 1)}, 1, {d})",
             "F.conv_transpose2d(x, w[..., :2, :2], b, 2)",
             f"F.max_pool2d(x, {k}, {s}, {p}, {d}, ceil_mode={chance.random() < 0.5})",
             f"F.avg_pool2d(x, {k}, {s}, {p}, count_include_pad={chance.random() < 0.7})",
             f"F.pad(x, {pads}, {chance.choice(['constant', 'reflect', 'replicate'])!r})",
             f"F.pad(x, {[each - 1 for each in pads]}, value=0.5)",
-            f"F.interpolate(x, scale_factor=2, mode={chance.choice(['nearest', 'bilinear', 'bicubic'])!r})",
+            f"F.interpolate(x, scale_factor=2, mode={mode!r})",
             "dense(F.batch_norm(x, b.detach(), b.detach().exp(), b, b))",
             "dense(F.batch_norm(x, None, None, b, b, True)).sin()",
             "F.group_norm(x, 2, b, b)",
             "dense(F.instance_norm(x, weight=b)).sin()",
-            f"F.linear(F.layer_norm(x.permute(0, 2, 3, 1), [{C}], b), w[..., 0, 0], b).permute(0, 3, 1, 2)",
+            f"F.linear(F.layer_norm(x.movedim(1, 3), [{C}], b), w[..., 0, 0], b).movedim(3, 1)",
             "x * x.mean((2, 3), keepdim=True).sigmoid()",
             "torch.cat([x[:, :1].cos(), x[:, 1:]], 1)",
             "x[:, :, 1:] - x[:, :, :-1]",

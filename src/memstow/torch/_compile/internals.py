@@ -315,7 +315,7 @@ def direct(function: Callable[..., Any]) -> Callable[..., Any]:
 def can_view(tensor: torch.Tensor, sizes: Sequence[int]) -> bool:
     """Whether a tensor can take these sizes without a copy."""
     like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-    return torch._C._is_alias_of(like, like.reshape(sizes))
+    return like.reshape(sizes).untyped_storage() is like.untyped_storage()
 
 
 def suggested_format(tensor: torch.Tensor) -> torch.memory_format:

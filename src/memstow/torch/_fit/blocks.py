@@ -88,7 +88,7 @@ def survey(model: nn.Module, *, opens_heads: bool = False) -> dict[nn.Module, Mo
 
 
 def _heads(model: nn.Module) -> set[nn.Module]:
-    """The widest linear layer, if it widens its input and is not repeated as a block's layers are."""
+    """The widest linear layer, if it widens its input and no other layer is as wide."""
     layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
     width = max((each.out_features for each in layers), default=0)
     widest = [each for each in layers if each.out_features == width]

@@ -48,13 +48,12 @@ class Host(Protocol):
 class _Projection:
     """A call of a linear layer that has not been computed. Its stand-ins share it."""
 
-    def __init__(self, operands: tuple[Tensor | None, ...], host: Host) -> None:
+    def __init__(self, operands: tuple[Any, ...], host: Host) -> None:
         self.operands, self.host = operands, host
         self._versions = self._current_versions()
         # The logits may be read after the optimizer's step, so what can change is copied.
         hidden, *parameters = operands
-        assert hidden is not None
-        self.copies = (
+        self.copies: tuple[Any, ...] = (
             hidden.clone(),
             *(p.clone() if p is not None and p.requires_grad else p for p in parameters),
         )
@@ -142,9 +141,9 @@ class LazyLogits(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         args, kwargs = tree_map_only(cls, lambda each: each.read().detach(), (args, kwargs or {}))
         return function(*args, **kwargs)
 

@@ -169,7 +169,8 @@ class Ledger:
             )
             raise BudgetError(
                 f"this step cannot be held to {self._describe_budget()}: it needs "
-                f"{format_enough(least)}. {self._describe_peak()}{lower * is_lower}{self._advice()}",
+                f"{format_enough(least)}. {self._describe_peak()}{lower * is_lower}"
+                f"{self._advice()}",
                 least,
                 inexact if is_lower else None,
             )

@@ -1,1 +1,1 @@
-"""Takes a graph from Dynamo, traces its backward pass, and links the compiled result to autograd."""
+"""Takes a graph from Dynamo, traces its backward pass, and links the result to autograd."""

@@ -14,7 +14,7 @@ from memstow.torch._compile.ir.sketch import Sketch
 def compile_sketch(
     sketch: Sketch, frozen: Mapping[int, torch.Tensor]
 ) -> Callable[..., Sequence[Any]]:
-    """The inputs at the positions in `frozen` become constants, and the result does not take them."""
+    """The inputs at the positions in `frozen` become constants, and are no longer passed."""
     module = sketch.graph()
     graph, inputs = module.graph, []
     for node in graph.find_nodes(op="call_function", target=kernels.safe_softmax):

@@ -1,4 +1,4 @@
-"""The few kernels that memstow adds to a graph. They call PyTorch's, and are bit-exact."""
+"""The few kernels that memstow adds to a graph. They call PyTorch's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 64
+_MEAN = 1
 # Two unrelated masks that should differ in this many places are equal less than once in 10**19.
 _EXPECTED_DIFFERENCES = 45
 
@@ -35,6 +36,25 @@ def safe_softmax(scores: Tensor, dim: int, *, out: Tensor | None = None) -> Tens
     is_masked = scores.amax(dim, keepdim=True).isneginf()
     weights = torch.softmax(scores, dim, out=out)
     return weights.masked_fill_(is_masked, 0) if is_masked.any() else weights
+
+
+def cross_entropy_gradient(
+    logits: Tensor,
+    of_loss: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The gradient of a matrix of logits, with the arguments of `nll_loss_backward`."""
+    counts = target != ignore_index
+    places = target * counts
+    scale = of_loss / total_weight if reduction == _MEAN else of_loss
+    scale = torch.where(counts, scale if weight is None else scale * weight[places], 0)[:, None]
+    return torch.softmax(logits, 1, out=out).mul_(scale).scatter_add_(1, places[:, None], -scale)
 
 
 def blank(
@@ -160,6 +180,7 @@ OWN = frozenset(
     {
         blank,
         converted,
+        cross_entropy_gradient,
         exact_copy,
         dropout_mask,
         dropout_scale,

@@ -1,4 +1,4 @@
-"""A small graph as plain data. It is quick to write down and to compare, and becomes FX on demand."""
+"""A small graph as plain data. It is quick to write and to compare, and becomes FX on demand."""
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -150,4 +150,4 @@ def _frozen(item: Any) -> Hashable:
     if isinstance(item, list | tuple):
         return tuple(map(_frozen, item))
     # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
-    return repr(item) if isinstance(item, float | bool | complex) else item  # type: ignore[no-any-return]
+    return repr(item) if isinstance(item, float | bool | complex) else item

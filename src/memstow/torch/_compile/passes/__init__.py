@@ -1,1 +1,1 @@
-"""Graph rewrites that save memory and leave every bit of the results unchanged."""
+"""Graph rewrites that save memory. All but cross_entropy.py leave every bit of the results alone."""

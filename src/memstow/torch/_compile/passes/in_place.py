@@ -197,6 +197,11 @@ def _batch_norm_no_training(
     return _batch_norm(source, weight, bias, mean, variance, False, *settings)
 
 
+def _cross_entropy_gradient(logits: Tensor, *rest: Any) -> Tensor:
+    out = logits if logits.is_contiguous() else None
+    return kernels.cross_entropy_gradient(logits, *rest, out=out)
+
+
 def _clone(source: Tensor, **_: object) -> Tensor:
     return source
 
@@ -206,4 +211,5 @@ SPECIAL: Mapping[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit_functional.default: _batch_norm_functional,
     aten._native_batch_norm_legit_no_training.default: _batch_norm_no_training,
     aten.clone.default: _clone,
+    kernels.cross_entropy_gradient: _cross_entropy_gradient,
 }

@@ -9,8 +9,8 @@ from memstow._errors import BudgetError
 from memstow.planning._schedule import Scheduler
 from memstow.planning._schedule_check import check_schedule
 from memstow.runtime._caches import make_room
-from memstow.torch._compile.fusion.fuser import Fuser
 from memstow.torch._compile import internals
+from memstow.torch._compile.fusion.fuser import Fuser
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.options import INDUCTOR, Options
@@ -22,7 +22,7 @@ from memstow.torch._compile.schedule.plan_cache import PlanCache
 from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, profiling_lock
 from memstow.torch._compile.schedule.reports import refusal
 from memstow.torch._compile.schedule.searches import Searches
-from memstow.torch._compile.slicing.search import Slicer
+from memstow.torch._compile.slicing.slicer import Slicer
 
 _SHAPES_PLANNED = 512
 _LOWERED_KEPT = 16

@@ -7,5 +7,6 @@ chains           group ops into chains, given which tensors are too large
 spans            work out the part of each op that one slice computes
 bodies, loop     turn a chain into small programs, and run them
 check            verifies a loop, with none of the code above
-search           chooses among all these by their measured cost
+estimates        predict what a chain costs
+search, slicer   choose among all these by their measured cost
 """

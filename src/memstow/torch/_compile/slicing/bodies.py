@@ -11,6 +11,7 @@ from memstow.torch._compile.ir.sized import SizedProgram
 from memstow.torch._compile.ir.sketch import Sketch
 from memstow.torch._compile.lowering import builders
 from memstow.torch._compile.lowering.executable import Executable
+from memstow.torch._compile.passes import cross_entropy
 from memstow.torch._compile.schedule.dataflow import Dataflow
 from memstow.torch._compile.schedule.profiler import (
     MADE_UP,
@@ -34,7 +35,8 @@ class Body:
         self, sketch: Sketch, inputs: Sequence[Any], known: dict[Hashable, Costs], most_bytes: float
     ) -> None:
         """`inputs` has real tensors, or `MADE_UP`. No trial takes more than `most_bytes`."""
-        self.program = program = translate_as_is(sketch.graph())
+        cross_entropy.rewrite(module := sketch.graph())
+        self.program = program = translate_as_is(module)
         self.shape = program.symbols.bind(())
         for kernel in program.forward:
             # What a body writes to is never real in a trial.

@@ -204,7 +204,7 @@ class Divider:
                 yield maker, int(maker in self._cuts and not joins)
 
     def _find_levels(self) -> dict[Node, int]:
-        """Numbers the kernels so that none has to wait for all slices of one with its own number."""
+        """Numbers the kernels so that none waits for all slices of one with its own number."""
         edges = {node: list(self._edges(node)) for node in self._wiring.nodes}
         levels: dict[Node, int] = {}
         groups = _Groups()

@@ -49,7 +49,7 @@ class Total(NamedTuple):
     result: Spec
     sum_type: torch.dtype | None = None
     """If the result is a sum over the slices, the type in which that is added up."""
-    count: int | None = None
+    divisor: int | None = None
     """A number by which the sum is divided in the end."""
     weights: int | None = None
     """The position of another total, by which it is divided instead."""
@@ -84,8 +84,8 @@ class Loop:
                 memory[value.slot] = number(part) if is_number else part.of(tensors[part.tensor])  # type: ignore[arg-type,union-attr]
             run_tracked(executable.instructions, memory)
         for total, tensor in zip(self.totals, totals, strict=True):
-            if total.count or total.weights is not None:
-                tensor.div_(total.count or totals[total.weights or 0])
+            if total.divisor or total.weights is not None:
+                tensor.div_(total.divisor or totals[total.weights or 0])
         return [
             tensor if total.spec == total.result else total.result.empty().copy_(tensor)
             for total, tensor in zip(self.totals, totals, strict=True)

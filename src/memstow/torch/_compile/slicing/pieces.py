@@ -34,7 +34,7 @@ def totals_of(chain: Chain) -> list[Total]:
             if isinstance(way.divisor, Use) and index == 0:
                 total = total._replace(weights=results.index(way.divisor.value))
             elif isinstance(way.divisor, int):
-                total = total._replace(count=way.divisor)
+                total = total._replace(divisor=way.divisor)
             totals.append(total)
     return totals
 

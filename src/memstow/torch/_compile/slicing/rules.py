@@ -7,7 +7,7 @@ which one slice's results depend on another slice, other than through a sum.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,6 +24,7 @@ SUMMED, SAME = Whole.SUMMED, Whole.SAME
 _NO_REDUCTION, _MEAN, _SUM = 0, 1, 2
 
 RULES: dict[str, Rule] = {}
+AnyRule = TypeVar("AnyRule", bound=Rule)
 
 
 def ways_of(op: Operation) -> list[Way]:
@@ -42,8 +43,8 @@ def ways_of(op: Operation) -> list[Way]:
     return [way for way in ways if way.size(op) > 1]
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(names: str) -> Callable[[AnyRule], AnyRule]:
+    def register(rule: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(words(names), rule))
         return rule
 
@@ -280,8 +281,8 @@ def _attention(op: Operation) -> list[Way]:
     # The kernel aligns a causal mask with the first query that it is given.
     if not op["is_causal"]:
         by_query = [each for each in tensors if each not in (key, op["value"])]
-        results = [2, SUMMED, SUMMED] if op.name.endswith("backward") else [2, 2]
-        ways.append(Way(dict.fromkeys(by_query, 2), results, is_product=True))
+        rest = (SUMMED, SUMMED) if op.name.endswith("backward") else (2,)
+        ways.append(Way(dict.fromkeys(by_query, 2), (2, *rest), is_product=True))
     for way in ways:
         way.operands = {**way.operands, **_broadcast([mask], scores, way.operands[query])}
     return ways
@@ -327,7 +328,7 @@ def _group_norm(op: Operation) -> list[Way]:
     native_batch_norm_backward
 """)
 def _batch_norm(op: Operation) -> list[Way]:
-    """In training, the statistics couple everything but the channels. Instance norm is such an op."""
+    """In training, and in instance norm, the statistics couple all but the channels."""
     rank, is_backward = op["input"].rank, op.name.endswith("backward")
     if op["training"] or op["train"]:
         if op["running_mean"] and not is_backward:
@@ -361,7 +362,7 @@ def _on_planes(op: Operation) -> list[Way]:
 
 @_rule("pack_pool_indices")
 def _pack(op: Operation) -> list[Way]:
-    return _on_planes(op) if windows.packs_as_traced(op) else []  # type: ignore[return-value]
+    return _on_planes(op) if windows.packs_as_traced(op) else []
 
 
 @_rule("""

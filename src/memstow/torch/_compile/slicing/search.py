@@ -5,25 +5,20 @@ scheduled with estimated costs. The best are then built and measured, with the l
 their schedule leaves room for.
 """
 
-import functools
 import math
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from memstow._errors import PlanError
 from memstow.planning._schedule import Schedule
-from memstow.runtime._caches import make_room
-from memstow.torch._compile.ir.program import Call, Program, Value
-from memstow.torch._compile.ir.shapes import Shape
-from memstow.torch._compile.ir.sized import SizedProgram
+from memstow.torch._compile.ir.program import Call, Value
 from memstow.torch._compile.schedule.dataflow import Dataflow
-from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, real_roots
+from memstow.torch._compile.schedule.profiler import Costs
 from memstow.torch._compile.slicing.axes import Axes, Seed
 from memstow.torch._compile.slicing.bodies import LoopMaker, MeasuredLoop
 from memstow.torch._compile.slicing.chains import Chain, Divider, Division
-from memstow.torch._compile.slicing.estimates import ChainModel, probed_cost
+from memstow.torch._compile.slicing.estimates import ChainModel
 from memstow.torch._compile.slicing.outline import Outline
 from memstow.torch._compile.slicing.wiring import Wiring
 
@@ -33,14 +28,10 @@ _SIZE_RANGE = 64
 # Each threshold is at most this share of the one before.
 _THRESHOLD_STEP = 0.7
 # Times that are estimated to lie within this factor count as alike.
-_ALIKE = 1.08
-_MOST_BUILT, _MOST_COMPARED = 5, 2
+ALIKE = 1.08
 # The search for the lowest peak gives up this share of it for larger slices.
 _PRICE_OF_LARGER_SLICES = 0.04
 _MOST_SCHEDULED_FOR_LOWEST = 6
-_RECIPES_KEPT, _COSTS_KEPT = 4, 2**15
-# Leaving less room than this for the caller's loss is not worth a search of its own.
-_LEAST_HEADROOM = 2**12
 
 
 class Recipe(NamedTuple):
@@ -71,7 +62,7 @@ class _Candidate(NamedTuple):
     models: Mapping[Chain, ChainModel]
 
 
-class _Draft(NamedTuple):
+class Attempt(NamedTuple):
     """A candidate that is estimated to fit."""
 
     candidate: _Candidate
@@ -81,99 +72,14 @@ class _Draft(NamedTuple):
     seconds: float
 
 
-class Slicer:
-    """Searches one program, and remembers from shape to shape what worked."""
-
-    def __init__(self, program: Program, profiler: KernelProfiler) -> None:
-        self._program, self._profiler = program, profiler
-        self._known: dict[Hashable, Costs] = {}
-        self._recipes: deque[tuple[Recipe, float]] = deque(maxlen=_RECIPES_KEPT)
-        """Each with its estimated time, as a multiple of the undivided program's."""
-
-    def within(
-        self, inputs: Sequence[Any], shape: Shape, costs: Costs, budget: int, *, accumulates: bool
-    ) -> Sliced | None:
-        """The fastest plan found that fits. No trial behind `costs` took more than the budget."""
-        search = self._search(inputs, shape, costs, budget, accumulates)
-        headroom = min(3 * search.whole.tangent_bytes, budget // 8)
-        for room in (headroom, 0)[: 1 + (headroom >= _LEAST_HEADROOM)]:
-            for recipe, slowdown in self._recipes:
-                draft = search.draft(recipe, budget, room)
-                is_as_good = draft and search.slowdown(draft) <= slowdown * _ALIKE
-                if draft and is_as_good and (sliced := search.build(draft, budget, room)):
-                    return sliced
-            built: list[tuple[Sliced, _Draft]] = []
-            for draft in search.drafts(budget, room)[:_MOST_BUILT]:
-                if len(built) == _MOST_COMPARED or (
-                    built and draft.seconds > built[0][1].seconds * _ALIKE
-                ):
-                    break
-                if sliced := search.build(draft, budget, room):
-                    built.append((sliced, draft))
-            if built:
-                sliced, draft = min(built, key=lambda pair: pair[0].seconds)
-                self._recipes.appendleft((draft.candidate.recipe, search.slowdown(draft)))
-                return sliced
-        return None
-
-    def lowest(self, inputs: Sequence[Any], shape: Shape, *, accumulates: bool) -> Sliced | None:
-        """The plan with the lowest peak that was found. That peak depends on no measured time."""
-        sized = SizedProgram(self._program, shape)
-        results = (value for kernel in self._program.kernels for value in kernel.results)
-        most_bytes = (
-            max((sized.spec(value).nbytes for value in results if value.layout), default=0) // 2
-        )
-        costs = self._profiler.costs(inputs, shape, most_bytes=most_bytes)
-        return self._search(inputs, shape, costs, most_bytes, accumulates, is_limit=False).lowest()
-
-    def _search(
-        self,
-        inputs: Sequence[Any],
-        shape: Shape,
-        costs: Costs,
-        most_bytes: int,
-        accumulates: bool,
-        *,
-        is_limit: bool = True,
-    ) -> "_Search":
-        for known in self._known.values():
-            while len(known) > _COSTS_KEPT:
-                make_room(known, _COSTS_KEPT)
-        wiring = Wiring(SizedProgram(self._program, shape))
-        real = real_roots(self._program, inputs, shape)
-        estimates = dict(costs)
-        for node in wiring.nodes:
-            cost = estimates.get(node.kernel.signature)
-            if cost and cost.is_too_large:
-                probed = probed_cost(
-                    wiring,
-                    node,
-                    real,
-                    self._known,
-                    most_bytes if is_limit else max(most_bytes, 2**26),
-                )
-                estimates[node.kernel.signature] = probed or cost._replace(is_too_large=False)
-        maker = LoopMaker(wiring.sized, real, self._known, most_bytes if is_limit else math.inf)
-        measure = functools.partial(self._profiler.costs, inputs, shape)
-        return _Search(
-            wiring,
-            costs if is_limit else estimates,
-            estimates,
-            maker,
-            measure,
-            most_bytes,
-            accumulates,
-        )
-
-
-class _Search:
+class Search:
     def __init__(
         self,
         wiring: Wiring,
         costs: Costs,
         estimates: Costs,
         maker: LoopMaker,
-        measure: Any,
+        measure: Callable[..., Costs],
         most_bytes: int,
         accumulates: bool,
     ) -> None:
@@ -189,34 +95,34 @@ class _Search:
         self._axes = Axes(wiring, max(min(largest, most_bytes) // _SIZE_RANGE, 1))
         self._dividers: dict[Seed, Divider] = {}
 
-    def slowdown(self, draft: _Draft) -> float:
-        return draft.seconds / max(self._whole_seconds, 1e-9)
+    def slowdown(self, attempt: Attempt) -> float:
+        return attempt.seconds / max(self._whole_seconds, 1e-9)
 
-    def drafts(self, budget: int, headroom: int) -> list[_Draft]:
+    def attempts(self, budget: int, headroom: int) -> list[Attempt]:
         """The recipes that are estimated to fit, the fastest first."""
-        found: list[_Draft] = []
+        found: list[Attempt] = []
         seen: set[Hashable] = set()
         for recipe in self._recipes(budget):
             last = math.inf
             for candidate in self._with_halvings(recipe, seen):
                 best = min((each.seconds for each in found), default=math.inf)
-                draft = self._draft(candidate, budget, headroom, best * _ALIKE)
-                if draft:
-                    found.append(draft)
-                if last < math.inf and (not draft or draft.seconds > last):
+                attempt = self._attempt(candidate, budget, headroom, best * ALIKE)
+                if attempt:
+                    found.append(attempt)
+                if last < math.inf and (not attempt or attempt.seconds > last):
                     break
                 if self._floor(candidate) > budget and candidate.recipe.breaks:
                     break
-                last = draft.seconds if draft else last
-        return sorted(found, key=lambda draft: draft.seconds)
+                last = attempt.seconds if attempt else last
+        return sorted(found, key=lambda attempt: attempt.seconds)
 
-    def draft(self, recipe: Recipe, budget: int, headroom: int) -> _Draft | None:
+    def attempt(self, recipe: Recipe, budget: int, headroom: int) -> Attempt | None:
         candidate = self._candidate(recipe)
-        return candidate and self._draft(candidate, budget, headroom, math.inf)
+        return candidate and self._attempt(candidate, budget, headroom, math.inf)
 
     def lowest(self) -> Sliced | None:
         seen: set[Hashable] = set()
-        candidates = []
+        candidates: list[tuple[int, int, _Candidate]] = []
         for recipe in self._recipes(math.inf):
             last = math.inf
             for candidate in self._with_halvings(recipe, seen):
@@ -236,18 +142,18 @@ class _Search:
             return None
         schedule, candidate, counts = best
         limit = int(schedule.peak_bytes * (1 + _PRICE_OF_LARGER_SLICES))
-        draft = _Draft(candidate, schedule, self._rooms(candidate, counts, schedule, limit), 0)
-        return self.build(draft, None, 0)
+        attempt = Attempt(candidate, schedule, self._rooms(candidate, counts, schedule, limit), 0)
+        return self.build(attempt, None, 0)
 
-    def build(self, draft: _Draft, budget: int | None, headroom: int) -> Sliced | None:
-        """Measures a draft. None if it does not fit after all."""
-        outline, loops = draft.candidate.outline, {}
-        for chain, model in draft.candidate.models.items():
+    def build(self, attempt: Attempt, budget: int | None, headroom: int) -> Sliced | None:
+        """Measures a attempt. None if it does not fit after all."""
+        outline, loops = attempt.candidate.outline, {}
+        for chain, model in attempt.candidate.models.items():
             try:
-                loops[chain] = self._largest_slices(chain, model, draft.rooms[chain])
+                loops[chain] = self._largest_slices(chain, model, attempt.rooms[chain])
             except PlanError:
                 return None
-            if budget is not None and loops[chain].scratch_bytes > draft.rooms[chain]:
+            if budget is not None and loops[chain].scratch_bytes > attempt.rooms[chain]:
                 return None
             outline.kernels[chain].call = Call(loops[chain].loop, chain.operands)
         # Without a budget, some kernels that stay whole have had only an estimate so far.
@@ -256,7 +162,7 @@ class _Search:
         )
         costs = outline.costs(whole, {c: (m.scratch_bytes, m.seconds) for c, m in loops.items()})
         flow, _, scheduler = outline.problem(costs, headroom)
-        schedule = scheduler.like(draft.schedule)
+        schedule = scheduler.like(attempt.schedule)
         if budget is not None and len(schedule.steps) > len({s.op.name for s in schedule.steps}):
             polished = scheduler.within(budget, flow.seconds)
             if polished.peak_bytes <= budget:
@@ -336,9 +242,9 @@ class _Search:
             floor = max(floor, scratch_bytes + sum(nbytes.get(root, 0) for root in held))
         return floor
 
-    def _draft(
+    def _attempt(
         self, candidate: _Candidate, budget: int, headroom: int, most_seconds: float
-    ) -> _Draft | None:
+    ) -> Attempt | None:
         if self._floor(candidate, with_slices=True) > budget:
             return None
         models = candidate.models
@@ -351,7 +257,7 @@ class _Search:
         if least_seconds + sum(m.at(m.counts[0]).seconds for m in models.values()) > most_seconds:
             return None
         # Thin slices leave the most room to keep tensors, and thick ones are the fastest.
-        drafts = []
+        attempts = []
         thinnest = {chain: model.counts[-1] for chain, model in models.items()}
         unhurt = {chain: _most_unhurt(model) for chain, model in models.items()}
         for counts in [thinnest, unhurt][: 1 + (unhurt != thinnest)]:
@@ -364,10 +270,12 @@ class _Search:
                 count = _fewest(model, model.counts, rooms[chain])
                 seconds[candidate.outline.kernels[chain].name] = model.at(count).seconds
             names = [step.op.name for step in schedule.steps]
-            drafts.append(_Draft(candidate, schedule, rooms, sum(seconds.get(n, 0) for n in names)))
+            attempts.append(
+                Attempt(candidate, schedule, rooms, sum(seconds.get(n, 0) for n in names))
+            )
             if all(_fewest(m, m.counts, rooms[c]) <= unhurt[c] for c, m in models.items()):
                 break
-        return min(drafts, key=lambda draft: draft.seconds, default=None)
+        return min(attempts, key=lambda attempt: attempt.seconds, default=None)
 
     def _schedule(
         self,
@@ -410,6 +318,6 @@ def _fewest(model: ChainModel, counts: Sequence[int], room: float) -> int:
 def _most_unhurt(model: ChainModel) -> int:
     """The most slices that take about as long as the fewest."""
     counts = model.counts
-    limit = model.at(counts[0]).seconds * _ALIKE
+    limit = model.at(counts[0]).seconds * ALIKE
     index = bisect_left(counts, True, key=lambda count: model.at(count).seconds > limit)
     return counts[max(index - 1, 0)]

@@ -144,7 +144,7 @@ def _convolution(op: Operation) -> Way | None:
 def _convolution_backward(op: Operation, window: _Window, bare: dict[str, Any]) -> Way | None:
     gradient, source = op["grad_output"], op["input"]
     for_input, *for_parameters = op["output_mask"]
-    results = [2, Whole.SUMMED, Whole.SUMMED]
+    results = 2, Whole.SUMMED, Whole.SUMMED
     if for_input and any(for_parameters):
         return None
     if op["transposed"]:
