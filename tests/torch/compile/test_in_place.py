@@ -88,7 +88,9 @@ def every_op():
     # Older torch has named axes, which no traced graph does.
     overloads = [op for op in overloads if "dimname" not in str(op).lower()]
     tables = in_place.POINTWISE_OUT, in_place.SOFTMAXES, in_place.SCATTERS, in_place.SPECIAL
-    return [op for op in dict.fromkeys(itertools.chain(overloads, *tables)) if in_place.forms(op)]
+    found = [op for op in dict.fromkeys(itertools.chain(overloads, *tables)) if in_place.forms(op)]
+    # This one takes a matrix and its labels, and has a test of its own.
+    return [op for op in found if op is not kernels.cross_entropy_gradient]
 
 
 def pick_arguments(op, chance):
@@ -210,3 +212,15 @@ def test_no_copy_is_hidden(op):
             form.function(*operands, **kwargs)
         scratch = ordinary.peak - result.nbytes
         assert scratch - 64 <= overwriting.peak <= scratch + result.nbytes / 8
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_gradient_of_cross_entropy_in_place(is_transposed):
+    logits = torch.randn(7, 5).T if is_transposed else torch.randn(5, 7)
+    target, weight = torch.tensor([1, -100, 6, 0, 1]), torch.rand(7)
+    loss = torch.nn.functional.cross_entropy(logits.requires_grad_(), target, weight)
+    (expected,) = torch.autograd.grad(3 * loss, logits)
+    rest = torch.tensor(3.0), target, weight, 1, -100, weight[[1, 6, 0, 1]].sum()
+    found = in_place.forms(kernels.cross_entropy_gradient)[0].function(logits.detach(), *rest)
+    torch.testing.assert_close(found, expected)
+    assert (found.data_ptr() == logits.data_ptr()) != is_transposed
