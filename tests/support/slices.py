@@ -1,6 +1,7 @@
 """Compares inexact results with a float64 reference, and forces a graph to be sliced."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -52,7 +53,11 @@ def sliced_at_random(chance):
             chain: chance.choice(model.counts[:5]) for chain, model in candidate.models.items()
         }
         schedule = found._schedule(candidate, counts, chance.choice([0, 2**40]), 0)[0]
-        loops = {chain: found._maker.make(chain, count, 0) for chain, count in counts.items()}
+        is_inference = not planner._program.is_training
+        make = functools.partial(
+            found._maker.make, channels_last=is_inference and chance.random() < 0.5
+        )
+        loops = {chain: make(chain, count, 0) for chain, count in counts.items()}
         with mock.patch.object(found, "_largest_slices", lambda chain, *_: loops[chain]):
             draft = search.Attempt(candidate, schedule, dict.fromkeys(counts, 0), 0)
             return Draft.of(found.build(draft, None, 0), shape)

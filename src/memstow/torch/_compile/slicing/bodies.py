@@ -97,7 +97,9 @@ class LoopMaker:
         self._sized, self._real, self._known, self._most_bytes = sized, real, known, most_bytes
         self._bodies: dict[Hashable, Body] = {}
 
-    def make(self, chain: Chain, count: int, room: int) -> MeasuredLoop:
+    def make(
+        self, chain: Chain, count: int, room: int, *, channels_last: bool = False
+    ) -> MeasuredLoop:
         """A loop of `count` slices. It may need more scratch than `room`."""
         program, totals = self._sized.program, totals_of(chain)
         operands = real_values(program, chain.operands, self._real)
@@ -107,7 +109,11 @@ class LoopMaker:
         for index in range(count):
             spans = spans_of(chain, index, count)
             writer = SliceWriter(
-                chain, spans, totals, widens_products=program.device.widens_cheaply
+                chain,
+                spans,
+                totals,
+                widens_products=program.device.widens_cheaply,
+                channels_last=channels_last,
             )
             if (key := writer.sketch.key()) not in self._bodies:
                 inputs = trial_inputs(writer.inputs, tensors)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from memstow._text import words
 from memstow.torch._compile.ir import kernels
 from memstow.torch._compile.ir.sized import Operation, Use
 from memstow.torch._compile.ir.sketch import Ref, Sketch
@@ -17,6 +18,9 @@ aten = torch.ops.aten
 
 # A sum up to this size is added up in float64, since eager's is then nearly exact.
 _MOST_BYTES_IN_FLOAT64 = 2**14
+_TAKE_CHANNELS_LAST = words("""
+    _native_batch_norm_legit_no_training avg_pool2d convolution max_pool2d_with_indices
+""")
 
 
 def totals_of(chain: Chain) -> list[Total]:
@@ -46,6 +50,8 @@ def make_piece(
     span: range,
     fetch: Callable[[Use], Ref],
     number: Callable[[int], Ref],
+    *,
+    channels_last: bool = False,
 ) -> Piece:
     """`fetch` gives the part of an operand that this span needs."""
     way = cut.way
@@ -58,6 +64,8 @@ def make_piece(
         if use in way.blanks:
             return sketch.call(kernels.blank, *spec)
         part = sketch.expect(fetch(use), spec.sizes)
+        if channels_last and use.rank == 4 and op.name in _TAKE_CHANNELS_LAST:
+            return sketch.restride(part, spec._replace(strides=(3, 0, 2, 1)).resized(spec.sizes))
         return (
             part if way.takes_any_strides or not use.spec.is_dense else sketch.restride(part, spec)
         )
@@ -71,11 +79,18 @@ class SliceWriter:
     """Makes the `sketch` of one slice, and lists what its `inputs` are."""
 
     def __init__(
-        self, chain: Chain, spans: Spans, totals: Sequence[Total], *, widens_products: bool
+        self,
+        chain: Chain,
+        spans: Spans,
+        totals: Sequence[Total],
+        *,
+        widens_products: bool,
+        channels_last: bool,
     ) -> None:
         self.sketch = Sketch()
         self.inputs: list[Part | int] = []
         self._widens_products = widens_products
+        self._channels_last = channels_last
         self._positions = {v: i for i, v in enumerate([*chain.operands, *chain.results])}
         self._totals = dict(zip(chain.results, totals, strict=True))
         self._parts: dict[Part, Ref] = {}
@@ -104,7 +119,15 @@ class SliceWriter:
                 return self.sketch.call(aten._to_copy.default, part, dtype=torch.float32)
             return part
 
-        return make_piece(self.sketch, member.node.op, member.cut, span, fetch, self._number)
+        return make_piece(
+            self.sketch,
+            member.node.op,
+            member.cut,
+            span,
+            fetch,
+            self._number,
+            channels_last=self._channels_last,
+        )
 
     def _checked(self, member: Member, piece: Piece) -> list[Ref]:
         """Writes a piece, and has PyTorch confirm the sizes of its results."""

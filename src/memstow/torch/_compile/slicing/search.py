@@ -150,7 +150,9 @@ class Search:
         outline, loops = attempt.candidate.outline, {}
         for chain, model in attempt.candidate.models.items():
             try:
-                loops[chain] = self._largest_slices(chain, model, attempt.rooms[chain])
+                loops[chain] = self._best_loop(
+                    chain, model, attempt.rooms[chain], is_timed=budget is not None
+                )
             except PlanError:
                 return None
             if budget is not None and loops[chain].scratch_bytes > attempt.rooms[chain]:
@@ -171,12 +173,32 @@ class Search:
             return None
         return Sliced(outline, loops, costs, schedule, flow.seconds_of(schedule), self.whole)
 
-    def _largest_slices(self, chain: Chain, model: ChainModel, room: int) -> MeasuredLoop:
+    def _best_loop(
+        self, chain: Chain, model: ChainModel, room: int, *, is_timed: bool
+    ) -> MeasuredLoop:
+        """In inference, a chain of convolutions may be faster and smaller with channels last."""
+        convolutions = [
+            m
+            for m in chain.members
+            if m.node.op.name == "convolution" and m.node.op.result.rank == 4
+        ]
+        may_change = (
+            is_timed and len(convolutions) > 1 and not self._wiring.sized.program.is_training
+        )
+        loops = [
+            self._largest_slices(chain, model, room, each)
+            for each in (False, True)[: 1 + may_change]
+        ]
+        return min(loops, key=lambda loop: (loop.scratch_bytes > room, loop.seconds))
+
+    def _largest_slices(
+        self, chain: Chain, model: ChainModel, room: int, channels_last: bool
+    ) -> MeasuredLoop:
         """Starts from the estimate, and corrects that by what each attempt really takes."""
         counts, tried = model.counts, dict[int, MeasuredLoop]()
         count = _fewest(model, counts, room)
         while count not in tried:
-            loop = tried[count] = self._maker.make(chain, count, room)
+            loop = tried[count] = self._maker.make(chain, count, room, channels_last=channels_last)
             error = loop.scratch_bytes / max(model.at(count).scratch_bytes, 1)
             if not all(body.is_measured for body, _ in loop.bodies):
                 error = max(error, 2)
