@@ -53,6 +53,7 @@ struct Request {
   std::uint32_t alignment;
   Use use;
   bool zeroed;
+  Lane lane = kNoLane;
 };
 
 // The settings that all kinds of allocator share.

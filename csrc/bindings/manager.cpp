@@ -103,9 +103,12 @@ struct LeakCheck {
 };
 
 auto run_replay(const Replay& replay, Kind kind, const PoolSettings& settings,
-                std::size_t capacity_bytes, std::size_t alignment) {
-  const auto [counters, refused] = replay.run(kind, settings, capacity_bytes, alignment);
-  return std::pair(by_name(counters), refused);
+                std::size_t capacity_bytes, std::size_t alignment, bool moving_waits) {
+  const auto [stats, refused, gpu_cost] =
+      replay.run(kind, settings, capacity_bytes, alignment, moving_waits);
+  auto counters = by_name(stats);
+  counters.insert({{"waits", gpu_cost.waits}, {"driver_calls", gpu_cost.driver_calls}});
+  return std::pair(counters, refused);
 }
 
 }  // namespace

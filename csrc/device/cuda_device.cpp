@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "device/cuda_context_guard.h"
+#include "device/host_memory.h"
 
 namespace memstow {
 namespace {
@@ -23,7 +24,7 @@ CudaDevice::CudaDevice(int index) : driver_(cuda::started_driver()), index_(inde
     if (result == cuda::kSuccess) return;
     throw DeviceFailure("cannot open " + name + ": " + driver_.describe(result));
   };
-  int count = 0, device = 0, supports_mapping = 0;
+  int count = 0, device = 0, supports_mapping = 0, is_integrated = 0, supports_rdma = 0;
   check(driver_.device_count(&count));
   if (index < 0 || index >= count) {
     throw DeviceFailure("there is no " + name + "; this process sees " + std::to_string(count) +
@@ -32,6 +33,11 @@ CudaDevice::CudaDevice(int index) : driver_(cuda::started_driver()), index_(inde
   check(driver_.device(&device, index));
   check(driver_.total_memory(&capacity_bytes_, device));
   check(driver_.attribute(&supports_mapping, cuda::kVirtualMemoryAttribute, device));
+  check(driver_.attribute(&is_integrated, cuda::kIntegratedAttribute, device));
+  is_integrated_ = is_integrated != 0;
+  // Drivers before CUDA 11.3 do not know this attribute.
+  wants_rdma_ = driver_.attribute(&supports_rdma, cuda::kRdmaAttribute, device) == cuda::kSuccess &&
+                supports_rdma;
   if (supports_mapping) {
     const cuda::AllocationProperties properties{.location = {.id = index}};
     std::size_t granularity = 0;
@@ -117,7 +123,16 @@ MemoryInfo CudaDevice::memory_info() const {
   const ContextGuard guard(*this);
   MemoryInfo info{};
   const auto read = [&] { return driver_.memory_info(&info.free_bytes, &info.total_bytes); };
-  return guard && retry_once(read) ? info : MemoryInfo{};
+  if (!guard || !retry_once(read)) return {};
+  if (!is_integrated_) return info;
+  try {
+    // The driver counts the page cache as used, though the kernel gives it up on demand.
+    const std::size_t available = std::min(HostMemory().read().free_bytes, info.total_bytes);
+    info.free_bytes = std::max(info.free_bytes, available);
+  } catch (const std::bad_alloc&) {
+    // The driver's figure will do.
+  }
+  return info;
 }
 
 // Whether a CUDA graph is being captured on the stream. Also true if the driver cannot say.

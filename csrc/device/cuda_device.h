@@ -32,6 +32,7 @@ class CudaDevice final : public Device, private Streams {
   // The same alignment as PyTorch's allocator, since cuBLAS and cuDNN choose kernels by alignment.
   std::size_t alignment() const override { return 512; }
   Streams* streams() override { return this; }
+  bool moving_waits() const override { return true; }
   std::unique_ptr<AddressRange> reserve(std::size_t bytes) override;
   void* allocate(std::size_t bytes, std::size_t alignment, bool huge) noexcept override;
   void deallocate(void* block, std::size_t bytes) noexcept override;
@@ -66,6 +67,7 @@ class CudaDevice final : public Device, private Streams {
     return succeeded(call()) || succeeded(call());
   }
   CudaDevice* owner_of(Stream stream) noexcept;
+  bool create_page(cuda::Handle& handle) noexcept;
   void free_deferred() noexcept;
   bool is_capturing(Stream stream) const noexcept;
 
@@ -74,6 +76,9 @@ class CudaDevice final : public Device, private Streams {
   cuda::Context context_ = nullptr;
   std::size_t capacity_bytes_ = 0;
   bool has_virtual_memory_ = false;
+  bool is_integrated_ = false;  // its memory is the machine's main memory
+  // Whether to ask for pages that a network card can reach. Guarded by pages_mutex_.
+  bool wants_rdma_ = false;
   std::atomic<std::uint64_t> frees_ = 0, synchronized_frees_ = 0;
 
   // Neither mutex is ever locked in a forked child.

@@ -14,7 +14,7 @@ using Handle = unsigned long long;
 using Context = void*;
 
 inline constexpr Result kSuccess = 0, kOutOfMemory = 2;
-inline constexpr int kVirtualMemoryAttribute = 102;
+inline constexpr int kIntegratedAttribute = 18, kVirtualMemoryAttribute = 102, kRdmaAttribute = 110;
 inline constexpr unsigned kEventWithoutTiming = 2;
 
 struct Location {
@@ -26,7 +26,9 @@ struct AllocationProperties {
   int handle_types = 0;
   Location location;
   void* metadata = nullptr;
-  std::uint64_t flags = 0;
+  std::uint8_t compression = 0;
+  std::uint8_t is_rdma_capable = 0;
+  std::uint8_t rest[6] = {};
 };
 struct Access {
   Location location;

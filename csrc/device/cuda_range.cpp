@@ -40,13 +40,14 @@ class CudaDevice::Range final : public AddressRange {
 
   bool map(Run pages, bool) noexcept override {
     // Fail early if the memory is not there, since finding out page by page could take seconds.
-    if (pages.size() > 1 && pages.size() * kPageBytes > device_.memory_info().free_bytes) {
-      return false;
+    // An integrated GPU may get more than is said to be free.
+    if (pages.size() > 1) {
+      const MemoryInfo info = device_.memory_info();
+      if (pages.size() * kPageBytes > (device_.is_integrated_ ? info.total_bytes : info.free_bytes))
+        return false;
     }
-    const cuda::AllocationProperties properties{.location = {.id = device_.index_}};
     return fill(pages, [&](std::size_t, Page& page) {
-      return page.is_created =
-                 device_.succeeded(driver_.create(&page.handle, kPageBytes, &properties, 0));
+      return page.is_created = device_.create_page(page.handle);
     });
   }
 
@@ -163,6 +164,18 @@ class CudaDevice::Range final : public AddressRange {
   cuda::Address base_ = 0;
   bool has_deferred_unmaps_ = false;
 };
+
+// Asks for GPUDirect RDMA as PyTorch does, since NCCL is slower without it. WSL2 claims to have it
+// and then refuses.
+bool CudaDevice::create_page(cuda::Handle& handle) noexcept {
+  cuda::AllocationProperties properties{.location = {.id = index_}, .is_rdma_capable = wants_rdma_};
+  const cuda::Result result = driver_.create(&handle, kPageBytes, &properties, 0);
+  if (result == cuda::kSuccess || result == cuda::kOutOfMemory || !wants_rdma_)
+    return succeeded(result);
+  properties.is_rdma_capable = 0;
+  wants_rdma_ = !succeeded(driver_.create(&handle, kPageBytes, &properties, 0));
+  return !wants_rdma_;
+}
 
 void CudaDevice::enable_peer_access(int peer) {
   const ContextGuard guard(*this);

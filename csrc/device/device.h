@@ -82,6 +82,8 @@ class Device {
   virtual std::size_t alignment() const { return kMinAlignment; }
   // The device's streams, or null if it is synchronous.
   virtual Streams* streams() { return nullptr; }
+  // Whether moving a page first waits for all of the device's work.
+  virtual bool moving_waits() const { return false; }
 
   // Reserves `bytes` of addresses, or fewer where addresses are scarce. It takes no memory.
   virtual std::unique_ptr<AddressRange> reserve(std::size_t bytes) = 0;

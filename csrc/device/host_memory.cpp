@@ -1,6 +1,7 @@
 #include "device/host_memory.h"
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <optional>
 #include <sstream>
@@ -8,16 +9,21 @@
 namespace memstow {
 namespace {
 
+// A list may end in nulls.
 struct CgroupFiles {
-  const char* limit;
+  std::array<const char*, 2> limits;
   const char* usage;
-  const char* active_cache_key;
-  const char* inactive_cache_key;
+  // The keys in memory.stat of what the kernel takes back before it kills.
+  std::array<const char*, 3> reclaimable_keys;
 };
 
-constexpr CgroupFiles kVersion1{"/memory.limit_in_bytes", "/memory.usage_in_bytes",
-                                "total_active_file", "total_inactive_file"};
-constexpr CgroupFiles kVersion2{"/memory.max", "/memory.current", "active_file", "inactive_file"};
+constexpr CgroupFiles kVersion1{{"/memory.limit_in_bytes"},
+                                "/memory.usage_in_bytes",
+                                {"total_active_file", "total_inactive_file"}};
+// Past memory.high a process is not killed, but slowed almost to a stop.
+constexpr CgroupFiles kVersion2{{"/memory.max", "/memory.high"},
+                                "/memory.current",
+                                {"active_file", "inactive_file", "slab_reclaimable"}};
 
 struct Cgroup {
   const CgroupFiles* files;
@@ -87,14 +93,20 @@ std::optional<Cgroup> find_cgroup(const std::string& root) {
 // Lowers `info` to what one cgroup allows, if that cgroup has a limit.
 void apply_limit(const std::string& folder, const CgroupFiles& files, std::size_t machine_bytes,
                  MemoryInfo& info) {
-  const std::optional<std::size_t> limit = read_number(folder + files.limit);
-  if (!limit || *limit >= machine_bytes) return;
   const std::string stat = read_text(folder + "/memory.stat");
-  const std::size_t cache =
-      field(stat, files.active_cache_key) + field(stat, files.inactive_cache_key);
-  const std::size_t used = subtract_or_zero(read_number(folder + files.usage).value_or(0), cache);
-  info.total_bytes = std::min(info.total_bytes, *limit);
-  info.free_bytes = std::min(info.free_bytes, subtract_or_zero(*limit, used));
+  // Version 1 gives here the lowest limit of all parents, which a container may not be able to see.
+  const std::size_t inherited = field(stat, "hierarchical_memory_limit");
+  std::size_t limit = inherited > 0 ? inherited : kUnlimited;
+  for (const char* name : files.limits) {
+    if (name) limit = std::min(limit, read_number(folder + name).value_or(kUnlimited));
+  }
+  if (limit >= machine_bytes) return;
+  std::size_t used = read_number(folder + files.usage).value_or(0);
+  for (const char* key : files.reclaimable_keys) {
+    if (key) used = subtract_or_zero(used, field(stat, key));
+  }
+  info.total_bytes = std::min(info.total_bytes, limit);
+  info.free_bytes = std::min(info.free_bytes, subtract_or_zero(limit, used));
 }
 
 }  // namespace

@@ -16,8 +16,8 @@ class HostMemory {
   // `root` is put before /proc and /sys, so that tests can supply both.
   explicit HostMemory(std::string root = "") : root_(std::move(root)) {}
 
-  // Returns the tightest figures among the machine, the cgroup and its ancestors. Page cache counts
-  // as free.
+  // Returns the tightest figures among the machine, the cgroup and its ancestors. Page cache and
+  // reclaimable slab count as free.
   MemoryInfo read() const;
 
  private:

@@ -25,13 +25,19 @@ class SimulatedDevice::Range final : public AddressRange {
   bool map(Run pages, bool) noexcept override {
     if (!device_.take_memory(pages.size() * kPageBytes)) return false;
     mapped_bytes_ += pages.size() * kPageBytes;
+    // A GPU takes two calls for each page, and one to give access to them all.
+    device_.driver_calls_ += 2 * pages.size() + 1;
     return true;
   }
   void unmap(Run pages) noexcept override {
     mapped_bytes_ -= pages.size() * kPageBytes;
+    device_.count_giving_up(2 * pages.size());
     device_.used_bytes_ -= pages.size() * kPageBytes;
   }
-  bool move(Run, std::size_t) noexcept override { return true; }
+  bool move(Run pages, std::size_t) noexcept override {
+    device_.count_giving_up(2 * pages.size() + 1);
+    return true;
+  }
 
  private:
   SimulatedDevice& device_;
@@ -40,9 +46,10 @@ class SimulatedDevice::Range final : public AddressRange {
   std::size_t mapped_bytes_ = 0;
 };
 
-SimulatedDevice::SimulatedDevice(std::size_t capacity_bytes)
+SimulatedDevice::SimulatedDevice(std::size_t capacity_bytes, bool moving_waits)
     : capacity_bytes_(std::min(capacity_bytes, kMaxBytes - 1)),
-      refusal_("The simulated device has " + std::to_string(capacity_bytes_) + " bytes in all.") {}
+      refusal_("The simulated device has " + std::to_string(capacity_bytes_) + " bytes in all."),
+      moving_waits_(moving_waits) {}
 
 std::unique_ptr<AddressRange> SimulatedDevice::reserve(std::size_t bytes) {
   const std::size_t pages = std::min(bytes, kMaxRangeBytes) / kPageBytes;
@@ -55,7 +62,18 @@ void* SimulatedDevice::allocate(std::size_t bytes, std::size_t alignment, bool) 
   if (!take_memory(bytes)) return nullptr;
   const std::uintptr_t address = take_addresses(bytes, alignment);
   if (address == 0) used_bytes_ -= bytes;
+  ++driver_calls_;
   return reinterpret_cast<void*>(address);
+}
+
+void SimulatedDevice::deallocate(void*, std::size_t bytes) noexcept {
+  used_bytes_ -= bytes;
+  count_giving_up(1);
+}
+
+void SimulatedDevice::count_giving_up(std::size_t driver_calls) noexcept {
+  waits_ += has_freed_.exchange(false);
+  driver_calls_ += driver_calls;
 }
 
 bool SimulatedDevice::take_memory(std::size_t bytes) noexcept {

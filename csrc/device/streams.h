@@ -12,6 +12,11 @@ inline constexpr Stream kDefaultStream = 1;
 // waits for all of them.
 inline constexpr Stream kPerThreadStream = 2;
 
+// A number for each stream that allocates. Bytes that one lane has freed go to another only after
+// the whole device has been synchronized. A device without streams has only kNoLane.
+using Lane = std::uint16_t;
+inline constexpr Lane kNoLane = 0, kFirstLane = 1;
+
 // The error for a device that cannot be opened, or cannot do what was asked of it.
 class DeviceFailure : public std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -44,12 +44,19 @@ const char* last_error() { return error_message; }
 
 // The request for a NumPy array. It asks for at least one byte, since NumPy takes null for failure.
 Request array_request(std::size_t bytes, bool zeroed) {
-  return {std::max<std::size_t>(bytes, 1), kMinAlignment, Use::kDense, zeroed};
+  const std::size_t alignment = bytes <= kMaxTinyBytes ? kTinyAlignment : kMinAlignment;
+  return {std::max<std::size_t>(bytes, 1), alignment, Use::kDense, zeroed};
+}
+
+// A program may hold millions of scalar arrays, which would each waste most of 64 bytes.
+void* try_allocate_array(Kind kind, std::size_t bytes) {
+  if (bytes - 1 < kMaxTinyBytes) return hooked_allocator->try_allocate_tiny(kind, bytes);
+  return hooked_allocator->try_allocate(kind, bytes);
 }
 
 void* numpy_malloc(void*, std::size_t bytes) {
   const Kind kind = numpy_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_allocator->try_allocate(kind, bytes);
+  void* const block = try_allocate_array(kind, bytes);
   return block ? block : allocate_slowly(kind, array_request(bytes, false), Source::kNumpy);
 }
 
@@ -57,7 +64,7 @@ void* numpy_calloc(void*, std::size_t count, std::size_t item_bytes) {
   std::size_t bytes = 0;
   if (__builtin_mul_overflow(count, item_bytes, &bytes)) return nullptr;
   const Kind kind = numpy_kind.load(std::memory_order_relaxed);
-  void* const block = hooked_allocator->try_allocate(kind, bytes);
+  void* const block = try_allocate_array(kind, bytes);
   if (block) return std::memset(block, 0, bytes);
   return allocate_slowly(kind, array_request(bytes, true), Source::kNumpy);
 }

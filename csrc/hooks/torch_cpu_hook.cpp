@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <string>
 
 #include "hook_api.h"
 
@@ -29,7 +30,9 @@ void delete_block(void* data) {
 
 [[noreturn]] void throw_out_of_memory(size_t bytes) {
   profiler->OutOfMemory(bytes);
-  C10_THROW_ERROR(OutOfMemoryError, core.last_error());
+  // Batch-size finders, such as accelerate's and Lightning's, look for PyTorch's own words.
+  C10_THROW_ERROR(OutOfMemoryError,
+                  std::string(core.last_error()) + " DefaultCPUAllocator: can't allocate memory.");
 }
 
 struct HeapAllocator final : c10::Allocator {

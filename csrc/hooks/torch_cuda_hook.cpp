@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 
 #include <functional>
+#include <string>
 #include <utility>
 
 #include "hook_api.h"
@@ -15,7 +16,9 @@ namespace {
 MemstowCudaHookApi cuda_core;
 
 void throw_unless_done(MemstowOutcome outcome) {
-  if (outcome == kMemstowOutOfMemory) C10_THROW_ERROR(OutOfMemoryError, cuda_core.last_error());
+  // Batch-size finders, such as accelerate's and Lightning's, look for PyTorch's own words.
+  if (outcome == kMemstowOutOfMemory)
+    C10_THROW_ERROR(OutOfMemoryError, std::string(cuda_core.last_error()) + " CUDA out of memory.");
   if (outcome != kMemstowDone) C10_THROW_ERROR(Error, cuda_core.last_error());
 }
 

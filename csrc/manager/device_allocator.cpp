@@ -55,15 +55,16 @@ void* DeviceAllocator::retry_after_release(Allocate allocate) {
   return allocate();
 }
 
-// Calls `allocate`, and makes the new block safe to use on `stream`.
+// Calls `allocate` with the request, in the lane of `stream`.
 template <typename Allocate>
-void* DeviceAllocator::on_stream(Stream stream, std::size_t bytes, Allocate allocate) {
-  if (!stream_tracker_ || bytes == 0) return retry_after_release(allocate);
-  stream_tracker_->prepare(stream);
+void* DeviceAllocator::on_stream(Stream stream, Request request, Allocate allocate) {
+  const auto attempt = [&] { return allocate(request); };
+  if (!stream_tracker_ || request.bytes == 0) return retry_after_release(attempt);
+  request.lane = stream_tracker_->prepare(stream);
   process_events(true);
-  void* const block = retry_after_release(allocate);
+  void* const block = retry_after_release(attempt);
   try {
-    stream_tracker_->on_allocate(block, bytes, stream);
+    stream_tracker_->on_allocate(block, request.bytes, stream);
   } catch (...) {
     stepper_.forget(block);
     give_back(block);
@@ -97,9 +98,9 @@ bool DeviceAllocator::process_events(bool may_wait) noexcept {
 void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) {
   if (meter_.is_running()) meter_.admit(request.bytes);
   if (kind != Kind::kHeap) stepper_.note_bypass(request);
-  void* const block = on_stream(caller.stream, request.bytes, [&] {
-    if (kind != Kind::kHeap) return pool(kind).allocate(request);
-    return stepper_.allocate(request, caller.is_step_worker);
+  void* const block = on_stream(caller.stream, request, [&](Request in_lane) {
+    if (kind != Kind::kHeap) return pool(kind).allocate(in_lane);
+    return stepper_.allocate(in_lane, caller.is_step_worker);
   });
   report_allocation(block, request.bytes, caller.source);
   return block;
@@ -175,7 +176,7 @@ void DeviceAllocator::bypass_cache(const Memory& memory) {
 }
 
 Memory DeviceAllocator::allocate_untracked(std::size_t bytes, Stream stream) {
-  return Memory(on_stream(stream, bytes, [&] { return heap_.allocate(bytes); }),
+  return Memory(on_stream(stream, bytes, [&](Request in_lane) { return heap_.allocate(in_lane); }),
                 Deleter{*this, Kind::kHeap});
 }
 

@@ -51,6 +51,9 @@ class DeviceAllocator {
       return nullptr;
     return heap_.try_allocate(bytes);
   }
+  void* try_allocate_tiny(Kind kind, std::size_t bytes) noexcept {
+    return kind == Kind::kHeap ? heap_.try_allocate_tiny(bytes) : nullptr;
+  }
   bool try_deallocate(void* block) noexcept { return heap_.try_deallocate(block); }
 
   // Like realloc(), for host memory. If it throws, the block is unchanged. Returns null for a
@@ -87,7 +90,7 @@ class DeviceAllocator {
   template <typename Allocate>
   void* retry_after_release(Allocate allocate);
   template <typename Allocate>
-  void* on_stream(Stream stream, std::size_t bytes, Allocate allocate);
+  void* on_stream(Stream stream, Request request, Allocate allocate);
   bool release_for_retry();
   bool free_unused_blocks();
   bool end_tracking(void* block) noexcept;

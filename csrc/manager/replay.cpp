@@ -3,7 +3,6 @@
 #include <stdexcept>
 
 #include "alloc/heap/heap.h"
-#include "device/simulated_device.h"
 
 namespace memstow {
 
@@ -37,29 +36,31 @@ Replay::Replay(Numbers sizes, Numbers lowers, Numbers uppers) : buffer_count_(si
 }
 
 Replay::Outcome Replay::run(Kind kind, const PoolSettings& settings, std::size_t capacity_bytes,
-                            std::size_t alignment) const {
-  SimulatedDevice device(capacity_bytes);
-  if (kind == Kind::kHeap) return run_on(*std::make_unique<Heap>(device), alignment);
+                            std::size_t alignment, bool moving_waits) const {
+  SimulatedDevice device(capacity_bytes, moving_waits);
+  if (kind == Kind::kHeap) return run_on(*std::make_unique<Heap>(device), device, alignment);
   Pool pool(device, kind);
   pool.configure(settings);
-  return run_on(pool, alignment);
+  return run_on(pool, device, alignment);
 }
 
-Replay::Outcome Replay::run_on(Allocator& allocator, std::size_t alignment) const {
+Replay::Outcome Replay::run_on(Allocator& allocator, SimulatedDevice& device,
+                               std::size_t alignment) const {
   std::vector<void*> blocks(buffer_count_);
   for (const auto& [bytes, buffer] : events_) {
     if (is_abandoned_) break;
     if (bytes == 0) {
+      device.note_free();
       allocator.deallocate(blocks[buffer]);
       continue;
     }
     try {
       blocks[buffer] = allocator.allocate({bytes, alignment, Use::kDense});
     } catch (const OutOfMemory&) {
-      return {allocator.stats(), buffer};
+      return {allocator.stats(), buffer, device.gpu_cost()};
     }
   }
-  return {allocator.stats(), std::nullopt};
+  return {allocator.stats(), std::nullopt, device.gpu_cost()};
 }
 
 }  // namespace memstow

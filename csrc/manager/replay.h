@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "alloc/pool/pool.h"
+#include "device/simulated_device.h"
 
 namespace memstow {
 
@@ -17,6 +18,7 @@ class Replay {
   struct Outcome {
     AllocatorStats stats;
     std::optional<std::size_t> refused_buffer;  // where the run ended, out of memory
+    SimulatedDevice::GpuCost gpu_cost;
   };
 
   // Buffer i lives from lowers[i] up to, but not including, uppers[i].
@@ -26,7 +28,7 @@ class Replay {
   std::size_t peak_live_bytes() const { return peak_live_bytes_; }
   // Replays the trace on a new simulated device. Several runs may be under way at once.
   Outcome run(Kind kind, const PoolSettings& settings, std::size_t capacity_bytes,
-              std::size_t alignment) const;
+              std::size_t alignment, bool moving_waits) const;
   // Makes every run stop early. Their outcomes are then meaningless.
   void abandon() { is_abandoned_ = true; }
 
@@ -36,7 +38,7 @@ class Replay {
     std::size_t buffer;
   };
 
-  Outcome run_on(Allocator& allocator, std::size_t alignment) const;
+  Outcome run_on(Allocator& allocator, SimulatedDevice& device, std::size_t alignment) const;
 
   std::vector<Event> events_;
   std::atomic<bool> is_abandoned_ = false;

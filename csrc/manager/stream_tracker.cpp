@@ -1,13 +1,14 @@
 #include "manager/stream_tracker.h"
 
 #include <algorithm>
+#include <atomic>
+#include <limits>
 
 namespace memstow {
 namespace {
 
 // How many held blocks one poll checks. They mostly finish in order, so the oldest few are enough.
 constexpr std::size_t kHeldPolled = 8;
-constexpr std::size_t kMinRangesToPrune = 1024;
 
 // Gives the default stream's two handles one value.
 Stream normalized(Stream stream) { return stream == 0 ? kDefaultStream : stream; }
@@ -16,6 +17,13 @@ Stream normalized(Stream stream) { return stream == 0 ? kDefaultStream : stream;
 // which waits for it.
 Stream for_any_thread(Stream stream) {
   return stream == kPerThreadStream ? kDefaultStream : stream;
+}
+
+// Unlike a thread's id, this is never given to a later thread.
+std::uint64_t own_thread_number() {
+  static std::atomic<std::uint64_t> count = 0;
+  thread_local const std::uint64_t number = ++count;
+  return number;
 }
 
 }  // namespace
@@ -61,51 +69,23 @@ void StreamTracker::synchronize() {
     throw DeviceFailure("the GPU cannot be waited for; has a kernel failed?");
 }
 
-void StreamTracker::prepare(Stream stream) { streams_.require_usable(normalized(stream)); }
+Lane StreamTracker::prepare(Stream stream) {
+  stream = normalized(stream);
+  streams_.require_usable(stream);
+  const std::pair key(stream, stream == kPerThreadStream ? own_thread_number() : 0);
+  const std::lock_guard lock(mutex_);
+  if (const auto known = lanes_.find(key); known != lanes_.end()) return known->second;
+  if (lanes_.size() == std::numeric_limits<Lane>::max())
+    throw DeviceFailure(
+        "65,535 streams have allocated on this GPU, which is the most. Reuse streams");
+  return lanes_[key] = static_cast<Lane>(kFirstLane + lanes_.size());
+}
 
 void StreamTracker::on_allocate(void* block, std::size_t bytes, Stream stream) {
-  stream = normalized(stream);
+  Blocks made{{block, bytes, normalized(stream)}};
   const std::lock_guard lock(mutex_);
-  if (!has_several_streams_ && (stream != sole_stream_ || stream == kPerThreadStream)) {
-    // A second stream has appeared. Earlier frees recorded no events, and the first stream may be
-    // gone by now, so wait for the whole device.
-    if (sole_stream_ != 0) synchronize();
-    has_several_streams_ = sole_stream_ != 0 || stream == kPerThreadStream;
-    sole_stream_ = stream;
-  }
-  Blocks made{{block, bytes, stream}};
   by_address_[block] = made.begin();
-  try {
-    const auto first = reinterpret_cast<std::uintptr_t>(block);
-    wait_for_freed_ranges(first, first + bytes, stream);
-  } catch (...) {
-    by_address_.erase(block);
-    throw;
-  }
   live_.splice(live_.end(), made);
-}
-
-// Makes `stream` wait for the freed ranges within [first, end), and removes them. The event that
-// the stream records when it frees these bytes will cover the earlier work too.
-void StreamTracker::wait_for_freed_ranges(std::uintptr_t first, std::uintptr_t end, Stream stream) {
-  auto begin = freed_ranges_.upper_bound(first);
-  if (begin != freed_ranges_.begin() && std::prev(begin)->second.end > first) --begin;
-  auto stop = begin;
-  for (; stop != freed_ranges_.end() && stop->first < end; ++stop)
-    make_wait(stream, stop->second.event.get());
-  if (begin == stop) return;
-  if (const FreedRange& last = std::prev(stop)->second; last.end > end) {
-    stop = freed_ranges_.emplace_hint(stop, end, last);
-  }
-  if (begin->first < first) (begin++)->second.end = first;
-  freed_ranges_.erase(begin, stop);
-}
-
-// Drops the freed ranges whose events are complete, each time that their number has doubled.
-void StreamTracker::prune_freed_ranges() noexcept {
-  if (freed_ranges_.size() < std::max(prune_at_, kMinRangesToPrune)) return;
-  std::erase_if(freed_ranges_, [&](const auto& entry) { return is_complete(*entry.second.event); });
-  prune_at_ = 2 * freed_ranges_.size();
 }
 
 void StreamTracker::record_stream(void* address, Stream stream, bool is_consumer) {
@@ -143,17 +123,11 @@ bool StreamTracker::on_free(void* block) noexcept {
   if (!entry) return true;
   Block& freed = *entry.mapped();
   freed.free_number = streams_.count_free();
+  if (freed.other_streams.empty() && !freed.has_consumer) {
+    live_.erase(entry.mapped());
+    return true;
+  }
   try {
-    if (freed.other_streams.empty() && !freed.has_consumer) {
-      if (has_several_streams_) {
-        prune_freed_ranges();
-        const auto first = reinterpret_cast<std::uintptr_t>(block);
-        freed_ranges_[first] = {first + freed.bytes, record_event(freed.stream, freed.free_number)};
-      }
-      live_.erase(entry.mapped());
-      return true;
-    }
-    freed.other_streams.push_back(freed.stream);
     for (const Stream user : freed.other_streams)
       freed.awaited.push_back(record_event(user, freed.free_number));
   } catch (const std::bad_alloc&) {

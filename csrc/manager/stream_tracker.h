@@ -14,21 +14,20 @@ namespace memstow {
 // Makes it safe to reuse blocks on an asynchronous device, where a block is freed before the
 // kernels that use it have run. It works with any allocator. Thread-safe.
 //
-// A freed block returns to its allocator at once, and an event is recorded on its stream. The same
-// stream may reuse those bytes directly, and any other stream first waits for the event. While only
-// one stream is in use, no events are recorded.
+// It keeps PyTorch's promise that a block is reused only on the stream that made it: each stream
+// has a lane, which the allocators keep apart. Programs rely on that. They use a block on another
+// stream, free it, and only later make its own stream wait for that use.
 //
-// A block that other streams have also used is held back until their events are complete, so that
-// its own stream never waits for them.
+// A block that was reported to be used on other streams is held back until their events are
+// complete, so that its own stream never waits for them.
 class StreamTracker {
  public:
   explicit StreamTracker(Streams& streams) : streams_(streams) {}
 
   // These three may throw DeviceFailure or std::bad_alloc, which leaves the block as it was.
 
-  // Checks, before an allocation, that the stream may be given memory.
-  void prepare(Stream stream);
-  // Starts tracking a new block. Its stream waits for any other stream that last used those bytes.
+  // Checks, before an allocation, that the stream may be given memory, and returns its lane.
+  Lane prepare(Stream stream);
   void on_allocate(void* block, std::size_t bytes, Stream stream);
   // Makes a block's stream wait for its other users, so that it can be reused without being freed.
   void wait_for_other_streams(void* block);
@@ -48,10 +47,6 @@ class StreamTracker {
 
  private:
   struct Event;
-  struct FreedRange {
-    std::uintptr_t end;
-    std::shared_ptr<Event> event;
-  };
   struct Block {
     void* data;
     std::size_t bytes;
@@ -69,17 +64,13 @@ class StreamTracker {
   bool is_complete(Event& event) noexcept;
   void make_wait(Stream later, Event* earlier);
   void synchronize();
-  void wait_for_freed_ranges(std::uintptr_t first, std::uintptr_t end, Stream stream);
-  void prune_freed_ranges() noexcept;
 
   Streams& streams_;
   ForkSafeMutex mutex_;  // never held while calling an allocator
   Blocks live_, held_;
   std::map<void*, Blocks::iterator> by_address_;
-  std::map<std::uintptr_t, FreedRange> freed_ranges_;
-  std::size_t prune_at_ = 0;
-  Stream sole_stream_ = 0;
-  bool has_several_streams_ = false;
+  // By stream, and for the per-thread stream by thread too.
+  std::map<std::pair<Stream, std::uint64_t>, Lane> lanes_;
 };
 
 }  // namespace memstow

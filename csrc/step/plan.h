@@ -7,14 +7,14 @@
 namespace memstow::step {
 
 // The arena offset of each temporary of a recording. If a planned range is in use, the block is
-// allocated normally.
+// allocated normally. Each lane has an arena of its own.
 struct Plan {
   explicit Plan(Recording recording);
 
   Recording slots;
   std::vector<std::size_t> offsets;
   std::vector<std::uint32_t> freed_before;  // by time: how many blocks have died by then
-  std::size_t height = 0;
+  std::size_t height = 0;                   // of all lanes together
   std::size_t lower_bound;
   std::uint64_t id = 0;
   std::uint64_t last_used = 0;

@@ -2,6 +2,7 @@
 
 #include <bitset>
 
+#include "step/looseness.h"
 #include "step/step.h"
 
 namespace memstow::step {
@@ -22,23 +23,42 @@ class PlanMatcher {
   };
 
   // The planned offset of the block that is allocated at `time`. Empty if the plan has no slot for
-  // it.
-  std::optional<Match> place(std::size_t time, std::size_t size) {
+  // it. May throw std::bad_alloc.
+  std::optional<Match> place(std::size_t time, std::size_t size, Lane lane) {
+    if (has_given_up_) return std::nullopt;
     const std::vector<Plan>& plans = step_->plans();
     rule_out([&](const Plan& plan) {
       return time >= plan.slots.size() || plan.freed_before[time] != freed_ ||
-             (plan.slots[time].is_temporary() && plan.slots[time].size < size);
+             plan.slots[time].lane != lane ||
+             (plan.slots[time].is_planned() && plan.slots[time].size < size);
     });
     if (time == 0) current_ = step_->expected_plan(size);
     if (fitting_.any() && !(current_ && fitting_[*current_])) current_ = tightest(time);
-    if (!current_ || time >= plans[*current_].slots.size()) return std::nullopt;
-    const Block& slot = plans[*current_].slots[time];
-    if (!slot.is_temporary() || slot.size < size) return std::nullopt;
-    return Match{plans[*current_].offsets[time], fitting_[*current_] ? slot.origin : 0};
+    if (!current_) return has_given_up_ = true, std::nullopt;
+    const Plan& plan = plans[*current_];
+    const Block* const slot = time < plan.slots.size() ? &plan.slots[time] : nullptr;
+    const bool has_slot = slot && slot->is_planned() && slot->size >= size && slot->lane == lane;
+    looseness_.count_allocation(size, has_slot ? slot->size : 0);
+    if (const auto key = looseness_.key_if_loose(plan);
+        key && !(is_trusted_ && fitting_[*current_])) {
+      is_trusted_ = step_->trusts(*key);
+      has_given_up_ = !is_trusted_;
+    }
+    if (!has_slot || has_given_up_) return std::nullopt;
+    return Match{plan.offsets[time], fitting_[*current_] ? slot->origin : 0};
+  }
+
+  // Whether the plan that the call matches leaves this block to the heap, as one that is lazy.
+  bool is_lazy(std::size_t time) const {
+    return current_ && !has_given_up_ && fitting_[*current_] &&
+           time < step_->plans()[*current_].slots.size() &&
+           step_->plans()[*current_].slots[time].is_lazy;
   }
 
   void note_free(std::size_t block, std::size_t time) {
+    if (has_given_up_) return;
     ++freed_;
+    looseness_.count_free(block);
     rule_out([&](const Plan& plan) { return plan.slots[block].death != time; });
   }
 
@@ -68,6 +88,8 @@ class PlanMatcher {
   std::bitset<Step::kMaxPlans> fitting_;
   std::optional<std::size_t> current_;
   std::uint32_t freed_ = 0;
+  Looseness looseness_;
+  bool is_trusted_ = false, has_given_up_ = false;
 };
 
 }  // namespace memstow::step

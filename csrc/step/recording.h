@@ -19,15 +19,19 @@ struct Block {
   std::size_t size;
   std::uint32_t death = kSurvives;
   std::uint32_t origin = 0;
+  Lane lane = kNoLane;
+  // Part of it is never written. The heap keeps that part out of memory, which an arena cannot.
+  bool is_lazy = false;
 
   bool is_temporary() const { return death != kSurvives; }
+  bool is_planned() const { return is_temporary() && !is_lazy; }
 };
 
 using Recording = std::vector<Block>;
 
-// The most bytes of temporaries that are live at once, each padded to the heap's alignment.
+// The most bytes of planned blocks that are live at once, each padded to the heap's alignment.
 std::size_t lower_bound_of(const Recording& recording);
-// Whether two recordings have the same number of blocks, with the same lifetimes.
+// Whether two recordings have the same number of blocks, with the same lifetimes and lanes.
 bool have_same_lifetimes(const Recording& a, const Recording& b);
 // These two take recordings with the same lifetimes. covers() says whether each temporary of
 // `smaller` fits its slot in `larger`, and merged() takes the larger size of each block.

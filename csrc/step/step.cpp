@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "step/looseness.h"
 #include "util/bytes.h"
 
 namespace memstow::step {
@@ -20,10 +21,6 @@ constexpr double kPlanningShare = 0.02, kMaxPackingSeconds = 1, kMaxAllowanceSec
 constexpr int kMaxMisses = 16;
 constexpr std::uint64_t kMaxBackoffCalls = 512;
 constexpr double kPoorHitRate = 0.5, kGoodHitRate = 0.95;
-
-std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
-  return (hash ^ value ^ (hash >> 29)) * 0x9e3779b97f4a7c15;
-}
 
 // Whether two peaks are close enough to share a plan. In a far larger plan, a call's blocks would
 // be scattered and each would hold a page.
@@ -51,7 +48,7 @@ void Step::finish_call(Outcome outcome) {
   allowance_seconds_ =
       std::min(allowance_seconds_ + kPlanningShare * outcome.seconds, kMaxAllowanceSeconds);
   std::size_t bytes = 0;
-  for (const Block& block : outcome.recording) bytes += block.is_temporary() ? block.size : 0;
+  for (const Block& block : outcome.recording) bytes += block.is_planned() ? block.size : 0;
   if (bytes == 0) {
     state_ = State::kNothingToPlan;
     hit_rate_ = 1;
@@ -61,6 +58,7 @@ void Step::finish_call(Outcome outcome) {
   if (Plan* plan = find_or_make_plan(outcome.recording)) {
     plan->last_used = calls_;
     remember(outcome.recording, *plan);
+    trust(outcome.recording, *plan);
   }
   if (hit_rate_ < kPoorHitRate) return count_miss();
   misses_ = 0;
@@ -139,6 +137,21 @@ void Step::remember(const Recording& recording, const Plan& plan) {
   std::uint64_t call = plan.id;
   for (const Block& block : recording) call = mix(call, block.size);
   repeats_ = std::exchange(previous_call_, call) == call ? std::min(repeats_ + 1, kMaxRepeats) : 0;
+}
+
+// Notes where a call like this one becomes loose in a plan that covers it.
+void Step::trust(const Recording& recording, const Plan& plan) {
+  if (trusted_.size() >= kMaxExpectations) trusted_.clear();
+  std::vector<std::vector<std::size_t>> deaths(recording.size() + 1);
+  Looseness looseness;
+  for (std::size_t time = 0; time < recording.size(); ++time) {
+    for (const std::size_t block : deaths[time]) looseness.count_free(block);
+    const Block& slot = plan.slots[time];
+    looseness.count_allocation(recording[time].size, slot.is_planned() ? slot.size : 0);
+    if (const auto key = looseness.key_if_loose(plan))
+      return static_cast<void>(trusted_.insert(*key));
+    if (slot.is_temporary()) deaths[slot.death].push_back(time);
+  }
 }
 
 std::optional<std::size_t> Step::expected_plan(std::size_t first_size) const {

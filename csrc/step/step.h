@@ -2,6 +2,7 @@
 
 #include <array>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "step/plan.h"
 
@@ -50,6 +51,8 @@ class Step {
   // The index in plans() of the plan that a call is predicted to need, given its first block's
   // size.
   std::optional<std::size_t> expected_plan(std::size_t first_size) const;
+  // Whether an earlier call that became loose in this way stayed on its plan. See Looseness.
+  bool trusts(std::uint64_t key) const { return trusted_.contains(key); }
   // The plan that needs the largest arena, or null if there is none.
   const Plan* largest_plan() const;
   // Adds a plan, and evicts the least recently used ones if there are too many.
@@ -64,11 +67,13 @@ class Step {
   Plan* pack(Recording recording, Plan* replaced);
   void remember(const Recording& recording, const Plan& plan);
   std::array<std::uint64_t, 3> contexts(std::size_t first_size) const;
+  void trust(const Recording& recording, const Plan& plan);
   void count_miss();
 
   std::vector<Plan> plans_;
   // Plans' ids, by each of a call's contexts().
   std::unordered_map<std::uint64_t, std::uint64_t> expected_;
+  std::unordered_set<std::uint64_t> trusted_;
   std::uint64_t previous_call_ = 0, repeats_ = 0;
   std::uint64_t calls_ = 0, plans_made_ = 0;
   State state_ = State::kNew;

@@ -63,7 +63,6 @@ class Stepper final : private ForkAware {
     std::shared_ptr<Step> step;
     OriginReader read_origin = nullptr;
     PlanMatcher matcher;
-    std::size_t base = 0;
     Clock::time_point start;
     int depth = 0;
     std::optional<State> abandoned_as;
@@ -77,8 +76,9 @@ class Stepper final : private ForkAware {
     return is_step_worker ? owner_ != std::thread::id() : owner_ == std::this_thread::get_id();
   }
   void* allocate_recorded(Request request);
-  std::optional<PlanMatcher::Match> find_match(std::size_t bytes);
-  void record(void* block, std::size_t bytes, bool is_planned, std::uint32_t origin) noexcept;
+  std::optional<PlanMatcher::Match> find_match(std::size_t bytes, Lane lane) noexcept;
+  void record(void* block, std::size_t bytes, Lane lane, bool is_planned,
+              std::uint32_t origin) noexcept;
   void note_free(void* block) noexcept;
 
   void before_fork() noexcept override { allocation_mutex_.lock(), mutex_.lock(); }

@@ -84,7 +84,13 @@ class Replay:
     def peak_live_bytes(self) -> int: ...
     def abandon(self) -> None: ...
     def run(
-        self, kind: Kind, settings: Settings, capacity_bytes: int, alignment: int, /
+        self,
+        kind: Kind,
+        settings: Settings,
+        capacity_bytes: int,
+        alignment: int,
+        moving_waits: bool,
+        /,
     ) -> tuple[dict[str, int], int | None]: ...
 
 def host_allocator() -> DeviceAllocator: ...

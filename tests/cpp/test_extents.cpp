@@ -49,4 +49,36 @@ TEST(each_small_size_gets_the_least_class_that_holds_it) {
   }
 }
 
+TEST(a_lane_s_offsets_go_to_another_only_once_they_are_unclaimed) {
+  constexpr std::size_t kCount = 4096;
+  Extents extents({0, kCount}, 1);
+  std::vector<Lane> last_lane(kCount, kNoLane);
+  std::vector<Run> live;
+  std::mt19937 random(0);
+  for (int step = 0; step < 20000; ++step) {
+    const auto lane = static_cast<Lane>(1 + random() % 4);
+    if (random() % 2 == 0 && !live.empty()) {
+      std::swap(live[random() % live.size()], live.back());
+      CHECK(extents.give_back(live.back().first).has_value());
+      live.pop_back();
+    } else if (const auto block = extents.take(1 + random() % 100, 1, lane)) {
+      for (std::size_t i = block->first; i < block->end; ++i) {
+        const Lane earlier = std::exchange(last_lane[i], lane);
+        CHECK(earlier == kNoLane || earlier == lane);
+      }
+      live.push_back(*block);
+    } else {
+      extents.unclaim();
+      std::vector<Lane> of_live(kCount, kNoLane);
+      for (const Run& each : live) {
+        for (std::size_t i = each.first; i < each.end; ++i) of_live[i] = last_lane[i];
+      }
+      last_lane = of_live;
+    }
+  }
+  for (const Run& each : live) extents.give_back(each.first);
+  extents.unclaim();
+  CHECK(extents.take(kCount, 1, kFirstLane).has_value());
+}
+
 }  // namespace memstow

@@ -54,6 +54,29 @@ TEST(cgroup_v1_mounted_from_inside_a_container) {
   CHECK(info.free_bytes == 0 && info.total_bytes == 50000);
 }
 
+TEST(cgroup_v1_heeds_the_limit_of_a_parent_that_is_not_mounted) {
+  const MemoryInfo info = read_with({
+      {"proc/self/cgroup", "4:memory:/task/app\n"},
+      {"proc/self/mountinfo", "2 0 0:2 /task/app /cg ro - cgroup cgroup rw,memory\n"},
+      {"cg/memory.limit_in_bytes", "9223372036854771712\n"},
+      {"cg/memory.usage_in_bytes", "10000\n"},
+      {"cg/memory.stat", "hierarchical_memory_limit 50000\n"},
+  });
+  CHECK(info.free_bytes == 40000 && info.total_bytes == 50000);
+}
+
+TEST(cgroup_v2_heeds_memory_high_and_counts_reclaimable_slab_as_free) {
+  const MemoryInfo info = read_with({
+      {"proc/self/cgroup", "0::/\n"},
+      {"proc/self/mountinfo", "30 25 0:26 / /cg rw - cgroup2 cgroup2 rw\n"},
+      {"cg/memory.max", "90000\n"},
+      {"cg/memory.high", "50000\n"},
+      {"cg/memory.current", "40000\n"},
+      {"cg/memory.stat", "slab_unreclaimable 700\nslab_reclaimable 3000\nslab 3700\n"},
+  });
+  CHECK(info.free_bytes == 13000 && info.total_bytes == 50000);
+}
+
 TEST(past_the_mapping_budget_a_move_discards) {
   const auto range = SmallHost().reserve(GiB);
   auto* memory = reinterpret_cast<unsigned char*>(range->base());

@@ -30,6 +30,13 @@ TEST(a_steady_state_maps_fresh_pages_only_within_its_slack) {
   CHECK(chooses(PageSource::kNewestIdle, 5, [](auto& in) { in.backed_pages = 300; }));
 }
 
+TEST(where_moving_waits_pages_are_fresh_while_there_is_room) {
+  CHECK(chooses(PageSource::kFresh, 5,
+                [](auto& in) { in.is_limited = true, in.room_to_avoid_waiting = 9; }));
+  CHECK(chooses(PageSource::kFresh, 4,
+                [](auto& in) { in.is_limited = true, in.room_to_avoid_waiting = 4; }));
+}
+
 TEST(idle_pages_move_in_every_other_case) {
   CHECK(chooses(PageSource::kNewestIdle, 5, [](auto& in) { in.is_steady_state = false; }));
   CHECK(chooses(PageSource::kNewestIdle, 5, [](auto& in) { in.is_limited = true; }));

@@ -4,14 +4,18 @@ import contextlib
 import ctypes
 import os
 import random
+import re
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import pytest
 import test_allocators as shared
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
+from lightning.pytorch.utilities.memory import is_oom_error
 
 import memstow
 from devices import KINDS, every_kind, usage
@@ -71,7 +75,6 @@ def test_one_stream_needs_no_event_and_the_context_is_left_alone():
     driver.set_context(1)
     assert memstow.allocator("heap", "cuda") is pool
     driver.set_context(-1)
-    # A second stream may get the same bytes, which were freed with no event to wait for.
     with pool.alloc(MiB, stream=(stream := driver.stream(1))) as block:
         driver.write(stream, block.ptr, MiB, 0, gpu=1)
 
@@ -170,6 +173,111 @@ def test_no_stream_meets_another_s_pending_work(plug_in, kind, streams):
     assert driver.events() < 3000
 
 
+class LendingProgram(Program):
+    """Uses blocks on other streams without `record_stream`, as far as PyTorch's rule allows.
+
+    The rule is that a block's own stream must wait for such uses before its next allocation.
+    """
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.debts = {stream: set() for stream in self.streams}
+
+    def make(self, key, nbytes, stream):
+        while self.debts[stream]:
+            driver.order(0, stream, self.debts[stream].pop())
+        super().make(key, nbytes, stream)
+
+    def end(self, key):
+        address, nbytes, mark, stream = self.live[key]
+        if (other := self.chance.choice(self.streams)) != stream:
+            driver.order(0, other, stream)
+            driver.read(other, address, nbytes, mark)
+            self.debts[stream].add(other)
+        super().end(key)
+
+
+class StockAllocator:
+    """PyTorch's rule at its plainest: a block waits in a list of its own stream, for good."""
+
+    def __init__(self, plug_in):
+        self.plug_in, self.cached, self.shared, self.all = plug_in, {}, set(), []
+        self.autograd_thread = plug_in.autograd_thread
+
+    def alloc(self, nbytes, _, stream):
+        size = 1 << nbytes.bit_length()
+        if not self.cached.get((size, stream)):
+            self.all.append(self.plug_in.alloc(size, 0, stream))
+            return self.all[-1]
+        return self.cached[size, stream].pop()
+
+    def free(self, address, nbytes, _, stream):
+        if address not in self.shared:
+            self.cached.setdefault((1 << nbytes.bit_length(), stream), []).append(address)
+
+    def record_stream(self, address, _):
+        self.shared.add(address)
+
+    def empty_cache(self):
+        pass
+
+
+def lend_at_random(allocator, seed, wrap=lambda step: step):
+    program, step = LendingProgram(allocator, STREAMS[:3], seed), wrap(random_step)
+    for number in range(6):
+        program.wander(100)
+        for _ in range(3):
+            step(program, seed + number % 2)
+    for stream in STREAMS[:3]:
+        driver.finish(0, stream)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_is_safe_under_pytorch_s_rule_is_safe_here(plug_in, seed):
+    lend_at_random(stock := StockAllocator(plug_in), seed)
+    driver.require_no_violation()
+    for address in stock.all:
+        plug_in.free(address, 0, 0, None)
+    memstow.release("cuda")
+    for kind in KINDS:
+        memstow._core.route_torch_cuda(memstow._core.Kind[kind])
+        for capacity in (80 * GiB, 200 * MiB):
+            driver.set_capacity(0, capacity)
+            for wrap in (lambda step: step, memstow.static):
+                lend_at_random(plug_in, seed, wrap)
+                driver.require_no_violation()
+            memstow.release("cuda")
+
+
+@pytest.mark.parametrize("shortage", [None, "limit", "capacity"])
+def test_the_heap_waits_for_the_gpu_only_when_it_is_short_of_room(shortage):
+    driver.set_capacity(0, 26 * MiB if shortage == "capacity" else 80 * GiB)
+    heap = memstow.allocator("heap", "cuda", limit=26 * MiB if shortage == "limit" else None)
+    first, inbox = heap.alloc(8 * MiB), heap.alloc(8 * MiB)
+    inbox.record_stream(receiver := driver.stream(0))
+    driver.write(receiver, inbox.ptr, 8 * MiB, 1)
+    first.free()
+    with heap.alloc(16 * MiB), heap.alloc(8, stream=driver.stream(0)):
+        assert driver.pending(0, receiver) == (shortage is None)
+        assert heap.stats().reserved_bytes == (26 if shortage else 34) * MiB
+    inbox.free()
+    memstow.allocator("heap", "cuda", limit=None)
+
+
+@pytest.mark.parametrize("quirk", ["NONE", "REFUSES_RDMA", "INTEGRATED"])
+def test_rdma_is_asked_for_and_neither_it_nor_the_page_cache_can_refuse_a_block(quirk):
+    program = """
+import memstow
+from fake_cuda.driver import load
+driver = load()
+block = memstow.allocator("heap", "cuda", limit="auto").alloc(2**24)
+print(driver.used(0) >> 21, driver.calls(b"cuMemCreate for RDMA"))
+"""
+    environment = {"PYTHONPATH": str(ROOT / "tests" / "support"), f"FAKE_DRIVER_{quirk}": "1"}
+    result = succeed(sys.executable, "-c", program, env=environment)
+    assert result.stdout == ("8 1\n" if quirk == "REFUSES_RDMA" else "8 8\n")
+
+
 def test_a_shared_block_is_held_back_and_no_stream_waits_for_it(plug_in):
     program, side = Program(plug_in, STREAMS, 0), STREAMS[1]
     program.make("shared", 8 * MiB, None)
@@ -257,7 +365,7 @@ def test_a_step_that_branches_grows_and_keeps_blocks_loses_no_byte(plug_in, stre
 @pytest.mark.parametrize("error", [OUT_OF_MEMORY, UNKNOWN_ERROR])
 def test_a_failure_at_any_driver_call_leaks_nothing(plug_in, kind, error):
     memstow._core.route_torch_cuda(memstow._core.Kind[kind])
-    step = memstow.static(lambda: Program(plug_in, STREAMS[:3], 5).wander(70, 23, REFUSALS))
+    step = memstow.static(lambda: Program(plug_in, STREAMS[:3], 5).wander(100, 23, REFUSALS))
     for call in count(1):
         driver.fail(call, error)
         step()
@@ -280,8 +388,12 @@ def test_a_full_gpu_raises_pytorch_s_error_and_recovers(plug_in):
     driver.set_capacity(0, 64 * MiB)
     program = Program(plug_in, STREAMS, 0)
     program.make("first", 40 * MiB, None)
-    with pytest.raises(torch.OutOfMemoryError, match=r"requested 40.0.*live 40.0.*24 MiB free"):
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"requested 40.0.*live 40.0.*24 MiB free"
+    ) as caught:
         program.make("second", 40 * MiB, None)
+    assert should_reduce_batch_size(caught.value)
+    assert is_oom_error(caught.value)
     program.share("first", STREAMS[1])
     program.end("first")
     program.make("second", 64 * MiB, STREAMS[2])
@@ -404,7 +516,7 @@ def test_pytorch_s_statistics_and_cudnn_s_benchmark(plug_in, monkeypatch):
             MiB,
             5 * MiB,
         )
-        assert torch.cuda.memory_reserved(0) == 6 * MiB
+        assert torch.cuda.memory_reserved(0) == driver.used(0) == 8 * MiB
         assert "5120 KiB" in torch.cuda.memory_summary(0)
     with pytest.warns(memstow.HookWarning, match="tune_convs"):
         torch.backends.cudnn.benchmark = True
@@ -413,6 +525,14 @@ def test_pytorch_s_statistics_and_cudnn_s_benchmark(plug_in, monkeypatch):
         torch.cuda.CUDAGraph.capture_begin(None)
     with pytest.raises(memstow.HookError, match="memstow replay"):
         torch.cuda.memory_snapshot()
+    with pytest.raises(memstow.HookError, match="memstow replay"):
+        torch.cuda.memory._record_memory_history()
+    for off in (None, False):
+        torch.cuda.memory._record_memory_history(enabled=off)
+    header = Path(torch.__file__).parent / "include/c10/core/CachingDeviceAllocator.h"
+    fields = re.search(r"struct DeviceStats \{(.*?)\n\};", header.read_text(), re.DOTALL)[1]
+    names = re.findall(r"(\w+)(?: = \d+)?;$", re.sub("//.*", "", fields), re.MULTILINE)
+    assert {"num_ooms", *names} <= torch.cuda.memory_stats_as_nested_dict(0).keys()
     with pytest.raises(memstow.DeviceError, match="built without CUDA"):
         memstow.install("cuda")
 

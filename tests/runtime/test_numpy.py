@@ -52,6 +52,18 @@ def test_each_kind_zeroes_grows_and_holds_little():
 
 
 @isolated
+def test_tiny_arrays_take_little_and_can_grow():
+    memstow.numpy.install()
+    arrays = [np.full(1 + index % 4, index) for index in range(400_000)]
+    assert memstow.stats().reserved_bytes <= 24 * len(arrays) + 2 * MiB
+    assert all(each.ctypes.data % 16 == 0 for each in arrays[:99])
+    del arrays[1::2]
+    assert not np.zeros(2).any()
+    arrays[3].resize(1000, refcheck=False)
+    assert [int(each[0]) for each in arrays] == list(range(0, 400_000, 2))
+
+
+@isolated
 def test_untouched_zeros_take_no_memory():
     memstow.numpy.install()
     np.ones(100 * MiB, np.uint8)

@@ -51,6 +51,18 @@ def test_a_capacity_makes_pools_release_and_tells_who_fits():
     )
 
 
+def test_the_heap_s_waits_on_a_gpu_depend_on_its_room():
+    trace = Trace(
+        [memstow.Buffer(size * MiB, *life) for size, *life in [(40, 0, 2), (2, 1, 4), (50, 2, 4)]]
+    )
+    tight, roomy = (memstow.replay(trace, "heap", size) for size in ("52MiB", "1GiB"))
+    found = [each.allocators["heap"] for each in (tight, roomy, memstow.replay(trace, "heap"))]
+    assert [each.peak_reserved_bytes for each in found] == [52 * MiB] * 3
+    assert [each.waits for each in found] == [1, 0, None]
+    assert found[1].driver_calls == 92 + 3
+    assert "fits, with 0 waits and 95 driver calls" in str(roomy)
+
+
 def test_the_command_shows_pytorch_beside_the_rest_and_says_what_is_missing(tmp_path, capsys):
     path = tmp_path / "trace.json"
     Trace(

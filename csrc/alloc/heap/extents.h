@@ -5,12 +5,15 @@
 #include <optional>
 #include <set>
 
+#include "device/streams.h"
 #include "util/runs.h"
 
 namespace memstow {
 
 // A best-fit allocator of offset ranges ("extents"), which merges free neighbours. It handles only
 // numbers, and never touches memory. Not thread-safe.
+//
+// A lane claims offsets that no lane has, and keeps them after they are given back.
 class Extents {
  public:
   // Extents start and end on multiples of `unit`.
@@ -20,7 +23,9 @@ class Extents {
 
   // Takes the smallest free extent that fits, and the lowest among equals. May throw
   // std::bad_alloc, changing nothing.
-  std::optional<Run> take(std::size_t bytes, std::size_t alignment);
+  std::optional<Run> take(std::size_t bytes, std::size_t alignment, Lane lane = kNoLane);
+  // Takes the free extents away from their lanes.
+  void unclaim() noexcept;
 
   // Takes the extent at a given offset. Returns nothing unless all of it is free.
   std::optional<Run> take_at(std::size_t offset, std::size_t bytes);
@@ -43,14 +48,20 @@ class Extents {
 
   template <typename Visit>
   void for_each_free(std::size_t least_bytes, Visit visit) const {
-    for (auto it = free_.lower_bound({least_bytes, 0}); it != free_.end(); ++it) {
-      visit(Run{it->second, it->second + it->first});
+    for (auto it = free_.lower_bound({kNoLane, least_bytes, 0}); it != free_.end(); ++it) {
+      if (it->size >= least_bytes) visit(Run{it->offset, it->offset + it->size});
     }
   }
 
  private:
-  using FreeSet = std::set<std::pair<std::size_t, std::size_t>>;  // (size, offset)
+  struct Listing {
+    Lane lane;
+    std::size_t size, offset;
+    auto operator<=>(const Listing&) const = default;
+  };
+  using FreeSet = std::set<Listing>;
   struct Extent {
+    Lane lane = kNoLane;
     std::size_t size = 0;
     std::size_t requested_bytes = 0;
     // A taken extent keeps its node of the free set, so that giving it back never allocates.
@@ -58,6 +69,7 @@ class Extents {
     FreeSet::iterator free_entry;  // valid while free
 
     bool is_free() const { return spare_node.empty(); }
+    bool is_free_for(Lane taker) const { return is_free() && lane == taker; }
   };
   using ExtentMap = std::map<std::size_t, Extent>;
 
@@ -65,8 +77,10 @@ class Extents {
     const auto& [offset, extent] = entry;
     return {{offset, offset + extent.size}, extent.requested_bytes};
   }
+  ExtentMap::iterator best_fit(Lane lane, std::size_t size);
+  void claim(Lane lane, std::size_t size);
   Run carve(ExtentMap::iterator extent, std::size_t first, std::size_t bytes);
-  ExtentMap::iterator add_free(ExtentMap::iterator next, Run offsets);
+  ExtentMap::iterator add_free(ExtentMap::iterator next, Run offsets, Lane lane);
   ExtentMap::iterator split(ExtentMap::iterator whole, std::size_t at);
   void list_as_free(ExtentMap::iterator extent, FreeSet::node_type node);
   void coalesce(ExtentMap::iterator extent, FreeSet::node_type node);

@@ -55,8 +55,9 @@ void Heap::configure(const HeapSettings& settings) {
 }
 
 void* Heap::allocate(Request request) {
-  ThreadCache* const cache = request.alignment <= alignment_ ? own_cache() : nullptr;
-  void* const data = cache ? take_cached<false>(*cache, request.bytes) : nullptr;
+  ThreadCache* const cache = suits_slabs(request) ? own_cache() : nullptr;
+  void* const data =
+      cache ? take_cached<false>(*cache, class_for(request), request.bytes) : nullptr;
   if (!data) return allocate_slowly(request);
   if (request.zeroed) device_.zero(data, request.bytes);
   return data;
@@ -103,14 +104,15 @@ void* Heap::zero_if_requested(Request request, void* data,
 // Allocates from a zone or a slab. For a small block it also refills the thread's cache.
 Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept {
   const std::size_t bytes = request.bytes;
-  if (bytes >= kSmallLimit || request.alignment > alignment_) {
+  if (!suits_slabs(request)) {
+    sweep_slabs(cache, bytes);
     const auto [shortage, offset] = zone_for(bytes).take(request);
     if (shortage != Shortage::kNone) return shortage;
     tally_.count_allocation(bytes);
     data = reinterpret_cast<void*>(base_ + offset);
     return shortage;
   }
-  const std::size_t size_class = class_for(bytes);
+  const std::size_t size_class = class_for(request);
   // While the caches are frozen, a thread comes here even if its cache has a block. Fetching more
   // would make the cache grow each time that someone reads the counters.
   if (cache && !cache->is_empty(size_class)) {
@@ -130,11 +132,35 @@ Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept 
   return Shortage::kNone;
 }
 
-std::size_t Heap::open_arena() {
+// Before the heap grows for a block, frees the pages that the last few slabs of a burst keep.
+void Heap::sweep_slabs(ThreadCache* cache, std::size_t wanted_bytes) noexcept {
+  if (!slabs_.has_shrunk() || pool_.idle_bytes() >= wanted_bytes + kPageBytes) return;
+  if (cache) flush_all(*cache);
+  slabs_.drop_empty_slabs();
+}
+
+void Heap::open_arena() {
   const std::lock_guard lock(mutex_);
   arena_opened_at_ = Clock::now();
-  const std::size_t clear = round_up(arena_.top() - arena_start_, kPageBytes);
-  return clear < eighths(pool_, 1) / 2 ? clear : 0;
+  const std::size_t size = eighths(pool_, 1) / (device_.streams() ? 2 : 1);
+  const std::size_t start = arena_start_ + eighths(pool_, 1) - size;
+  const std::size_t clear = round_up(subtract_or_zero(arena_.top(), start), kPageBytes);
+  arena_clearance_ = clear < size / 2 ? clear : 0;
+}
+
+// The first lane that asks gets the upper half of the arena, and the next few share the lower half.
+// Any further lane gets nothing. A device without streams has the whole arena.
+Run Heap::arena_part(Lane lane) noexcept {
+  const std::size_t size = eighths(pool_, 1), end = arena_start_ + size;
+  if (!device_.streams()) return {arena_start_ + arena_clearance_, end};
+  const auto own = std::ranges::find_if(arena_lanes_,
+                                        [&](Lane each) { return each == lane || each == kNoLane; });
+  if (own == arena_lanes_.end()) return {end, end};
+  *own = lane;
+  const auto index = static_cast<std::size_t>(own - arena_lanes_.begin());
+  if (index == 0) return {end - size / 2 + arena_clearance_, end};
+  const std::size_t share = round_down(size / 2 / (arena_lanes_.size() - 1), kPageBytes);
+  return {arena_start_ + (index - 1) * share, arena_start_ + index * share};
 }
 
 void Heap::close_arena() {
@@ -144,13 +170,22 @@ void Heap::close_arena() {
 
 void* Heap::allocate_in_arena(std::size_t offset, Request request) noexcept {
   std::unique_lock lock(mutex_);
-  prepare_thread();
+  sweep_slabs(prepare_thread(), request.bytes);
   // The steady state begins here and not in open_arena(), because a step may have no plan yet.
   pool_.begin_steady_state(arena_opened_at_);
-  const auto [shortage, place] = arena_.take_at(arena_start_ + offset, request.bytes);
+  const Run part = arena_part(request.lane);
+  if (offset > part.size() || request.bytes > part.size() - offset) return nullptr;
+  const auto [shortage, place] = arena_.take_at(part.first + offset, request.bytes);
   if (shortage != Shortage::kNone) return nullptr;
   tally_.count_allocation(request.bytes);
   return zero_if_requested(request, reinterpret_cast<void*>(base_ + place), std::move(lock));
+}
+
+bool Heap::is_partly_unwritten(void* data) noexcept {
+  const std::size_t offset = offset_of(data);
+  if (!device_.is_host() || !large_.covers(offset)) return false;
+  const std::lock_guard lock(mutex_);
+  return pool_.is_partly_unwritten({offset, offset + large_.size_at(offset)});
 }
 
 void Heap::deallocate_small_slowly(SmallBlock block, std::size_t size_class) noexcept {
@@ -293,6 +328,10 @@ void Heap::release_all() noexcept {
   unfreeze_caches();
   slabs_.drop_empty_slabs();
   pool_.release_idle();
+  if (Streams* const streams = device_.streams(); streams && streams->synchronize_if_needed()) {
+    medium_.unclaim();
+    large_.unclaim();
+  }
   slabs_.trim();
   medium_.trim();
   large_.trim();

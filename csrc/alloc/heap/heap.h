@@ -28,6 +28,9 @@ struct HeapSettings {
 //
 //   | small: slabs, below 64 KiB | medium: below 2 MiB | large ...  | arena: planned blocks |
 //
+// On a device with streams, each lane has addresses of its own in every zone. The slabs belong to
+// the first lane, and the small blocks of the others go to the medium zone.
+//
 // Destroying a heap unmaps its blocks, so it must outlive them and the threads that used it.
 class Heap final : public Allocator, private ForkAware {
  public:
@@ -46,7 +49,14 @@ class Heap final : public Allocator, private ForkAware {
     ThreadCache* const cache = lookup_cache();
     if (!cache) [[unlikely]]
       return nullptr;
-    return take_cached<true>(*cache, bytes);
+    if (bytes - 1 >= kSmallLimit - 1) [[unlikely]]
+      return nullptr;
+    return take_cached<true>(*cache, size_class_of(bytes), bytes);
+  }
+  // The same for a block of 1 to kMaxTinyBytes bytes, which is aligned only to kTinyAlignment.
+  void* try_allocate_tiny(std::size_t bytes) noexcept {
+    ThreadCache* const cache = lookup_cache();
+    return cache ? take_cached<true>(*cache, tiny_class_of(bytes), bytes) : nullptr;
   }
   bool try_deallocate(void* data) noexcept {
     ThreadCache* const cache = lookup_cache();
@@ -69,12 +79,14 @@ class Heap final : public Allocator, private ForkAware {
 
   bool is_small(void* data) const noexcept { return slabs_.find(data) != nullptr; }
 
-  // Gives the arena to one step. Returns the offset at which its plan should start, which is above
-  // any block that an earlier step left there.
-  std::size_t open_arena();
+  // Gives the arena to one step. Its plan will start above any block that an earlier step left.
+  void open_arena();
   void close_arena();
-  // Allocates at a planned offset. Returns null if that range is in use, or memory is short.
+  // Allocates at a planned offset in the part of the arena that the request's lane has. Returns
+  // null if that range is in use, or memory is short.
   void* allocate_in_arena(std::size_t offset, Request request) noexcept;
+  // Whether a tenth of a large block has never been written, and so takes no memory.
+  bool is_partly_unwritten(void* data) noexcept;
 
   std::size_t release() override;
   // The counters are exact, except that peak_live_bytes may be off by 4 MiB for each thread when
@@ -107,10 +119,7 @@ class Heap final : public Allocator, private ForkAware {
   }
 
   template <bool kIsFastPath>
-  void* take_cached(ThreadCache& cache, std::size_t bytes) noexcept {
-    if (bytes - 1 >= kSmallLimit - 1) [[unlikely]]
-      return nullptr;
-    const std::size_t size_class = kIsFastPath ? size_class_of(bytes) : class_for(bytes);
+  void* take_cached(ThreadCache& cache, std::size_t size_class, std::size_t bytes) noexcept {
     const Busy busy(cache);
     if (!may_use_cache<kIsFastPath>() || cache.is_empty(size_class)) [[unlikely]]
       return nullptr;
@@ -145,10 +154,17 @@ class Heap final : public Allocator, private ForkAware {
     return is_ours ? entry.cache : nullptr;
   }
 
-  // The size class for `bytes` after rounding up to the device's alignment. The class's size is
+  bool suits_slabs(Request request) const {
+    return request.bytes - 1 < kSmallLimit - 1 && request.alignment <= alignment_ &&
+           request.lane <= kFirstLane;
+  }
+  // The size class for a request after rounding up to the device's alignment. The class's size is
   // then a multiple of that alignment too.
-  std::size_t class_for(std::size_t bytes) const {
-    return size_class_of(((bytes - 1) | (alignment_ - 1)) + 1);
+  std::size_t class_for(Request request) const {
+    const bool is_tiny = request.use == Use::kDense && request.alignment == kTinyAlignment;
+    if (is_tiny && request.bytes <= kMaxTinyBytes && alignment_ == kMinAlignment)
+      return tiny_class_of(request.bytes);
+    return size_class_of(((request.bytes - 1) | (alignment_ - 1)) + 1);
   }
   // Records a small block's requested size, counts it, and returns its address.
   static void* hand_out(SmallBlock block, std::size_t bytes, Tally& tally) {
@@ -173,6 +189,8 @@ class Heap final : public Allocator, private ForkAware {
   void freeze_caches() noexcept;
   void unfreeze_caches() noexcept { frozen_.set(false); }
   Shortage place(Request request, ThreadCache* cache, void*& data) noexcept;
+  void sweep_slabs(ThreadCache* cache, std::size_t wanted_bytes) noexcept;
+  Run arena_part(Lane lane) noexcept;
   void merge_tally(ThreadCache& cache) noexcept { tally_.append(std::exchange(cache.tally, {})); }
   void flush(ThreadCache& cache, std::size_t size_class, std::size_t count) noexcept;
   void flush_all(ThreadCache& cache) noexcept;
@@ -208,6 +226,9 @@ class Heap final : public Allocator, private ForkAware {
   Tally tally_;
   SharedPeak live_peak_;
   Clock::time_point arena_opened_at_;
+  std::size_t arena_clearance_ = 0;
+  // The lanes that have a part of the arena, in the order in which they asked.
+  std::array<Lane, 9> arena_lanes_{};
 
   std::optional<Clock::duration> idle_time_;
   std::unique_ptr<Ticker> ticker_;

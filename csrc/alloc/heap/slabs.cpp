@@ -99,11 +99,13 @@ void Slabs::drop_empty_slabs() noexcept {
       if (slab->free_count == slab->capacity) drop(slab);
     }
   }
+  has_shrunk_ = false;
 }
 
 void Slabs::drop(Slab* slab) noexcept {
   with_room_[slab->size_class].remove(slab);
   empty_bytes_ -= slab_bytes(slab->size_class);
+  has_shrunk_ = true;
   const std::size_t first = slab->offset / kUnitBytes;
   for (std::size_t i = 0; i < slab_bytes(slab->size_class) / kUnitBytes; ++i)
     units_[first + i] = {};

@@ -60,6 +60,9 @@ class Slabs {
   bool is_taken(const void* data) const noexcept;
 
   void drop_empty_slabs() noexcept;
+  // Whether slabs were dropped since drop_empty_slabs(). The few that remain of a burst,
+  // empty or held by a thread's cache, lie scattered and each keep a whole page.
+  bool has_shrunk() const noexcept { return has_shrunk_; }
   void trim() noexcept { zone_.trim(); }
 
  private:
@@ -78,6 +81,7 @@ class Slabs {
   Zone zone_;
   std::array<LinkedList<Slab>, kClassCount> with_room_;
   std::size_t empty_bytes_ = 0;
+  bool has_shrunk_ = false;
 };
 
 }  // namespace memstow

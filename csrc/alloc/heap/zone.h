@@ -20,12 +20,14 @@ class Zone {
   };
 
   Placement take(Request request) noexcept {
-    return back([&] { return extents_.take(request.bytes, request.alignment); }, request.use);
+    return back([&] { return extents_.take(request.bytes, request.alignment, request.lane); },
+                request.use);
   }
   Placement take_at(std::size_t offset, std::size_t bytes) noexcept {
     return back([&] { return extents_.take_at(offset, bytes); }, Use::kPlanned);
   }
   std::size_t top() const { return extents_.top(); }
+  void unclaim() noexcept { extents_.unclaim(); }
 
   // These two return the block's requested bytes, or 0 if no block starts at `offset`.
   std::size_t size_at(std::size_t offset) const noexcept {

@@ -74,6 +74,13 @@ Run PagePool::prepare_zeroing(Run block) noexcept {
           std::min(fresh.end * kPageBytes, block.end)};
 }
 
+bool PagePool::is_partly_unwritten(Run block) noexcept {
+  const Run pages = interior_pages(block);
+  std::size_t unwritten = 0;
+  for (std::size_t i = pages.first; i < pages.end; ++i) unwritten += !is_written(table_, i);
+  return 10 * unwritten > pages.size();
+}
+
 // Checks that the growth which a block would cause fits the limit and the device's headroom.
 Shortage PagePool::check_limit(Run block) {
   if (!is_limited()) return Shortage::kNone;
@@ -122,7 +129,7 @@ bool PagePool::back(Run block, Use use) {
   const auto is_unbacked = [&](std::size_t i) { return !table_[i].backed; };
   for (Run gap = first_run(pages, is_unbacked); !gap.empty() && table_.idle_pages() > 0;
        gap = first_run({gap.first, pages.end}, is_unbacked)) {
-    if (!fill_start_of(gap)) return false;
+    if (!fill_start_of(gap, use)) return false;
   }
   bool backed = promote_to_huge_pages(table_, pages);
   const auto map_missing = [&](Run part, MapAs mode) {
@@ -136,7 +143,9 @@ bool PagePool::back(Run block, Use use) {
 }
 
 // Backs one or more pages at the start of `gap`, as the placement policy says. Some page is idle.
-bool PagePool::fill_start_of(Run gap) {
+bool PagePool::fill_start_of(Run gap, Use use) {
+  // Where moving waits, only a new plan moves pages, to take over what its step has used so far.
+  const bool may_take_stale = steady_since_ && (use == Use::kPlanned || !device_.moving_waits());
   const Page* const oldest = table_.oldest_idle();
   const auto [source, max_pages] = choose_pages({
       .wanted_pages = gap.size(),
@@ -144,19 +153,26 @@ bool PagePool::fill_start_of(Run gap) {
       .peak_used_pages = table_.peak_used_pages(),
       .is_limited = is_limited(),
       .is_steady_state = steady_since_.has_value(),
-      .has_stale_idle_pages = steady_since_ && oldest->idle_since < *steady_since_,
+      .has_stale_idle_pages = may_take_stale && oldest->idle_since < *steady_since_,
+      .room_to_avoid_waiting = room_to_avoid_waiting(),
   });
-  std::size_t count = max_pages;
-  if (source != PageSource::kFresh) {
-    const Run idle = source == PageSource::kOldestIdle
-                         ? table_.idle_run_from(oldest, *steady_since_)
-                         : table_.newest_idle_run(max_pages);
-    count = std::min(idle.size(), max_pages);
-    table_.move_idle({idle.first, idle.first + count}, gap.first);
-    if (table_[gap.first].backed) return true;
-    // The move failed and unmapped the idle pages, so fresh ones take their place.
-  }
-  return table_.map_fresh({gap.first, gap.first + count}, MapAs::kOrdinary);
+  const auto map_fresh = [&](std::size_t count) {
+    return table_.map_fresh({gap.first, gap.first + count}, MapAs::kOrdinary);
+  };
+  if (source == PageSource::kFresh && map_fresh(max_pages)) return true;
+  const Run idle = source == PageSource::kOldestIdle ? table_.idle_run_from(oldest, *steady_since_)
+                                                     : table_.newest_idle_run(max_pages);
+  const std::size_t count = std::min(idle.size(), max_pages);
+  table_.move_idle({idle.first, idle.first + count}, gap.first);
+  // A move that fails unmaps the idle pages, so fresh ones take their place.
+  return table_[gap.first].backed || map_fresh(count);
+}
+
+// The device's safety margin is left for its libraries, such as cuBLAS and NCCL.
+std::size_t PagePool::room_to_avoid_waiting() {
+  if (!device_.moving_waits()) return 0;
+  const std::size_t below_limit = subtract_or_zero(policy_.limit_bytes, reserved_bytes());
+  return std::min(below_limit, device_.memory_info().headroom(0)) / kPageBytes;
 }
 
 // Maps fresh pages when none is idle. Those that replace pages evicted for a lazy block are mapped

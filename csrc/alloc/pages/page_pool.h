@@ -12,7 +12,7 @@ namespace memstow {
 //
 // When a block needs memory and some page is idle, the idle page's memory moves to the block. So a
 // hole between blocks costs only addresses, and reserved bytes follow the peak of used pages.
-// placement_policy.h has the one exception.
+// placement_policy.h has the exceptions.
 //
 //   before   | A | idle | idle | B |  -  |  -  |  -  |     C needs three pages
 //   after    | A |  -   |  -   | B |  C  |  C  |  C  |     two moved, one is fresh
@@ -35,6 +35,8 @@ class PagePool {
   // zeroes the rest through the device.
   Run prepare_zeroing(Run block) noexcept;
 
+  bool is_partly_unwritten(Run block) noexcept;
+
   // In a steady state, blocks follow a plan and so return to the same addresses on every step.
   void begin_steady_state(Clock::time_point since) { steady_since_ = since; }
   void end_steady_state() { steady_since_.reset(); }
@@ -47,6 +49,7 @@ class PagePool {
   void trim(Run hole) noexcept;
 
   std::size_t reserved_bytes() const { return table_.reserved_bytes(); }
+  std::size_t idle_bytes() const { return table_.idle_pages() * kPageBytes; }
   void add_stats(AllocatorStats& stats) const;
   void reset_peak() { peak_reserved_bytes_ = reserved_bytes(); }
   // The most bytes that may be reserved now, given the limit and the device's headroom.
@@ -62,7 +65,8 @@ class PagePool {
   std::size_t headroom(std::size_t wanted_bytes);
   bool is_ready(Run pages) const;
   bool back(Run block, Use use);
-  bool fill_start_of(Run gap);
+  bool fill_start_of(Run gap, Use use);
+  std::size_t room_to_avoid_waiting();
   bool grow(Run pages, MapAs mode);
 
   Device& device_;

@@ -16,6 +16,8 @@ struct PlacementInputs {
   bool is_limited;              // a byte limit or the headroom check applies
   bool is_steady_state;         // blocks follow a plan, and so return to the same addresses
   bool has_stale_idle_pages;    // some page has been idle since before the steady state began
+  // Where moving waits for the device: how many fresh pages the limit and the device have room for.
+  std::size_t room_to_avoid_waiting = 0;
 };
 
 enum class PageSource { kFresh, kOldestIdle, kNewestIdle };
@@ -37,6 +39,9 @@ constexpr std::size_t steady_state_slack(const PlacementInputs& inputs) {
 constexpr PageChoice choose_pages(const PlacementInputs& inputs) {
   // The plan is about to reuse the pages that it freed, so take those that it has never used.
   if (inputs.has_stale_idle_pages) return {PageSource::kOldestIdle, inputs.wanted_pages};
+  if (inputs.room_to_avoid_waiting > 0) {
+    return {PageSource::kFresh, std::min(inputs.wanted_pages, inputs.room_to_avoid_waiting)};
+  }
   if (const std::size_t slack = steady_state_slack(inputs); slack > 0) {
     return {PageSource::kFresh, std::min(inputs.wanted_pages, slack)};
   }

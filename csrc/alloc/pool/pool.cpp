@@ -51,7 +51,7 @@ void* Pool::allocate(Request request) {
   request.alignment = std::max(request.alignment, static_cast<std::uint32_t>(device_.alignment()));
   std::unique_lock lock(mutex_);
   const std::size_t size = rounded(request.bytes);
-  Entry* const cached = take_cached(size, request.alignment);
+  Entry* const cached = take_cached({request.lane, size, request.alignment});
   Entry& entry = cached ? *cached : take_fresh(request, size);
   entry.requested_bytes = request.bytes;
   entry.seen_resident &= !request.zeroed;
@@ -65,9 +65,9 @@ void* Pool::allocate(Request request) {
   return data;
 }
 
-Pool::Entry* Pool::take_cached(std::size_t size, std::size_t alignment) {
-  for (auto bucket = buckets_.lower_bound({size, alignment});
-       bucket != buckets_.end() && bucket->first.first == size; ++bucket) {
+Pool::Entry* Pool::take_cached(Shape shape) {
+  const auto end = buckets_.upper_bound({shape.lane, shape.size, kUnlimited});
+  for (auto bucket = buckets_.lower_bound(shape); bucket != end; ++bucket) {
     if (Link* const newest = bucket->second.cached.back()) {
       uncache(*newest->entry);
       return newest->entry;
@@ -86,10 +86,10 @@ Pool::Entry& Pool::take_fresh(Request request, std::size_t size) {
     device_bytes_ = total_bytes;
   }
   Entry* entry = nullptr;
-  Shortage shortage = try_fresh(size, request.alignment, entry);
+  Shortage shortage = try_fresh({request.lane, size, request.alignment}, entry);
   if (shortage != Shortage::kNone && cached_bytes_ > 0) {
     shrink_cache_to(0);
-    shortage = try_fresh(size, request.alignment, entry);
+    shortage = try_fresh({request.lane, size, request.alignment}, entry);
   }
   if (shortage == Shortage::kNone) return *entry;
   throw OutOfMemory(shortage, request.bytes, stats_, effective_limit(), device_);
@@ -102,13 +102,14 @@ Shortage Pool::check_limit(std::size_t growth) {
   return lacks_headroom ? Shortage::kHeadroom : Shortage::kNone;
 }
 
-Shortage Pool::try_fresh(std::size_t size, std::size_t alignment, Entry*& entry) {
+Shortage Pool::try_fresh(Shape shape, Entry*& entry) {
+  const std::size_t size = shape.size;
   if (const Shortage shortage = check_limit(size); shortage != Shortage::kNone) return shortage;
-  void* const data = device_.allocate(size, alignment, settings_.memory.huge_pages);
+  void* const data = device_.allocate(size, shape.alignment, settings_.memory.huge_pages);
   if (!data) return Shortage::kDevice;
   try {
     entry = &entries_[data];
-    entry->bucket = buckets_.try_emplace({size, alignment}).first;
+    entry->bucket = buckets_.try_emplace(shape).first;
   } catch (const std::bad_alloc&) {
     entries_.erase(data);
     device_.deallocate(data, size);
@@ -200,7 +201,7 @@ void* Pool::resize(void* block, std::size_t bytes) noexcept try {
 Pool::Entry* Pool::remap(Entry& entry, std::size_t size) {
   const std::size_t old_size = entry.size();
   if (size > old_size && check_limit(size - old_size) != Shortage::kNone) return nullptr;
-  const auto bucket = buckets_.try_emplace({size, kMinAlignment}).first;
+  const auto bucket = buckets_.try_emplace({kNoLane, size, kMinAlignment}).first;
   ++bucket->second.blocks;
   void* const data = device_.remap(entry.data, old_size, size);
   remove_from_bucket(data ? std::exchange(entry.bucket, bucket) : bucket);

@@ -56,13 +56,18 @@ class Pool final : public Allocator, private ForkAware {
     Link* next;
     Entry* entry;
   };
-  // The cached blocks of one size and alignment. A bucket exists as long as any such block does,
-  // live or cached, so that freeing never allocates.
+  // The cached blocks of one lane, size and alignment. A bucket exists as long as any such block
+  // does, live or cached, so that freeing never allocates.
   struct Bucket {
     LinkedList<Link> cached;
     std::size_t blocks = 0;
   };
-  using Buckets = std::map<std::pair<std::size_t, std::size_t>, Bucket>;
+  struct Shape {
+    Lane lane;
+    std::size_t size, alignment;
+    auto operator<=>(const Shape&) const = default;
+  };
+  using Buckets = std::map<Shape, Bucket>;
   struct Entry {
     void* data;
     std::size_t requested_bytes;  // 0 while cached
@@ -71,7 +76,7 @@ class Pool final : public Allocator, private ForkAware {
     Clock::time_point cached_since;
     bool seen_resident;  // all of it is known to be resident
 
-    std::size_t size() const { return bucket->first.first; }
+    std::size_t size() const { return bucket->first.size; }
   };
 
   bool give_back(void* block, bool may_cache) noexcept;
@@ -79,9 +84,9 @@ class Pool final : public Allocator, private ForkAware {
   // These need mutex_.
   std::size_t rounded(std::size_t bytes) const;
   Entry* find_live(void* block);
-  Entry* take_cached(std::size_t size, std::size_t alignment);
+  Entry* take_cached(Shape shape);
   Entry& take_fresh(Request request, std::size_t size);
-  Shortage try_fresh(std::size_t size, std::size_t alignment, Entry*& entry);
+  Shortage try_fresh(Shape shape, Entry*& entry);
   Shortage check_limit(std::size_t growth);
   Entry* remap(Entry& entry, std::size_t size);
   std::size_t headroom(std::size_t wanted_bytes);

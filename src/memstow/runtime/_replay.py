@@ -31,12 +31,18 @@ class ReplayOutcome:
     """The result of replaying a trace through one allocator."""
 
     peak_reserved_bytes: int
-    """Its peak: within the capacity if it fits, and otherwise on a device with room to spare."""
+    """Its peak: within the capacity if it fits, and otherwise on a device with room to spare. The
+    heap's is the least that it needs. On a GPU with room it takes more, to avoid waiting."""
     device_calls: int
     fits: bool | None
     """Whether the trace fits the capacity. None if no capacity was given."""
     refused: str | None = None
     """The buffer at which it ran out of memory: its name, size and origin."""
+    waits: int | None = None
+    """How often it would wait for all work on a GPU of the given capacity. None if it does not fit,
+    or if no capacity was given."""
+    driver_calls: int | None = None
+    """Its calls on that GPU that allocate, map, unmap or free. The heap makes two for each page."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,6 +81,8 @@ class Replay:
         reserved, live = outcome.peak_reserved_bytes, self.peak_live_bytes
         excess = f"{reserved / live - 1:+.1%}" if live else ""
         verdict = {None: "", True: "fits", False: "does not fit"}[outcome.fits]
+        if outcome.waits is not None:
+            verdict += f", with {outcome.waits:,} waits and {outcome.driver_calls:,} driver calls"
         if outcome.refused is not None:
             verdict += f": stops at {outcome.refused}"
         return f"{format_size(reserved):>14}{excess:>11}{outcome.device_calls:>14,}  {verdict}"
@@ -147,16 +155,23 @@ def _run(
     deterministic = {"limit": None, "idle_seconds": None, "huge_pages": False}
     settings = _settings.to_native(_settings.resolve(kind, deterministic))
     ample = max(events.peak_live_bytes(), 2**30) * _AMPLE_FACTOR
-    counters, refused = events.run(
-        _core.Kind[kind], settings, ample if capacity is None else capacity, alignment
-    )
-    if refused is not None and capacity is not None:
-        counters, _ = events.run(_core.Kind[kind], settings, ample, alignment)
+
+    def run(size: int, *, moving_waits: bool = False) -> tuple[dict[str, int], int | None]:
+        return events.run(_core.Kind[kind], settings, size, alignment, moving_waits)
+
+    counters, refused = run(ample if capacity is None else capacity)
+    on_gpu: dict[str, int] = {}
+    if capacity is not None and refused is not None:
+        counters, _ = run(ample)
+    elif capacity is not None:
+        on_gpu = run(capacity, moving_waits=True)[0] if kind == "heap" else counters
     return ReplayOutcome(
         peak_reserved_bytes=counters["peak_reserved_bytes"],
         device_calls=counters["device_calls"],
         fits=None if capacity is None else refused is None,
         refused=None if refused is None else _describe(trace, refused),
+        waits=on_gpu.get("waits"),
+        driver_calls=on_gpu.get("driver_calls"),
     )
 
 

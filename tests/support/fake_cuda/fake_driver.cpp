@@ -258,7 +258,12 @@ CUresult cuDeviceGet(CUdevice* device, int index) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   ENTER(kStart);
-  REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) {
+    *value = std::getenv("FAKE_DRIVER_INTEGRATED") != nullptr;
+    return CUDA_SUCCESS;
+  }
+  REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+          attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
   *value = device < kGpus - 1;
   return CUDA_SUCCESS;
 }
@@ -320,6 +325,8 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   ENTER(kContext);
   *total = state.gpus[current_gpu()].capacity;
   *free = *total - state.gpus[current_gpu()].used;
+  // An integrated GPU counts the page cache as used, and here all free memory is page cache.
+  if (std::getenv("FAKE_DRIVER_INTEGRATED")) *free = 0;
   return CUDA_SUCCESS;
 }
 
@@ -375,6 +382,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
   ENTER(kContext);
   REQUIRE(bytes > 0 && bytes % kGranularity == 0 && is_plain(*properties) && !flags);
+  if (properties->allocFlags.gpuDirectRDMACapable) {
+    ++state.calls["cuMemCreate for RDMA"];
+    if (std::getenv("FAKE_DRIVER_REFUSES_RDMA")) return CUDA_ERROR_INVALID_DEVICE;
+  }
   if (!take_capacity(properties->location.id, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   state.physical[*handle = state.next_handle++] = {properties->location.id, bytes};
   return CUDA_SUCCESS;

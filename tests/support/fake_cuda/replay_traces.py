@@ -5,11 +5,12 @@ from pathlib import Path
 
 import memstow
 from benchmarks.replay import load_traces
-from benchmarks.terminal import MiB, table
+from benchmarks.terminal import table
 from fake_cuda import driver as fake_driver
 from fake_cuda import plug_in as torch_side
 
 CALLS, WARM_CALLS = 8, 3
+ROOMY_BYTES, TIGHT_FACTOR = 80 * 2**30, 1.02
 
 
 def row(trace, driver, plug_in):
@@ -33,19 +34,26 @@ def row(trace, driver, plug_in):
                 driver.read(None, live[index], size, index)
                 plug_in.free(live.pop(index), size, 0, None)
 
-    cells = []
-    play([(0, True, index) for index in sorted(lasting)])
-    for step in (play, memstow.static(play)):
+    def measured(step):
+        """The peak of reserved over live bytes, and the waits and driver calls of a warm step."""
         memstow.release("cuda")
         memstow.reset_peak("cuda")
         for call in range(CALLS):
             if call == CALLS - WARM_CALLS:
-                before = driver.costly_calls()
+                waits, calls = driver.calls(b"cuCtxSynchronize"), driver.costly_calls()
             step(events)
+        waits = (driver.calls(b"cuCtxSynchronize") - waits) / WARM_CALLS
+        calls = (driver.costly_calls() - calls) / WARM_CALLS - waits
         reserved = memstow.stats("cuda").peak_reserved_bytes
-        spare = 1.01 * trace.peak_live_bytes + 16 * MiB - reserved
-        calls = (driver.costly_calls() - before) / WARM_CALLS
-        cells += [f"{reserved / trace.peak_live_bytes:.4f} ({spare / MiB:.0f})", f"{calls:,.0f}"]
+        return f"{reserved / trace.peak_live_bytes:.3f} ({waits:,.0f}, {calls:,.0f})"
+
+    play([(0, True, index) for index in sorted(lasting)])
+    cells = []
+    for capacity in (ROOMY_BYTES, int(TIGHT_FACTOR * trace.peak_live_bytes)):
+        memstow.release("cuda")
+        driver.set_capacity(0, capacity)
+        cells += [measured(play), measured(memstow.static(play))]
+    driver.set_capacity(0, ROOMY_BYTES)
     play([(0, False, index) for index in lasting])
     driver.require_no_violation()
     return [trace.name, f"{trace.peak_reserved_bytes / trace.peak_live_bytes:.3f}", *cells]
@@ -54,8 +62,8 @@ def row(trace, driver, plug_in):
 def main():
     if traces := [trace for folder in sys.argv[1:] for trace in load_traces(Path(folder))]:
         driver, plug_in = fake_driver.load(), torch_side.load()
-        header = ["Trace", "PyTorch", "Heap", "Its driver calls", "Static", "Its driver calls"]
-        title = "Fake driver: reserved over live (MiB below 1.01 and 16 MiB), and calls a warm step"
+        header = ["Trace", "PyTorch", "Heap, room", "Static, room", "Heap, tight", "Static, tight"]
+        title = "Fake driver: reserved over live (waits and driver calls in a warm step)"
         print(table(title, header, [row(trace, driver, plug_in) for trace in traces]))
 
 

@@ -54,6 +54,7 @@ def device(kind, bindings, monkeypatch):
         "synchronize": lambda _: None,
         "empty_cache": memstow.release,
         "mem_get_info": lambda _: memstow.memory_info(),
+        "get_device_properties": lambda _: SimpleNamespace(is_integrated=False),
         "default_generators": (torch.default_generator,),
     }
     for name, imitation in imitations.items():

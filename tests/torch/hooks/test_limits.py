@@ -43,6 +43,37 @@ def test_the_error_has_the_numbers_and_leaves_counters_right():
 
 
 @isolated
+def test_the_batch_size_finders_of_accelerate_and_lightning_settle():
+    import tempfile
+
+    import lightning
+    import torch
+    from accelerate.utils.memory import find_executable_batch_size
+    from lightning.pytorch.tuner import Tuner
+
+    class Greedy(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.batch_size, self.scale = 2, torch.nn.Parameter(torch.ones(()))
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(1000), self.batch_size)
+
+        def training_step(self, batch):
+            return self.scale * filled(len(batch) * MiB)[0]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    memstow.install(limit="60MiB")
+    find = find_executable_batch_size(lambda batch: len(filled(batch * MiB)) // MiB, 128)
+    assert 30 <= find() < 60
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = lightning.Trainer(accelerator="cpu", default_root_dir=folder, logger=False)
+        assert 30 <= Tuner(trainer).scale_batch_size(Greedy(), steps_per_trial=1) < 60
+
+
+@isolated
 def test_a_program_halves_its_batch_and_goes_on():
     import torch
     from torch import nn

@@ -349,6 +349,56 @@ def test_a_step_reserves_no_more_than_the_heap_and_gives_it_all_back():
     assert memstow.stats().reserved_bytes <= before + 2 * MiB
 
 
+def peaks_alone_and_static(function, arguments, read):
+    """The rise in a figure during some calls, first on the heap alone and then as a static step."""
+    peaks = []
+    for step in (function, memstow.static(function)):
+        memstow.release()
+        memstow.reset_peak()
+        before = read(memstow.stats())
+        peaks.append(max(step(each) or read(memstow.stats()) for each in arguments * 3) - before)
+    assert step.stats().state.startswith("replaying")
+    return peaks
+
+
+def test_shapes_of_which_none_is_the_largest_in_every_way_reserve_no_more():
+    cell = nn.GRUCell(192, 192)
+
+    def unroll(shape):
+        state = None
+        for row in torch.ones(*shape, 192):
+            state = cell(row, state)
+        state.sum().backward()
+        cell.zero_grad()
+
+    shapes = [(8, 900), (30, 250), (80, 90)]
+    alone, static = peaks_alone_and_static(unroll, shapes, lambda stats: stats.peak_reserved_bytes)
+    assert static <= alone + 4 * MiB
+
+
+def test_a_burst_of_small_blocks_leaves_its_pages_to_large_ones():
+    memstow.release()
+    before = memstow.stats().reserved_bytes
+    small = [torch.ones(15000, dtype=torch.uint8) for _ in range(4000)]
+    random.Random(0).shuffle(small)
+    del small
+    large = torch.ones(60 * MiB, dtype=torch.uint8)
+    assert memstow.stats().reserved_bytes - before <= large.nbytes + 4 * MiB
+
+
+def test_a_block_that_is_mostly_unwritten_stays_out_of_the_arena():
+    def sparse(_):
+        torch.ones(40 * MiB, dtype=torch.uint8)
+        scratch = torch.empty(120 * MiB, dtype=torch.uint8)
+        scratch[: 20 * MiB] = 1
+        torch.ones(40 * MiB, dtype=torch.uint8)
+        del scratch
+        [torch.ones(10 * MiB, dtype=torch.uint8) for _ in range(6)]
+
+    alone, static = peaks_alone_and_static(sparse, [0, 0], lambda stats: stats.rss_bytes)
+    assert static <= alone + 8 * MiB
+
+
 def test_running_out_of_memory_inside_a_step():
     step = memstow.static(lambda rows: work(torch.ones(rows, 1024)).sum())
     expected = step(1024)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memstow.runtime._device_interface import LimitExceededError, Measurement
+from memstow.runtime._devices import memory_info
 from memstow.torch._device import cuda_peaks
 from memstow.torch._device.base import TorchDevice, Usage, Watermark
 from memstow.torch._device.cpu import MeteredTorchDevice
@@ -105,7 +106,11 @@ class CudaDevice(_Gpu):
         return -(-size // _ROUNDING) * _ROUNDING + (_LARGE_BYTES if size > _LARGE_BYTES else 0)
 
     def memory_info(self) -> tuple[int, int]:
-        return torch.cuda.mem_get_info(self.device)
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.device)
+        if torch.cuda.get_device_properties(self.device).is_integrated:
+            # The driver counts the page cache as used, though the kernel gives it up on demand.
+            free_bytes = max(free_bytes, min(memory_info("cpu")[0], total_bytes))
+        return free_bytes, total_bytes
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -17,11 +17,12 @@ _BYTES = {
     "reserved_bytes": "reserved_bytes",
 }
 _UNKNOWN = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
-_COUNTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_free")
-_HISTORY = (
-    "_cuda_memorySnapshot",
-    "_cuda_record_memory_history",
-    "_cuda_record_memory_history_legacy",
+_COUNTS = (
+    "num_alloc_retries",
+    "num_ooms",
+    "num_oom_rejections",
+    "num_sync_all_streams",
+    "num_device_free",
 )
 
 
@@ -50,7 +51,9 @@ def patch_caching_allocator_api(torch: Any, current_kind: Callable[[], str]) -> 
         "_accelerator_emptyCache": torch.cuda.empty_cache,
         "_cuda_getMemoryFraction": get_fraction,
         "_cuda_setMemoryFraction": set_fraction,
-        **dict.fromkeys(_HISTORY, _refuse_history),
+        "_cuda_memorySnapshot": _refuse_history,
+        "_cuda_record_memory_history": _record_history,
+        "_cuda_record_memory_history_legacy": _record_history,
     }
     for name, function in replacements.items():
         setattr(torch._C, name, function)
@@ -79,6 +82,7 @@ def memory_stats(index: int) -> dict[str, Any]:
         **dict.fromkeys(_COUNTS, 0),
         "num_device_alloc": counters.get("device_calls", 0),
         "max_split_size": -1,
+        "reserved_bytes_by_private_pools": {},
         "oversize_allocations": figures(),
         "oversize_segments": figures(),
     }
@@ -94,6 +98,12 @@ def _refuse_graphs(*_: object, **__: object) -> NoReturn:
         "memstow's CUDA allocator cannot serve CUDA graphs. Leave out torch.cuda.graph and "
         'mode="reduce-overhead", or memstow.install("cuda")'
     )
+
+
+def _record_history(enabled: object, *_: object) -> None:
+    """Libraries turn the history off as they clean up, whether or not it was on."""
+    if enabled:
+        _refuse_history()
 
 
 def _refuse_history(*_: object, **__: object) -> NoReturn:
