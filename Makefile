@@ -10,7 +10,7 @@ PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
 .PHONY: demo test test-gpu opinfo sweep soak lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-fit bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-static bench-startup
+.PHONY: bench bench-backend bench-convs bench-fit bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-report bench-static bench-startup
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -37,7 +37,7 @@ check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
 bench: bench-fit bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs \
-	bench-programs bench-startup
+	bench-programs bench-startup bench-report
 
 bench-fit: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.fit $(ARGS)
@@ -48,6 +48,9 @@ bench-programs: $(VENV)/.package $(VENV)/.dev
 
 bench-startup: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.startup $(ARGS)
+
+bench-report: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.report $(ARGS)
 
 bench-convs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.convs $(ARGS)

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from memstow.cli._recording import REPORT_VARIABLE, Request
+
 WARM_UP_TURNS = 2
 # A contender waits between its turns, and must not release its idle pages meanwhile.
 KEEP_IDLE_PAGES = {"idle_seconds": 3600}
@@ -32,6 +34,8 @@ class Contender:
     compile_options: Mapping[str, object] | None = None
     """The arguments of torch.compile, and `activation_memory_budget` for its partitioner."""
     is_static: bool = False
+    is_recorded: bool = False
+    """Whether it is recorded as for a report."""
     is_exact: bool = True
     """Whether its results must equal those of the other exact contenders, bit for bit."""
     convolutions: str | None = None
@@ -67,6 +71,8 @@ def _start(workload: str, contender: Contender, cache: str) -> subprocess.Popen[
     environment = {**os.environ, **contender.environment, "PYTHONHASHSEED": "0"}
     environment["TORCHINDUCTOR_CACHE_DIR"] = cache
     environment.pop("LD_PRELOAD", None)
+    if contender.is_recorded:
+        environment[REPORT_VARIABLE] = json.dumps(Request(None, None, []))
     if contender.library:
         environment["LD_PRELOAD"] = library_path(contender.library)
     options = json.dumps(

@@ -107,6 +107,10 @@ def main() -> None:
         import memstow
 
         (memstow.numpy.install if is_numpy else memstow.install)(**install_options)
+    if "MEMSTOW_RUN_REPORT" in os.environ:
+        from memstow.cli._recording import Recording
+
+        Recording().watch_torch()
     if is_numpy:
         from benchmarks.arrays.workloads import load_turn as load_array_turn
 

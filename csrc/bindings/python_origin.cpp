@@ -6,6 +6,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <string_view>
@@ -55,26 +56,38 @@ std::string_view path_of(const PyCodeObject* code, std::string& spare) {
   return spare;
 }
 
-// The patterns name the folder of installed packages, since a user's own may be called "torch" too.
-bool is_framework(std::string_view path) {
-  for (const char* folder :
-       {"-packages/torch/", "-packages/numpy/", "/memstow/runtime/", "/memstow/torch/"}) {
-    if (path.find(folder) != path.npos) return true;
-  }
-  return false;
+bool contains_any(std::string_view path, std::initializer_list<const char*> parts) {
+  return std::ranges::any_of(parts, [&](const char* part) { return path.find(part) != path.npos; });
 }
 
+// The patterns name the folder of installed packages, since a user's own may be called "torch" too.
+// Code that PyTorch has generated counts as its own.
+bool is_framework(std::string_view path) {
+  return contains_any(path, {"-packages/torch/", "-packages/numpy/", "/memstow/runtime/",
+                             "/memstow/torch/", "<eval_with_key>", "/torchinductor_"});
+}
+
+bool is_library(std::string_view path) {
+  return contains_any(path, {"-packages/", "/lib/python3.", "<frozen "});
+}
+
+// The innermost line of the user's own, or failing that, the innermost outside the frameworks.
 std::string innermost_line(const PyThreadState& thread) {
   std::string spare;
+  _PyInterpreterFrame* found = nullptr;
   for (_PyInterpreterFrame* frame = top_frame(thread); frame; frame = frame->previous) {
     if (_PyFrame_IsIncomplete(frame)) continue;
     const std::string_view path = path_of(code_of(frame), spare);
-    if (is_framework(path)) continue;
-    const int offset = _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT));
-    const int line = PyCode_Addr2Line(code_of(frame), offset);
-    return std::string(path.substr(path.rfind('/') + 1)) + ':' + std::to_string(line);
+    const bool is_own = !is_library(path);
+    if ((found && !is_own) || is_framework(path)) continue;
+    found = frame;
+    if (is_own) break;
   }
-  return {};
+  if (!found) return {};
+  const std::string_view path = path_of(code_of(found), spare);
+  const int offset = _PyInterpreterFrame_LASTI(found) * static_cast<int>(sizeof(_Py_CODEUNIT));
+  const int line = PyCode_Addr2Line(code_of(found), offset);
+  return std::string(path.substr(path.rfind('/') + 1)) + ':' + std::to_string(line);
 }
 #else
 std::string innermost_line(const PyThreadState&) { return {}; }

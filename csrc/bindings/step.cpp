@@ -1,3 +1,5 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -88,17 +90,32 @@ std::vector<BlockRow> temporaries(const StepHandle& handle) {
   return rows;
 }
 
-auto finish_history() {
-  const step::History::Summary summary = host_allocator().history().finish();
-  std::vector<BlockRow> blocks;
-  for (const auto& [size, lower, upper, origin] : summary.blocks) {
-    blocks.emplace_back(size, lower, upper, summary.origins[origin]);
+// Returns the positions of the entries whose addresses are not the allocators' own.
+std::vector<std::size_t> mark_blocks(
+    const std::vector<std::pair<std::uintptr_t, std::uint32_t>>& entries, bool replaces) {
+  std::vector<std::size_t> missing;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const auto [address, mark] = entries[i];
+    if (!host_allocator().history().mark(reinterpret_cast<void*>(address), mark, replaces))
+      missing.push_back(i);
+  }
+  return missing;
+}
+
+auto finish_history(bool at_refusal) {
+  const step::History::Summary summary = host_allocator().history().finish(at_refusal);
+  std::vector<std::tuple<std::size_t, std::uint64_t, std::uint64_t, std::string, std::uint64_t,
+                         std::optional<std::uint64_t>, std::uint32_t>>
+      blocks;
+  for (const step::History::Block& each : summary.blocks) {
+    blocks.emplace_back(each.size, each.lower, each.upper, summary.origins[each.origin], each.born,
+                        each.died, each.mark);
   }
   std::vector<std::tuple<double, std::size_t, std::size_t, std::size_t>> samples;
   for (const auto& [seconds, live, reserved, resident] : summary.samples) {
     samples.emplace_back(seconds, live, reserved, resident);
   }
-  return std::tuple(blocks, summary.is_whole, samples);
+  return std::tuple(blocks, summary.is_whole, samples, summary.refused);
 }
 
 }  // namespace
@@ -129,6 +146,14 @@ void bind_step(nb::module_& module) {
       .def("temporaries", temporaries);
   module.def("interrupt_step", interrupt_steps);
   module.def("start_history", [] { host_allocator().history().start(origin_reader()); });
+  module.def("tag_history", [](std::uint64_t tag) { host_allocator().history().set_tag(tag); });
+  module.def("mark_blocks", mark_blocks);
+  module.def("adopt_block", [](std::uintptr_t address, std::size_t bytes, std::uint32_t mark) {
+    host_allocator().history().adopt(reinterpret_cast<void*>(address), bytes, mark);
+  });
+  module.def("disown_block", [](std::uintptr_t address) {
+    host_allocator().history().count_free(reinterpret_cast<void*>(address));
+  });
   module.def("finish_history", finish_history);
 }
 

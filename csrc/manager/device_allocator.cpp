@@ -95,7 +95,7 @@ bool DeviceAllocator::process_events(bool may_wait) noexcept {
   return has_freed;
 }
 
-void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) {
+void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) try {
   if (meter_.is_running()) meter_.admit(request.bytes);
   if (kind != Kind::kHeap) stepper_.note_bypass(request);
   void* const block = on_stream(caller.stream, request, [&](Request in_lane) {
@@ -104,6 +104,9 @@ void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) {
   });
   report_allocation(block, request.bytes, caller.source);
   return block;
+} catch (const OutOfMemory&) {
+  if (history_.is_running()) history_.count_refusal(request.bytes);
+  throw;
 }
 
 bool DeviceAllocator::deallocate(void* block) noexcept {

@@ -37,12 +37,20 @@ void History::start(OriginReader read_origin, std::uint64_t reach) {
   running_.set(true);
 }
 
+// Starts a block's life. Only a large one advances the clock. This needs the mutex.
+History::Block History::new_block(std::size_t bytes, const std::string& place) {
+  const bool is_large = bytes >= kMinRecordedBytes;
+  return {bytes, is_large ? time_++ : time_, 0, is_large ? origins_.number_of(place) : 0,
+          tag_.load(std::memory_order_relaxed)};
+}
+
 void History::count_allocation(void* block, std::size_t bytes) noexcept try {
-  if (bytes < kMinRecordedBytes) return;
-  const std::string place = read_origin_ ? read_origin_() : "";
+  const bool is_large = bytes >= kMinRecordedBytes;
+  const std::string place = read_origin_ && is_large ? read_origin_() : "";
   {
     const std::lock_guard lock(mutex_);
-    live_[block] = {bytes, time_++, 0, origins_.number_of(place)};
+    live_[block] = new_block(bytes, place);
+    if (!is_large) return;
     recent_peak_bytes_ = std::max(recent_peak_bytes_, live_bytes_ += bytes);
     if (live_bytes_ > peak_bytes_) peak_bytes_ = live_bytes_, peak_time_ = time_;
   }
@@ -52,18 +60,50 @@ void History::count_allocation(void* block, std::size_t bytes) noexcept try {
 }
 
 void History::count_free(void* block) noexcept try {
-  if (heap_.is_small(block)) return;
   // Sample before the live bytes fall, since by now the block's pages have been written.
-  sample(false);
+  if (!heap_.is_small(block)) sample(false);
   const std::lock_guard lock(mutex_);
   const auto entry = live_.extract(block);
   if (!entry) return;
-  live_bytes_ -= entry.mapped().size;
-  entry.mapped().upper = time_++;
-  freed_.push_back(entry.mapped());
-  if (freed_.size() > 4 * reach_) drop_far_from_peak();
+  Block& freed = entry.mapped();
+  const bool is_large = freed.size >= kMinRecordedBytes;
+  if (is_large) live_bytes_ -= freed.size;
+  freed.upper = is_large ? time_++ : time_;
+  freed.died = tag_.load(std::memory_order_relaxed);
+  if (!is_large && (freed.mark == 0 || freed.upper == freed.lower)) return;
+  freed_.push_back(freed);
+  if (freed_.size() <= std::max<std::size_t>(4 * reach_, drop_at_)) return;
+  drop_far_from_peak();
+  drop_at_ = 2 * freed_.size();
 } catch (const std::bad_alloc&) {
   // The block is left out of the report.
+}
+
+bool History::mark(void* block, std::uint32_t mark, bool replaces) {
+  const std::lock_guard lock(mutex_);
+  const auto found = live_.find(block);
+  if (found == live_.end()) return false;
+  if (replaces || found->second.mark == 0) found->second.mark = mark;
+  return !found->second.is_adopted;
+}
+
+void History::adopt(void* address, std::size_t bytes, std::uint32_t mark) {
+  const std::lock_guard lock(mutex_);
+  Block block = new_block(bytes, "");
+  block.mark = mark, block.is_adopted = true;
+  if (!live_.emplace(address, block).second || bytes < kMinRecordedBytes) return;
+  live_bytes_ += bytes;
+  if (live_bytes_ > peak_bytes_) peak_bytes_ = live_bytes_, peak_time_ = time_;
+}
+
+void History::count_refusal(std::size_t bytes) noexcept try {
+  const std::string place = read_origin_ ? read_origin_() : "";
+  const std::lock_guard lock(mutex_);
+  const std::uint64_t tag = tag_.load(std::memory_order_relaxed);
+  refused_ = Block{bytes, time_, time_ + 1, origins_.number_of(place), tag, tag};
+  ++time_;
+} catch (const std::bad_alloc&) {
+  // The request is left out of the report.
 }
 
 // Drops freed blocks, except those that were live near the peak, and recent ones that may be near a
@@ -99,22 +139,27 @@ void History::sample(bool is_forced) {
   interval_ *= 2;
 }
 
-History::Summary History::finish() {
+History::Summary History::finish(bool at_refusal) {
   running_.set(false);
   sample(true);
   const std::lock_guard lock(mutex_);
-  const std::uint64_t first = subtract_or_zero(peak_time_, reach_);
-  const std::uint64_t end = std::min(time_, peak_time_ + reach_);
-  Summary summary{{}, first == 0 && end == time_, origins_.places(), samples_};
+  if (!at_refusal) refused_.reset();
+  const std::uint64_t moment = refused_ ? refused_->upper : peak_time_;
+  const std::uint64_t first = subtract_or_zero(moment, reach_);
+  const std::uint64_t end = std::min(time_ + 1, moment + reach_);
+  Summary summary{{}, first == 0 && end > time_, origins_.places(), samples_, {}};
   const auto add = [&](Block block, std::uint64_t upper) {
     if (upper <= first || block.lower >= end) return;
-    summary.blocks.push_back(
-        {block.size, std::max(block.lower, first), std::min(upper, end), block.origin});
+    block.lower = std::max(block.lower, first), block.upper = std::min(upper, end);
+    summary.blocks.push_back(block);
   };
   for (const Block& block : freed_) add(block, block.upper);
-  for (const auto& [address, block] : live_) add(block, end);
+  for (const auto& [address, block] : live_) {
+    if (block.size >= kMinRecordedBytes || block.mark != 0) add(block, end);
+  }
   std::ranges::sort(summary.blocks, {}, &Block::lower);
   std::ranges::sort(summary.samples, {}, &Sample::seconds);
+  if (refused_) summary.refused = summary.blocks.size(), summary.blocks.push_back(*refused_);
   return summary;
 }
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "alloc/heap/heap.h"
@@ -9,15 +10,21 @@
 
 namespace memstow::step {
 
-// Records a whole run for the report, in bounded memory. It keeps the large blocks around the peak,
-// and samples of memory use throughout.
+// Records a whole run for the report, in bounded memory. It keeps the blocks around the peak that
+// are large or marked, and samples of memory use throughout. Tags and marks are numbers whose
+// meaning only the caller knows.
 class History final : private ForkAware {
  public:
-  // A large block's lifetime, on a clock that counts allocations and frees.
+  // A block's lifetime, on a clock that counts the allocations and frees of large blocks.
   struct Block {
     std::size_t size;
     std::uint64_t lower, upper;
     std::uint32_t origin;
+    // The tags at its allocation and its free, and the mark that it has been given.
+    std::uint64_t born = 0;
+    std::optional<std::uint64_t> died = {};
+    std::uint32_t mark = 0;
+    bool is_adopted = false;
   };
   struct Sample {
     double seconds;
@@ -29,6 +36,7 @@ class History final : private ForkAware {
     bool is_whole;
     std::vector<std::string> origins;
     std::vector<Sample> samples;
+    std::optional<std::size_t> refused;  // its position in `blocks`
   };
 
   // `read_stats` supplies the figures of each sample.
@@ -41,13 +49,22 @@ class History final : private ForkAware {
   // Starts recording, and may be called only once. It keeps `reach` events on either side of the
   // peak.
   void start(OriginReader read_origin, std::uint64_t reach = 100'000);
-  Summary finish();
+  // With `at_refusal`, the summary is of the time around the last refused request, and has it too.
+  Summary finish(bool at_refusal = false);
+
+  void set_tag(std::uint64_t tag) { tag_.store(tag, std::memory_order_relaxed); }
+  // Returns whether one of the allocators' live blocks starts at that address.
+  bool mark(void* block, std::uint32_t mark, bool replaces);
+  // Counts memory that no allocator here made, until count_free() is called for it.
+  void adopt(void* address, std::size_t bytes, std::uint32_t mark);
+  void count_refusal(std::size_t bytes) noexcept;
 
   bool is_running() const { return running_.is_on(); }
   void count_allocation(void* block, std::size_t bytes) noexcept;
   void count_free(void* block) noexcept;
 
  private:
+  Block new_block(std::size_t bytes, const std::string& place);
   void drop_far_from_peak();
   void sample(bool is_forced);
 
@@ -64,6 +81,9 @@ class History final : private ForkAware {
   Origins origins_;
   std::unordered_map<void*, Block> live_;
   std::vector<Block> freed_;
+  std::size_t drop_at_ = 0;
+  std::optional<Block> refused_;
+  std::atomic<std::uint64_t> tag_ = 0;
   std::uint64_t time_ = 0, peak_time_ = 0;
   std::size_t live_bytes_ = 0, peak_bytes_ = 0, recent_peak_bytes_ = 0;
   std::vector<Sample> samples_;

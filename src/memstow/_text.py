@@ -27,3 +27,8 @@ def printable(text: str) -> str:
 def words(text: str) -> frozenset[str]:
     """A compact way to write a long set of names."""
     return frozenset(text.split())
+
+
+def is_library(path: str) -> bool:
+    """Whether a source file belongs to an installed package or to Python, and not to the user."""
+    return "-packages/" in path or "/lib/python3." in path

@@ -95,3 +95,36 @@ def test_a_trace_from_the_real_profiler(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     peak = max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
     assert memstow.load(tmp_path / "trace.json").peak_live_bytes == peak > 2 * 100 * 256 * 4
+
+
+def test_a_snapshot_s_stacks_give_categories(tmp_path):
+    def made(address, *stack):
+        frames = [{"filename": file, "line": 7, "name": name} for file, name in stack]
+        return {"action": "alloc", "addr": address, "size": address, "frames": frames}
+
+    def freed(*addresses):
+        return [{"action": "free_completed", "addr": each, "size": each} for each in addresses]
+
+    own = "/home/me/train.py", "main"
+    forward = ("/x/site-packages/transformers/bert.py", "forward"), own
+    update = ("/x/site-packages/torch/optim/adam.py", "_init_group"), own
+    history = [
+        made(1, ("/x/site-packages/torch/nn/modules/module.py", "_apply"), own),
+        made(2, own),
+        made(3, *forward),
+        made(4),
+        made(5),
+        *freed(3, 4),
+        made(6, *update),
+        made(7, *update),
+        *freed(7, 5),
+        made(8, *forward),
+    ]
+    (tmp_path / "file").write_bytes(pickle.dumps({"device_traces": [history]}))
+    trace = memstow.load(tmp_path / "file")
+    kinds = (
+        "weights,other,activations,temporaries,gradients,optimizer state,temporaries,activations"
+    )
+    assert trace.categories == tuple(kinds.split(","))
+    assert [phase for _, phase in trace.phases] == ["forward", "backward", "update", "forward"]
+    assert trace.origins[2] == "train.py:7"

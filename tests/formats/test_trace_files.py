@@ -46,7 +46,7 @@ def test_a_file_that_was_saved_again_reads_alike(tmp_path, resave):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "needs a newer memstow"),
+        ({"version": 3}, "needs a newer memstow"),
         ({"buffers": None}, '"buffers" must be a list'),
         ({"buffers": [[1, 0]]}, r"buffers\[0\] is not"),
         ({"buffers": [[1, 0, 1], [-1, 0, 1]]}, "buffer 1.*negative"),
@@ -58,3 +58,19 @@ def test_faults_are_named(tmp_path, change, message):
     (tmp_path / "bad.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | change))
     with pytest.raises(memstow.FormatError, match=f"bad.json: .*{message}"):
         memstow.load(tmp_path / "bad.json")
+
+
+def test_the_sample_of_version_2_has_categories_modules_and_a_refusal(tmp_path):
+    sample = SAMPLE.with_name("trace-v2.json")
+    trace = memstow.load(sample)
+    assert trace.categories == ("weights", "weights", "activations", "temporaries")
+    assert (trace.modules[1], trace.phases[0], trace.refused) == ("Net.layers.1", (2, "forward"), 3)
+    trace.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == sample.read_text()
+    for old, new, words in [
+        ('"weights"', '"wieghts"', "wieghts"),
+        ('"refused": 3', '"refused": 4', "refused"),
+    ]:
+        (tmp_path / "bad.json").write_text(sample.read_text().replace(old, new))
+        with pytest.raises(memstow.FormatError, match=words):
+            memstow.load(tmp_path / "bad.json")

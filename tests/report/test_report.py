@@ -7,7 +7,6 @@ import random
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import memstow
 from example_files import chrome_trace, model_bytes, snapshot
@@ -20,33 +19,6 @@ PAINTED_SHARE = """() => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   return data.filter((alpha, i) => i % 4 == 3 && alpha).length / (data.length / 4);
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def show(browser):
-    """Opens a page, which must ask for nothing else and raise no error."""
-    page, faults = browser.new_page(viewport={"width": 1200, "height": 1300}), []
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
-
-    def open_file(path):
-        page.on("request", lambda r: r.url == path.as_uri() or faults.append(r.url))
-        page.goto(path.as_uri())
-        page.wait_for_selector("body[data-drawn]")
-        return page
-
-    yield open_file
-    page.close()
-    assert faults == []
 
 
 def place_on_map(page, across, up):
@@ -62,7 +34,7 @@ def test_hovering_and_zooming_with_names_that_look_like_markup(tmp_path, show):
     page = show(tmp_path / "page.html")
     assert page.inner_text("h1") == name
     assert f"{origin}\t1\t4.0 MiB" in page.inner_text("#peak")
-    assert "at the bound" in page.inner_text(".figures")
+    assert "at the bound" in page.inner_text("#totals")
     assert "\t1.0 MiB" in page.inner_text("#savings")
     assert page.evaluate(PAINTED_SHARE) == pytest.approx(0.625, abs=0.02)
 
@@ -85,14 +57,15 @@ def test_hovering_and_zooming_with_names_that_look_like_markup(tmp_path, show):
 @pytest.mark.parametrize(
     ("content", "shown"),
     [
-        (lambda: (SAMPLES / "graph-v1.json").read_bytes(), "memstow plan --reorder"),
+        (lambda: (SAMPLES / "graph-v1.json").read_bytes(), "memstow plan"),
         (model_bytes, "Working in place"),
         (lambda: pickle.dumps(snapshot()), "Reserved, as recorded"),
         (lambda: json.dumps(chrome_trace()).encode(), "rounded blocks"),
         (lambda: (SAMPLES / "trace-v1.json").read_bytes(), "model.py:11"),
+        (lambda: (SAMPLES / "trace-v2.json").read_bytes(), "layers.* \N{MULTIPLICATION SIGN} 2"),
         (lambda: (SAMPLES / "buffers.csv").read_bytes(), "A planned arena"),
     ],
-    ids=["graph", "onnx", "snapshot", "profile", "trace", "table"],
+    ids=["graph", "onnx", "snapshot", "profile", "trace", "labelled trace", "table"],
 )
 def test_each_kind_of_file(tmp_path, show, content, shown):
     (tmp_path / "file").write_bytes(content())
@@ -139,6 +112,8 @@ def test_a_run_with_no_torch_says_why_it_has_no_report(tmp_path):
         ("report buffers.csv -o nowhere/page.html", "folder does not exist"),
         ("report buffers.csv -o .", "is a folder"),
         ("report buffers.csv --dim n=1,2", "one shape"),
+        ("run --report a --trace a -c 0", "overwrite"),
+        ("run --report a --device cuda -c 0", "leave out --device"),
         ("run --report buffers.csv buffers.csv", "overwrite the input"),
     ],
 )

@@ -12,18 +12,20 @@ from typing import NoReturn
 
 from memstow import _core
 from memstow._errors import ArgumentError, HookError
+from memstow._text import words
 from memstow.cli._budget import budget_variables
 from memstow.cli._options import check_output
+from memstow.cli._recording import Request
 from memstow.cli._session import open_session
 from memstow.runtime._settings import KINDS, default, parse_kind, resolve
 
-_OPTIONS_WITH_VALUE = ("--budget", "--offload", "--limit", "--report", "--allocator", "--device")
+_OPTIONS_WITH_VALUE = words("--allocator --budget --device --limit --offload --report --trace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "memstow run [--budget SIZE|auto|min] [--inexact] [--offload FOLDER|none]\n"
-        "                   [--limit SIZE] [--report OUT] [--allocator KIND] [--device cuda]\n"
+        "                   [--limit SIZE] [--report OUT] [--trace OUT] [--allocator KIND] [--device cuda]\n"
         "                   (script.py | command | -m module | -c code) [args ...]"
     )
     parser.add_argument(
@@ -49,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report", metavar="OUT", help="at the end, write a web page on where the memory went"
     )
+    parser.add_argument("--trace", metavar="OUT", help="save what --report records, as a trace")
     parser.add_argument(
         "--allocator", choices=KINDS, metavar="KIND", help=f"{', '.join(KINDS)} (the default)"
     )
@@ -65,16 +68,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def mark_program(words: list[str]) -> list[str]:
+def mark_program(given: list[str]) -> list[str]:
     """Puts "--" where memstow's options end, so that all the rest is left for python."""
-    if words[0] != "run":
-        return words
+    if given[0] != "run":
+        return given
     end = 1
-    while end < len(words) and words[end] != "--" and words[end].startswith(("--", "-h")):
-        end += 2 if words[end] in _OPTIONS_WITH_VALUE else 1
-    if end >= len(words) or words[end] == "--":
-        return words
-    return [*words[:end], "--", *words[end:]]
+    while end < len(given) and given[end] != "--" and given[end].startswith(("--", "-h")):
+        end += 2 if given[end] in _OPTIONS_WITH_VALUE else 1
+    if end >= len(given) or given[end] == "--":
+        return given
+    return [*given[:end], "--", *given[end:]]
 
 
 def execute(options: argparse.Namespace) -> NoReturn:
@@ -89,20 +92,31 @@ def execute(options: argparse.Namespace) -> NoReturn:
     # Settings are checked now, or a bad one would show only when the program imports a framework.
     kind = parse_kind(options.allocator or default("heap"))
     resolve(kind, {} if options.limit is None else {"limit": options.limit})
+    report = _request(options, program)
     if options.device == "cuda":
         _core.load_cuda_driver()
-        if options.report is not None:
-            raise ArgumentError(
-                "--report covers main memory; for a GPU, save a static step's trace"
-            )
-    if options.report is not None:
-        check_output(options.report, program)
     budget = budget_variables(options.budget, options.inexact, options.offload, options.device)
     _require_startup_file()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
-    environment = open_session(options.limit, options.allocator, options.device, options.report)
+    environment = open_session(options.limit, options.allocator, options.device, report)
     command = [sys.executable, _find_script(program[0]), *program[1:]]
     os.execve(sys.executable, command, environment | budget)
+
+
+def _request(options: argparse.Namespace, program: list[str]) -> Request | None:
+    paths = options.report, options.trace
+    if paths == (None, None):
+        return None
+    if options.device == "cuda":
+        raise ArgumentError("a GPU is recorded by PyTorch's own allocator, so leave out --device")
+    for index, path in enumerate(paths):
+        if path is not None:
+            check_output(path, [*program, *filter(None, paths[:index])])
+    kept = {"--limit": options.limit, "--allocator": options.allocator}
+    settings = [word for option in kept.items() if option[1] is not None for word in option]
+    # The program may change its folder.
+    page, trace = (path and os.path.abspath(path) for path in paths)
+    return Request(page, trace, [*settings, *program])
 
 
 def _find_script(word: str) -> str:

@@ -13,16 +13,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from memstow import _core
 from memstow import cupy as cupy_hook
 from memstow import numpy as numpy_hook
 from memstow._errors import Error
-from memstow._text import printable
 from memstow.cli._budget import BUDGET_VARIABLE, apply_budget
+from memstow.cli._recording import REPORT_VARIABLE, Recording, Request, Written
 from memstow.report._run_summary import NOTHING_FITTED, describe_jobs, describe_run
 from memstow.runtime._devices import stats
-from memstow.runtime._history import finish_history, start_history
 from memstow.runtime._settings import KIND_VARIABLE, LIMIT_VARIABLE
 from memstow.runtime._stats import Stats
 from memstow.torch._explain import explain
@@ -33,14 +33,15 @@ _PID_VARIABLE = "MEMSTOW_RUN_PID"
 _DEVICE_VARIABLE = "MEMSTOW_RUN_DEVICE"
 _LEDGER_VARIABLE = "MEMSTOW_RUN_LEDGER"
 _RANK_PID_VARIABLE = "MEMSTOW_RUN_RANK_PID"
-_REPORT_VARIABLE = "MEMSTOW_RUN_REPORT"
 
 _refused = False
 _is_watching = False
+_recording: Recording | None = None
+_written: Written | None = None
 
 
 def open_session(
-    limit: str | None, kind: str | None, device: str, report: str | None
+    limit: str | None, kind: str | None, device: str, report: Request | None
 ) -> dict[str, str]:
     """The environment for the program that this process is about to become."""
     environment = {**os.environ, _PID_VARIABLE: str(os.getpid()), _DEVICE_VARIABLE: device}
@@ -48,11 +49,10 @@ def open_session(
         environment[LIMIT_VARIABLE] = limit
     if kind is not None:
         environment[KIND_VARIABLE] = kind
-    environment.pop(_REPORT_VARIABLE, None)
+    environment.pop(REPORT_VARIABLE, None)
     environment.pop(_RANK_PID_VARIABLE, None)
     if report is not None:
-        # The program may change its folder.
-        environment[_REPORT_VARIABLE] = os.path.abspath(report)
+        environment[REPORT_VARIABLE] = json.dumps(report)
     with contextlib.suppress(OSError, AttributeError):
         name = f"memstow-{os.urandom(8).hex()}"
         # Descriptors below 3 are avoided, or this could be mistaken for a closed standard stream.
@@ -67,6 +67,7 @@ def on_import(framework: str) -> None:
         return
     try:
         install()
+        _record(framework)
         if framework == "torch":
             apply_budget()
     except Error as error:
@@ -82,8 +83,6 @@ def on_import(framework: str) -> None:
     if os.environ.get("RANK", "").isdecimal():
         # A rank's own children, such as its data loader's workers, inherit RANK too.
         os.environ.setdefault(_RANK_PID_VARIABLE, f"{os.getpid()} {int(os.environ['RANK'])}")
-    if _REPORT_VARIABLE in os.environ and (_is_first_process() or _own_rank()):
-        start_history()
     atexit.register(_print_rank_s_summary)
     atexit.register(_report_to_first_process)
     # Workers that multiprocessing forks leave through os._exit, which skips atexit.
@@ -91,6 +90,23 @@ def on_import(framework: str) -> None:
 
     _report_when_worker_ends(None)
     util.register_after_fork(on_import, _report_when_worker_ends)
+
+
+def _record(framework: str) -> None:
+    """Starts recording for a report, in any process but a worker of multiprocessing's."""
+    global _recording
+    is_worker = "--multiprocessing-fork" in sys.orig_argv and not os.environ.get("RANK")
+    if REPORT_VARIABLE in os.environ and not is_worker:
+        _recording = _recording or Recording()
+        if framework == "torch":
+            _recording.watch_torch()
+
+
+def _finish_recording(suffix: str, *, if_above: int) -> Written | None:
+    global _recording
+    recording, _recording = _recording, None
+    is_own = recording is not None and recording.pid == os.getpid()
+    return recording.finish(suffix, if_above=if_above) if recording and is_own else None
 
 
 def _hook_for(framework: str) -> Callable[[], None] | None:
@@ -110,24 +126,36 @@ def _counters() -> Stats:
     return max(gpus, key=lambda each: each.peak_reserved_bytes, default=None) or stats()
 
 
+class _Child(NamedTuple):
+    """What a child process leaves in the ledger."""
+
+    counters: dict[str, int]
+    jobs: list[str]
+    rank: str
+    report: Written | None
+
+
+def _children() -> list[_Child]:
+    if (ledger := _open_ledger(os.O_RDONLY)) is None:
+        return []
+    with open(ledger) as lines:
+        # A worker may report twice; its last line counts.
+        entries = dict(map(json.loads, lines)).values()
+    return [_Child(*fields, report and Written(*report)) for *fields, report in entries]
+
+
+def _largest_report(children: list[_Child]) -> Written:
+    return max((child.report for child in children if child.report), default=Written(0, []))
+
+
 def print_summary() -> None:
-    if _refused:
-        return
-    children, have_ranks_spoken = [], False
-    their_jobs: list[str] = []
-    if (ledger := _open_ledger(os.O_RDONLY)) is not None:
-        with open(ledger) as lines:
-            # A worker may report twice; its last line counts.
-            for counters, jobs, rank in dict(map(json.loads, lines)).values():
-                children.append(Stats(**counters))
-                their_jobs += [] if rank else jobs
-                have_ranks_spoken |= bool(rank)
-    _print_summary(children, their_jobs, have_ranks_spoken=have_ranks_spoken)
+    if not _refused:
+        _print_summary(_children())
 
 
 def _print_rank_s_summary() -> None:
     if _own_rank() and not _is_first_process():
-        _print_summary([], [])
+        _print_summary([])
 
 
 def _own_rank() -> str:
@@ -136,17 +164,19 @@ def _own_rank() -> str:
     return rank if pid == str(os.getpid()) else ""
 
 
-def _print_summary(
-    children: list[Stats], their_jobs: list[str], *, have_ranks_spoken: bool = False
-) -> None:
-    rank = _own_rank()
-    lines = describe_run(_counters() if _is_watching else None, children)
-    jobs = describe_jobs(explain().jobs) + their_jobs
+def _print_summary(children: list[_Child]) -> None:
+    rank, have_ranks_spoken = _own_rank(), any(child.rank for child in children)
+    lines = describe_run(
+        _counters() if _is_watching else None, [Stats(**child.counters) for child in children]
+    )
+    jobs = describe_jobs(explain().jobs) + [job for c in children if not c.rank for job in c.jobs]
     has_budget = os.environ.get(BUDGET_VARIABLE, "").strip()
     lines += jobs or ([NOTHING_FITTED] if has_budget and not have_ranks_spoken else [])
-    if _REPORT_VARIABLE in os.environ:
-        stem, extension = os.path.splitext(os.environ[_REPORT_VARIABLE])
-        lines.append(_write_report(f"{stem}{rank and f'.rank{rank}'}{extension}"))
+    if REPORT_VARIABLE in os.environ:
+        # Under a launcher, the page is that of the process which took the most.
+        theirs = _largest_report(children)
+        own = _finish_recording(rank and f".rank{rank}", if_above=theirs.peak_bytes or -1)
+        lines += (own or theirs).lines or ["no report: this process imported no framework"]
     summary = "".join(f"memstow: {rank and f'rank {rank}: '}{line}\n" for line in lines)
     # The program may have closed or replaced either stream.
     with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -155,20 +185,6 @@ def _print_summary(
         if sys.__stderr__ is not None:
             sys.__stderr__.write(summary)
             sys.__stderr__.flush()
-
-
-def _write_report(path: str) -> str:
-    """Writes the report's page, and returns the line that tells the user of it."""
-    if not _is_watching:
-        return "no report: this process imported no framework"
-    run = finish_history(os.path.basename(sys.argv[0]) if sys.argv else "")
-    from memstow.report._page import save_run_report
-
-    try:
-        save_run_report(run, path)
-    except Error as error:
-        return f"no report: {error}"
-    return f"wrote {printable(path)}"
 
 
 def _is_first_process() -> bool:
@@ -182,11 +198,17 @@ def _report_when_worker_ends(_: object) -> None:
 
 
 def _report_to_first_process() -> None:
+    global _written
     if _is_first_process():
         return
     if (ledger := _open_ledger(os.O_WRONLY | os.O_APPEND)) is not None:
         with contextlib.suppress(OSError), open(ledger, "a") as lines:
-            entry = dataclasses.asdict(_counters()), describe_jobs(explain().jobs), _own_rank()
+            counters, rank = dataclasses.asdict(_counters()), _own_rank()
+            # A rank has a page of its own.
+            is_wanted = _recording is not None and not os.environ.get(_RANK_PID_VARIABLE)
+            to_beat = _largest_report(_children()).peak_bytes if is_wanted else 0
+            _written = _written or (_finish_recording("", if_above=to_beat) if is_wanted else None)
+            entry = _Child(counters, describe_jobs(explain().jobs), rank, _written)
             lines.write(json.dumps([os.getpid(), entry]) + "\n")
 
 

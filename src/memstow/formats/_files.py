@@ -126,7 +126,8 @@ def parse_json(text: str) -> Any:
 
 def require_version(document: dict[str, Any], newest: int) -> None:
     version = document.get("version")
-    if version in (newest, str(newest)) and not isinstance(version, bool):
+    known = range(1, newest + 1)
+    if version in (*known, *map(str, known)) and not isinstance(version, bool):
         return
     if type(version) is int and newest < version < 10**9:
         raise FormatError(f"it has format version {version}, which needs a newer memstow")

@@ -2,11 +2,11 @@
 
 import io
 import pickle
-from collections import Counter
 from typing import Any, NoReturn
 
 from memstow import _core
 from memstow._errors import FormatError
+from memstow.formats._frames import categories_of, origin_of
 from memstow.formats._recording import Recording, choose_device, whole_number
 from memstow.planning._trace import Trace
 
@@ -14,7 +14,6 @@ Record = dict[str, Any]
 
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 _IN_USE = ("active_allocated", "active_pending_free", "active_awaiting_free")
-_FRAMES_SEARCHED = 200
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -23,30 +22,39 @@ class _DataUnpickler(pickle.Unpickler):
 
 
 def read_snapshot(data: bytes, name: str, wanted_device: str | None) -> Trace:
-    snapshot = _unpickle(data)
+    recording, notes = record_snapshot(_unpickle(data), len(data), wanted_device)
+    categories, phases = categories_of(recording.entries)
+    return recording.finish(name, notes, categories=tuple(categories), phases=tuple(phases))
+
+
+def record_snapshot(
+    snapshot: object, file_bytes: float, wanted_device: str | None, *, keeps_refusal: bool = True
+) -> tuple[Recording, list[str]]:
+    """One device's blocks, and notes on them. With `keeps_refusal`, its last refused request too."""
     if not isinstance(snapshot, dict) or not snapshot.keys() & {"segments", "device_traces"}:
         raise FormatError("the pickle is not a PyTorch memory snapshot")
     segments = _records(snapshot.get("segments", []), "segments")
     histories = snapshot.get("device_traces", [])
     if not isinstance(histories, list) or not all(isinstance(h, list) for h in histories):
         raise FormatError("device_traces must be a list of lists")
-    _refuse_repeats(sum(map(len, histories)), len(data))
+    _refuse_repeats(sum(map(len, histories)), file_bytes)
     indices = [whole_number({"device": 0, **s}, "device", "a segment") for s in segments]
-    counts = Counter({f"cuda:{index}": 0 for index in indices})
-    counts.update(
-        {f"cuda:{index}": len(events) for index, events in enumerate(histories) if events}
-    )
-    if not counts:
+    # The device that ran out of memory is the one to look at, and failing that the busiest.
+    ranks = {f"cuda:{index}": (False, 0) for index in indices}
+    for index, history in enumerate(histories):
+        if history:
+            ranks[f"cuda:{index}"] = _last_refusal(history) is not None, len(history)
+    if not ranks:
         raise FormatError("the snapshot is empty; see torch.cuda.memory._record_memory_history")
-    device, notes = choose_device(counts, wanted_device)
+    device, notes = choose_device(ranks, wanted_device)
     index = int(device.partition(":")[2])
     events = _records(histories[index] if index < len(histories) else [], "device_traces")
     segments = [segment for segment, at in zip(segments, indices, strict=True) if at == index]
 
     recording = Recording()
     reserved_at_end = sum(whole_number(segment, "total_size", "a segment") for segment in segments)
-    _replay(events, recording, reserved_at_end)
-    _add_earlier_blocks(segments, recording, len(data))
+    _replay(events, recording, reserved_at_end, _last_refusal(events) if keeps_refusal else None)
+    _add_earlier_blocks(segments, recording, file_bytes)
     if not events:
         notes.append(
             "the snapshot has no history, only the blocks that were live when it was taken"
@@ -55,7 +63,7 @@ def read_snapshot(data: bytes, name: str, wanted_device: str | None) -> Trace:
         notes.append(
             "it uses several streams, which would have to wait for each other to share bytes"
         )
-    return recording.finish(name, notes)
+    return recording, notes
 
 
 def _unpickle(data: bytes) -> object:
@@ -82,13 +90,20 @@ def _records(value: object, what: str) -> list[Record]:
     return value
 
 
-def _refuse_repeats(record_count: int, file_bytes: int) -> None:
+def _refuse_repeats(record_count: int, file_bytes: float) -> None:
     """Raises if there are more records than bytes, as when a pickle repeats one list many times."""
     if record_count > file_bytes:
         raise FormatError("the snapshot's lists repeat each other")
 
 
-def _replay(events: list[Record], recording: Recording, reserved_at_end: int) -> None:
+def _last_refusal(events: list[Any]) -> int | None:
+    found = (n for n, e in enumerate(events) if isinstance(e, dict) and e.get("action") == "oom")
+    return max(found, default=None)
+
+
+def _replay(
+    events: list[Record], recording: Recording, reserved_at_end: int, refusal: int | None
+) -> None:
     actions = [event.get("action") if type(event.get("action")) is str else "" for event in events]
     # Only a completed free lets the bytes be used again, but a history can leave those out.
     freeing = (
@@ -106,15 +121,17 @@ def _replay(events: list[Record], recording: Recording, reserved_at_end: int) ->
         if number in changes:
             reserved += changes[number]
             recording.note_reserved(max(reserved, 0))
+        elif number == refusal:
+            recording.refuse(whole_number(event, "size", place), origin_of(event), event)
         elif action == "alloc" or action in freeing:
             address, size = whole_number(event, "addr", place), whole_number(event, "size", place)
             if action == "alloc":
-                recording.allocate(address, size, _origin(event))
+                recording.allocate(address, size, origin_of(event), event)
             else:
-                recording.free(address, size)
+                recording.free(address, size, event)
 
 
-def _add_earlier_blocks(segments: list[Record], recording: Recording, file_bytes: int) -> None:
+def _add_earlier_blocks(segments: list[Record], recording: Recording, file_bytes: float) -> None:
     """Adds the blocks that are in use at the end but in no event, which predate the history."""
     block_count = 0
     for segment in segments:
@@ -127,19 +144,7 @@ def _add_earlier_blocks(segments: list[Record], recording: Recording, file_bytes
             address = whole_number(block, "address", "a block") if "address" in block else address
             if block.get("state") in _IN_USE and not recording.has_seen(address):
                 key = "requested_size" if "requested_size" in block else "size"
-                recording.add_earlier(whole_number(block, key, "a block"), _origin(block))
+                recording.add_earlier(
+                    whole_number(block, key, "a block"), origin_of(block), address, block
+                )
             address += size
-
-
-def _origin(record: Record) -> str:
-    """The innermost Python line outside PyTorch, or failing that, inside it."""
-    frames = record.get("frames")
-    fallback = ""
-    for frame in frames[:_FRAMES_SEARCHED] if isinstance(frames, list) else ():
-        match frame:
-            case {"filename": str(file), "line": int(line)} if file.endswith(".py"):
-                place = f"{file[-200:].rpartition('/')[2]}:{line % 2**32}"
-                if "/torch/" not in file[-400:]:
-                    return place
-                fallback = fallback or place
-    return fallback

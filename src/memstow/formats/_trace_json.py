@@ -7,6 +7,7 @@ from memstow._sizes import parse_alignment
 from memstow._text import quoted
 from memstow.formats._files import require_version
 from memstow.formats._recording import whole_number
+from memstow.planning._categories import OTHER, PHASES
 from memstow.planning._trace import (
     TRACE_VERSION,
     Buffer,
@@ -21,8 +22,15 @@ from memstow.planning._trace import (
 def read_trace(document: dict[str, Any], file_name: str) -> Trace:
     require_version(document, TRACE_VERSION)
     given = {key: value for key, value in document.items() if value is not None}
-    fields = {"alignment": 1, "initial_live_bytes": 0, "reserved": [], "notes": [], **given}
-    buffers, origins = _read_rows(_list(fields, "buffers"))
+    fields = {
+        "alignment": 1,
+        "initial_live_bytes": 0,
+        "reserved": [],
+        "notes": [],
+        "phases": [],
+        **given,
+    }
+    buffers, (origins, categories, modules) = _read_rows(_list(fields, "buffers"))
     name, notes = fields.get("name"), _list(fields, "notes")
     if not all(isinstance(note, str) for note in notes):
         raise FormatError('"notes" must be a list of texts')
@@ -37,6 +45,10 @@ def read_trace(document: dict[str, Any], file_name: str) -> Trace:
         reserved=tuple(map(_read_change, _list(fields, "reserved"))),
         initial_live_bytes=whole_number(fields, "initial_live_bytes", "the trace"),
         notes=tuple(notes),
+        categories=tuple(each or OTHER for each in categories) if any(categories) else (),
+        modules=modules,
+        phases=tuple(map(_read_phase, _list(fields, "phases"))),
+        refused=fields.get("refused"),
     )
 
 
@@ -46,28 +58,34 @@ def _list(fields: dict[str, Any], key: str) -> list[Any]:
     return value
 
 
-def _read_rows(rows: list[Any]) -> tuple[list[Buffer], tuple[str, ...]]:
+def _read_rows(rows: list[Any]) -> tuple[list[Buffer], list[tuple[str, ...]]]:
+    """The buffers, and their origins, categories and modules. A column that no row has is empty."""
     # As memstow writes them, they can be taken a column at a time, which is far quicker.
-    if all_of_type(list, rows) and set(map(len, rows)) in ({4}, {5}):
-        sizes, lowers, uppers, names, *rest = (column_of(rows, i) for i in range(len(rows[0])))
-        if all_of_type(int, sizes, lowers, uppers) and all_of_type(str, names, *rest):
-            return buffers_of(Columns(sizes, lowers, uppers), names), tuple(*rest)
-    pairs = [_read_row(row, index) for index, row in enumerate(rows)]
-    has_origins = any(origin is not None for _, origin in pairs)
-    return column_of(pairs, 0), tuple(origin or "" for _, origin in pairs) if has_origins else ()
+    if not (all_of_type(list, rows) and len(set(map(len, rows))) == 1 and 4 <= len(rows[0]) <= 7):
+        width = max((len(row) for row in rows if isinstance(row, list)), default=0)
+        rows = [_padded(row, index, max(width, 4)) for index, row in enumerate(rows)]
+    columns = [column_of(rows, index) for index in range(len(rows[0]) if rows else 4)]
+    if not (all_of_type(int, *columns[:3]) and all_of_type(str, *columns[3:])):
+        for index, row in enumerate(rows):
+            _padded(row, index, 0)
+    labels = [tuple(column) for column in columns[4:]]
+    return buffers_of(Columns(*columns[:3]), columns[3]), labels + [()] * (3 - len(labels))
 
 
-def _read_row(row: object, index: int) -> tuple[Buffer, str | None]:
-    match row:
-        case [bool(), *_] | [_, bool(), *_] | [_, _, bool(), *_]:
-            pass
-        case [int(size), int(lower), int(upper)]:
-            return Buffer(size, lower, upper), None
-        case [int(size), int(lower), int(upper), str(name)]:
-            return Buffer(size, lower, upper, name), None
-        case [int(size), int(lower), int(upper), str(name), str(origin)]:
-            return Buffer(size, lower, upper, name), origin
-    raise FormatError(f"buffers[{index}] is not [size, lower, upper, name, origin]: {quoted(row)}")
+def _padded(row: object, index: int, width: int) -> list[Any]:
+    if isinstance(row, list) and 3 <= len(row) <= 7:
+        if all_of_type(int, row[:3]) and all_of_type(str, row[3:]):
+            return row + [""] * (width - len(row))
+    raise FormatError(
+        f"buffers[{index}] is not [size, lower, upper, name, origin, category, module]: {quoted(row)}"
+    )
+
+
+def _read_phase(change: object) -> tuple[int, str]:
+    match change:
+        case [int(time), str(phase)] if abs(time) < 2**63 and phase in PHASES:
+            return time, phase
+    raise FormatError(f'"phases" must hold [time, phase] pairs; got {quoted(change)}')
 
 
 def _read_change(change: object) -> tuple[int, int]:

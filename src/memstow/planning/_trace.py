@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from memstow._errors import ArgumentError
 from memstow._paths import atomic_write
 from memstow._sizes import MAX_BYTES, parse_alignment, parse_size
-from memstow._text import quoted
+from memstow._text import listed, quoted
+from memstow.planning._categories import CATEGORIES
 
-TRACE_FORMAT, TRACE_VERSION = "memstow-trace", 1
+TRACE_FORMAT, TRACE_VERSION = "memstow-trace", 2
 
 
 class Buffer(NamedTuple):
@@ -141,6 +142,15 @@ class Trace:
     """Bytes already live when recording began. Above 0, the history is truncated."""
     notes: Sequence[str] = ()
     """What a reader of the results should know about the source."""
+    categories: Sequence[str] = ()
+    """For each buffer, where that is known: "weights", "gradients", "optimizer state", "inputs",
+    "activations", "temporaries" or "other"."""
+    modules: Sequence[str] = ()
+    """For each buffer, the path of the module that owns or made it, where that is known."""
+    phases: Sequence[tuple[int, str]] = ()
+    """(time, phase) whenever "forward", "backward" or "update" began. "" is none of them."""
+    refused: int | None = None
+    """If the run ran out of memory, the position of the buffer that it was refused."""
     _columns: Columns = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -156,6 +166,22 @@ class Trace:
         buffers = given if is_complete else tuple(buffers_of(columns, names))
         object.__setattr__(self, "buffers", buffers)
         object.__setattr__(self, "_columns", columns)
+        self._check_labels()
+
+    def _check_labels(self) -> None:
+        count = len(self.buffers)
+        for key in ("categories", "modules"):
+            labels = getattr(self, key)
+            if len(labels) not in (0, count) or not all_of_type(str, labels):
+                raise ArgumentError(f"{key} must be empty, or have one text for each buffer")
+        if unknown := set(self.categories).difference(CATEGORIES):
+            raise ArgumentError(
+                f"the categories are {listed(CATEGORIES)}; got {listed(sorted(unknown))}"
+            )
+        if self.refused is not None and (
+            type(self.refused) is not int or not 0 <= self.refused < count
+        ):
+            raise ArgumentError(f"refused must be a buffer's position; got {quoted(self.refused)}")
 
     @cached_property
     def peak_live_bytes(self) -> int:
@@ -165,7 +191,7 @@ class Trace:
         """Write a file that `memstow.load` and the commands read."""
         header = {
             "format": TRACE_FORMAT,
-            "version": TRACE_VERSION,
+            "version": 1,
             "name": self.name,
             "alignment": parse_alignment(self.alignment),
             "peak_reserved_bytes": self.peak_reserved_bytes,
@@ -173,9 +199,16 @@ class Trace:
             "initial_live_bytes": self.initial_live_bytes,
             "notes": self.notes,
         }
-        origins = [[origin] for origin in self.origins] or [[]] * len(self.buffers)
-        pairs = zip(self.buffers, origins, strict=True)
-        rows = (json.dumps([*row, *origin]) for row, origin in pairs)
+        # A trace that needs no more than the first version is written in it, for older readers.
+        if self.categories or self.modules or self.phases or self.refused is not None:
+            header |= {"version": TRACE_VERSION, "phases": self.phases, "refused": self.refused}
+        labels = [self.origins, self.categories, self.modules]
+        while labels and not labels[-1]:
+            labels.pop()
+        columns = [column or [""] * len(self.buffers) for column in labels]
+        rows = (
+            json.dumps([*row, *rest]) for row, *rest in zip(self.buffers, *columns, strict=True)
+        )
         with atomic_write(path) as file:
             # A line for each buffer, so that the file can be read and compared.
             file.write(json.dumps(header)[:-1] + ', "buffers": [\n' + ",\n".join(rows) + "\n]}\n")

@@ -8,15 +8,21 @@ from memstow._errors import ArgumentError
 from memstow._paths import FilePath, atomic_write
 from memstow._sizes import format_size
 from memstow._text import printable, quoted
+from memstow.planning._categories import CATEGORIES
 from memstow.planning._graph import Graph
 from memstow.planning._plan import Plan, describe_gap, describe_source
 from memstow.planning._planner import plan as make_plan
 from memstow.planning._trace import Trace
-from memstow.report._findings import groups_at_peak, savings
+from memstow.report._advice import Advice
+from memstow.report._breakdown import by_category, live_at, module_tree, moment_of
+from memstow.report._findings import groups_of, savings
+from memstow.report._prediction import Point
 from memstow.runtime._history import Run, Sample
 
 _ASSETS = Path(__file__).with_name("page")
 _DEFAULT_SECONDS = 3
+# The plan matters little for a recorded run, and the user is waiting for the program to end.
+_RUN_SECONDS = 0.5
 
 
 def save_report(
@@ -32,14 +38,23 @@ def save_report(
         source = make_plan(
             source, alignment=64 if isinstance(source, Graph) else 1, timeout=timeout
         )
-    _write(source, (), path, timeout)
+    _write(source, path, timeout)
 
 
-def save_run_report(run: Run, path: FilePath) -> None:
-    _write(make_plan(run.trace, timeout=_DEFAULT_SECONDS), run.samples, path, None)
+def save_run_report(
+    run: Run, path: FilePath, curve: Sequence[Point], advice: Sequence[Advice]
+) -> None:
+    _write(make_plan(run.trace, timeout=_RUN_SECONDS), path, None, run.samples, curve, advice)
 
 
-def _write(plan: Plan, samples: Sequence[Sample], path: FilePath, timeout: float | None) -> None:
+def _write(
+    plan: Plan,
+    path: FilePath,
+    timeout: float | None,
+    samples: Sequence[Sample] = (),
+    curve: Sequence[Point] = (),
+    advice: Sequence[Advice] = (),
+) -> None:
     import jinja2
     from plotly.offline import get_plotlyjs
 
@@ -48,22 +63,30 @@ def _write(plan: Plan, samples: Sequence[Sample], path: FilePath, timeout: float
     )
     environment.filters |= {"size": format_size, "printable": printable}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    trace = plan.source if isinstance(plan.source, Trace) else None
+    moment = plan._peak[1] if trace is None else moment_of(trace)
+    live = plan._live_at_peak() if trace is None else live_at(trace, moment)
     page = environment.get_template("page.html").render(
         title=describe_source(plan.source),
         plan=plan,
         verdict=describe_gap(plan),
-        trace=plan.source if isinstance(plan.source, Trace) else None,
+        trace=trace,
+        live_bytes=sum(plan._lifetimes.buffers[index].size for index in live),
+        split=by_category(trace, live) if trace else {},
+        tree=module_tree(trace, live) if trace else [],
+        categories=CATEGORIES,
+        advice=advice,
         samples=samples,
-        groups=groups_at_peak(plan),
-        savings=savings(plan, samples, timeout),
-        data=_chart_data(plan, samples),
+        groups=groups_of(plan, live),
+        savings=savings(plan, timeout),
+        data=_chart_data(plan, samples, moment) | {"curve": curve},
         plotly=get_plotlyjs(),
     )
     with atomic_write(path) as file:
         file.write(page)
 
 
-def _chart_data(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
+def _chart_data(plan: Plan, samples: Sequence[Sample], moment: int) -> dict[str, Any]:
     """The data for the page's charts, in columns.
 
     Times start from 0, since JavaScript's numbers are exact only up to 2**53.
@@ -72,7 +95,8 @@ def _chart_data(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
     start = min((buffer.lower for buffer in buffers), default=0)
     labels = [plan._label(index) for index in range(len(buffers))]
     origins = {origin: number for number, origin in enumerate(dict.fromkeys(o for _, o in labels))}
-    reserved = plan.source.reserved if isinstance(plan.source, Trace) else ()
+    trace = plan.source if isinstance(plan.source, Trace) else Trace(())
+    modules = {module: number for number, module in enumerate(dict.fromkeys(trace.modules))}
     return {
         "sizes": [buffer.size for buffer in buffers],
         "lowers": [buffer.lower - start for buffer in buffers],
@@ -83,7 +107,12 @@ def _chart_data(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
         "origins": [printable(origin) for origin in origins],
         "ops": [printable(name) for name in plan.order],
         "arena": plan.arena_bytes,
-        "peakTime": plan._peak[1] - start,
-        "reserved": [(max(time - start, 0), total) for time, total in reserved],
+        "peakTime": moment - start,
+        "reserved": [(max(time - start, 0), total) for time, total in trace.reserved],
+        "categories": CATEGORIES,
+        "categoryNumbers": [*map(CATEGORIES.index, trace.categories)],
+        "moduleNumbers": [modules[module] for module in trace.modules],
+        "modules": [printable(module) for module in modules],
+        "phases": [(max(time - start, 0), phase) for time, phase in trace.phases],
         "samples": samples,
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from memstow._sizes import format_size
 from memstow._text import printable
+from memstow.planning._categories import format_categories
 
 _MOST_NAMES, _MOST_KINDS = 6, 4
 _INDENT = " " * 15
@@ -167,13 +168,6 @@ class Explanation:
     def __str__(self) -> str:
         reports = "\n\n".join(map(str, (*self.jobs, *self.graphs)))
         return reports or "No graph compiled by memstow has run. No model has been fitted."
-
-
-def format_categories(by_category: Mapping[str, int]) -> str:
-    """Sizes with their names, the largest first. Those under a thousandth of all are left out."""
-    least = sum(by_category.values()) / 1000
-    largest_first = sorted(by_category.items(), key=lambda item: -item[1])
-    return ", ".join(f"{format_size(size)} {name}" for name, size in largest_first if size > least)
 
 
 def _fold_names(names: Iterable[str]) -> str:

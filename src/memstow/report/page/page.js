@@ -7,6 +7,8 @@ const count = data.sizes.length;
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 const MARGIN = { l: 64, r: 12, t: 30, b: 42 };
 const MAP_SHARE = 0.64;
+const STACK_COLUMNS = 1500;
+const PHASE_COLOURS = { forward: "#b9c6d3", backward: "#59636e", update: "#d1242f" };
 const CONFIG = { responsive: true, displayModeBar: false, doubleClick: "reset", showTips: false };
 // Steps of the golden angle keep neighbouring numbers far apart in hue.
 const COLOURS = Array.from({ length: 34 }, (_, i) => `hsl(${210 + i * 137.5} 52% ${i % 2 ? 62 : 50}%)`);
@@ -66,6 +68,86 @@ function liveOverTime() {
   return Array.from(Float64Array.from(changes.keys()).sort(), (time) => [time, (live += changes.get(time))]);
 }
 
+// Each category's live bytes, at the fullest moment of each of a limited number of columns.
+function liveByCategory(end) {
+  const events = [];
+  for (let i = 0; i < count; i++) {
+    events.push([data.lowers[i], data.categoryNumbers[i], data.sizes[i]], [data.uppers[i], data.categoryNumbers[i], -data.sizes[i]]);
+  }
+  events.sort((a, b) => a[0] - b[0]);
+  const live = data.categories.map(() => 0);
+  const columns = new Map();
+  let total = 0;
+  events.forEach(([time, category, change], i) => {
+    live[category] += change;
+    total += change;
+    if (events[i + 1]?.[0] === time) return;
+    const column = time === end ? -1 : Math.floor((time / end) * STACK_COLUMNS);
+    if (total > (columns.get(column)?.total ?? -1)) columns.set(column, { time, total, live: [...live] });
+  });
+  return [...columns.values()];
+}
+
+function colourOf(category) {
+  const swatch = document.body.appendChild(document.createElement("i"));
+  swatch.className = `category-${category}`;
+  const colour = getComputedStyle(swatch).backgroundColor;
+  swatch.remove();
+  return colour;
+}
+
+// A strip under the stack, with one trace for each phase so that the legend names it.
+function phaseStrips(end) {
+  return Object.entries(PHASE_COLOURS).flatMap(([name, color]) => {
+    const x = data.phases.flatMap(([time, phase], i) => (phase === name ? [time, data.phases[i + 1]?.[0] ?? end, null] : []));
+    const y = x.map((time) => (time === null ? null : 0));
+    return x.length ? [{ name, x, y, yaxis: "y2", mode: "lines", line: { color, width: 10 }, hoverinfo: "skip" }] : [];
+  });
+}
+
+function drawStack() {
+  const end = data.uppers.reduce((a, b) => Math.max(a, b), 1);
+  const columns = liveByCategory(end);
+  const power = powerOf(Math.max(...columns.map((column) => column.total)));
+  const areas = data.categories.flatMap((name, category) => {
+    const points = columns.map((column) => [column.time, column.live[category]]);
+    const area = { ...line(name, colourOf(category), power, points, "hv"), stackgroup: "live", fillcolor: colourOf(category) };
+    return points.some(([, bytes]) => bytes) ? [{ ...area, line: { ...area.line, width: 0 }, showlegend: false }] : [];
+  });
+  const settings = {
+    xaxis: { title: { text: "Allocations and frees" }, range: [0, end], anchor: "y2", showgrid: false },
+    yaxis: { title: { text: UNITS[power] }, domain: [0.07, 1], rangemode: "tozero" },
+    yaxis2: { domain: [0, 0.06], visible: false, fixedrange: true },
+    shapes: [peakLine()],
+    showlegend: true,
+  };
+  const strips = phaseStrips(end);
+  if (!strips.length) settings.xaxis.anchor = "y";
+  return Plotly.newPlot("stack", [...areas, ...strips], layout(settings), CONFIG);
+}
+
+function drawCurve() {
+  const power = powerOf(data.curve[0][0]);
+  const points = {
+    x: data.curve.map(([budget]) => budget / 1024 ** power),
+    y: data.curve.map(([, slowdown]) => slowdown),
+    mode: "lines+markers",
+    line: { color: "#e6550d" },
+    hovertemplate: `%{x:,.1f} ${UNITS[power]}: %{y:.2f} times as long<extra></extra>`,
+  };
+  const axes = {
+    xaxis: { title: { text: `Budget, ${UNITS[power]}` }, rangemode: "tozero" },
+    yaxis: { title: { text: "Time of a step" } },
+    hovermode: "closest",
+  };
+  return Plotly.newPlot("curve", [points], layout(axes), CONFIG);
+}
+
+function peakLine() {
+  const time = data.peakTime + 0.5;
+  return { type: "line", x0: time, x1: time, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dot" } };
+}
+
 const map = document.getElementById("map");
 const canvas = document.getElementById("buffers");
 const tip = document.getElementById("tip");
@@ -109,7 +191,8 @@ function describe(i) {
     : `from time ${data.lowers[i]} to ${data.uppers[i]}`;
   const place = `${formatSize(data.sizes[i])} at offset ${data.offsets[i].toLocaleString("en")}`;
   const name = /^\d+$/.test(data.names[i]) ? `buffer ${data.names[i]}` : data.names[i];
-  return [name, data.origins[data.originNumbers[i]], place, when].filter(Boolean).join("\n");
+  const labels = [data.categories[data.categoryNumbers[i]], data.modules[data.moduleNumbers[i]]];
+  return [name, ...labels, data.origins[data.originNumbers[i]], place, when].filter(Boolean).join("\n");
 }
 
 function showTip(event) {
@@ -144,12 +227,11 @@ async function drawMap() {
   }
   const unit = UNITS[mapPower];
   const height = Math.max(data.arena, 1) / 1024 ** mapPower;
-  const peak = data.peakTime + 0.5;
   const settings = {
     xaxis: { title: { text: data.ops.length ? "Op" : "Time" }, range: [0, end], showgrid: false, zeroline: false },
     yaxis: { title: { text: `Offset, ${unit}` }, domain: [0, MAP_SHARE], range: [0, height], showgrid: false },
     yaxis2: { title: { text: unit }, domain: [MAP_SHARE + 0.05, 1], rangemode: "tozero", anchor: "x" },
-    shapes: [{ type: "line", x0: peak, x1: peak, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dot" } }],
+    shapes: [peakLine()],
   };
   // Plotly leaves out a panel that has no trace, so the map gets one with nothing to see.
   const corners = { x: [0, end], y: [0, height], mode: "none", showlegend: false, hoverinfo: "skip" };
@@ -160,4 +242,6 @@ async function drawMap() {
   map.addEventListener("mouseleave", () => (tip.hidden = true));
 }
 
-Promise.all([drawMap(), data.samples.length && drawRun()]).then(() => (document.body.dataset.drawn = "yes"));
+const charts = { stack: drawStack, curve: drawCurve, run: drawRun, map: drawMap };
+const drawn = Object.entries(charts).map(([id, draw]) => document.getElementById(id) && draw());
+Promise.all(drawn).then(() => (document.body.dataset.drawn = "yes"));

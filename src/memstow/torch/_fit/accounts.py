@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from memstow._errors import BudgetError
 from memstow._text import printable
+from memstow.planning._categories import GRADIENTS, STATE, TEMPORARIES, WEIGHTS
 from memstow.torch._explain import JobRecord
 from memstow.torch._explanation import JobReport
 from memstow.torch._fit.blocks import Role
@@ -63,12 +64,12 @@ class Accounts:
         trained = [each for each in stepped if not each._post_accumulate_grad_hooks]
         fixed_state_bytes = offloader.resident_bytes - offloader.movable_bytes()
         parts = {
-            "weights": total_bytes(self._weights(), self._device),
-            "gradients": total_bytes(
+            WEIGHTS: total_bytes(self._weights(), self._device),
+            GRADIENTS: total_bytes(
                 (each for each in trained if id(each) not in sparse), self._device
             ),
-            "optimizer state": offloader.promised_bytes + fixed_state_bytes,
-            "temporaries": 0 if sparse else offloader.update_bytes(only_with_gradients=False),
+            STATE: offloader.promised_bytes + fixed_state_bytes,
+            TEMPORARIES: 0 if sparse else offloader.update_bytes(only_with_gradients=False),
         }
         self._budget.note_least(sum(parts.values()))
         if sum(parts.values()) > self._budget.bytes:

@@ -11,8 +11,17 @@ import torch
 
 from memstow._errors import BudgetError, BudgetWarning
 from memstow._sizes import format_enough, format_size
+from memstow.planning._categories import (
+    ACTIVATIONS,
+    GRADIENTS,
+    INPUTS,
+    OTHER,
+    STATE,
+    TEMPORARIES,
+    WEIGHTS,
+    format_categories,
+)
 from memstow.planning._growth import Forecast
-from memstow.torch._explanation import format_categories
 from memstow.torch._fit.budget import Budget
 from memstow.torch._fit.settings import AUTO, MIN
 from memstow.torch._fit.whole_logits import WholeLogits
@@ -89,7 +98,7 @@ class Ledger:
 
     def by_category(self) -> dict[str, int]:
         """The split of `peak_bytes`. Temporaries are whatever the other categories leave."""
-        return {**self._split, "temporaries": self.peak_bytes - sum(self._split.values())}
+        return {**self._split, TEMPORARIES: self.peak_bytes - sum(self._split.values())}
 
     def begin_pass(self, live_bytes: int) -> None:
         """Notes how much the program holds besides the model, its state and its inputs."""
@@ -127,15 +136,15 @@ class Ledger:
     def _split_peak(self, stretch: Stretch, peak_bytes: int) -> None:
         weights, gradients, state, inputs = self._holdings()
         wanted = {
-            "weights": weights,
-            "gradients": gradients,
-            "optimizer state": state,
-            "inputs": inputs,
+            WEIGHTS: weights,
+            GRADIENTS: gradients,
+            STATE: state,
+            INPUTS: inputs,
         }
-        wanted["other"] = self._other_bytes
-        wanted["activations"] = max(0, stretch.start_bytes - sum(wanted.values()))
+        wanted[OTHER] = self._other_bytes
+        wanted[ACTIVATIONS] = max(0, stretch.start_bytes - sum(wanted.values()))
         if stretch.is_block:
-            wanted["activations"] += peak_bytes - stretch.start_bytes
+            wanted[ACTIVATIONS] += peak_bytes - stretch.start_bytes
         self._split, self._split_at, left = {}, peak_bytes, peak_bytes
         for category, nbytes in wanted.items():
             self._split[category] = min(nbytes, left)

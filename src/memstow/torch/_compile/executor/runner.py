@@ -10,6 +10,7 @@ import torch
 
 from memstow._errors import BudgetWarning
 from memstow.torch._compile import coverage, internals
+from memstow.torch._compile.executor.labelling import Labeller
 from memstow.torch._compile.executor.staged_backward import StagedBackward
 from memstow.torch._compile.executor.unreached_hooks import Hooks, skip_hooks_on_none
 from memstow.torch._compile.ir.program import Program
@@ -24,6 +25,7 @@ from memstow.torch._compile.schedule.plan import Plan
 from memstow.torch._compile.schedule.plan_cache import PlanCache
 from memstow.torch._explain import note_run
 from memstow.torch._explanation import GraphReport
+from memstow.torch._watch import current
 
 
 class ForwardContext(int):
@@ -44,6 +46,8 @@ class ForwardContext(int):
     """Whether every parameter had a `.grad` when the forward pass ran."""
     pending_backward: "_PendingBackward | None"
     input_ids: Sequence[int]
+    path: str
+    """While a report is being recorded, the path of the module that was called."""
     is_linked = False
     """Whether the call that made this context has found its autograd node."""
     staged_backward: StagedBackward | None = None
@@ -95,6 +99,7 @@ class Runner:
         # Plans differ in what they save, but autograd needs a fixed number of tensors.
         roots = [program.shape, *program.inputs, *(r for k in program.forward for r in k.results)]
         self._savable = [value.slot for value in roots]
+        self._labeller = Labeller(program)
         self._outputs = outputs_executable(program)
         self._views_out = [value for value in program.outputs if value.base]
         self.saved_count = len(self._savable) + len(self._views_out)
@@ -107,6 +112,7 @@ class Runner:
         """Runs the forward pass. Returns its outputs, the saved tensors and a ForwardContext."""
         context = ForwardContext()
         context.runner, context.input_ids = self, [*map(id, inputs)]
+        context.path = current.watcher.current_path if current.watcher else ""
         context.is_hooked = internals.saved_tensors_are_hooked()
         # A checkpoint runs this again later, and must get the same plan whatever `.grad` then is.
         context.found_gradients = self.call.accumulates and not context.is_hooked
@@ -156,6 +162,10 @@ class Runner:
             context.audit.note_copies(sum(map(context.incoming_bytes.__getitem__, copied)))
             executable = context.audit.measuring(executable)
             internals.after_backward(context.audit.review)
+        if current.watcher:
+            executable = self._labeller.labelled(
+                executable, current.watcher, context.path, is_backward=True
+            )
         given = dict(zip(self._savable, arguments[1:], strict=False)) | context.numbers
         given |= {value.slot: real for value, real in tangents.items()}
         memory = [*program.memory, *(None for _ in slots)]
@@ -214,8 +224,15 @@ class Runner:
         for position, value in enumerate(program.inputs):
             memory[value.slot] = inputs[position]
         inputs.clear()
-        executable = plan.lowered.forward
-        run((audit.measuring(executable) if audit else executable).instructions, memory)
+        executable = audit.measuring(plan.lowered.forward) if audit else plan.lowered.forward
+        if watcher := current.watcher:
+            executable = self._labeller.labelled(
+                executable, watcher, watcher.current_path, is_backward=False
+            )
+        restore_label = watcher and watcher.restoring()
+        run(executable.instructions, memory)
+        if restore_label:
+            restore_label()
         run_tracked(self._outputs.instructions, memory)
         if audit:
             audit.review()

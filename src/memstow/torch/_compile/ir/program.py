@@ -53,6 +53,13 @@ class Value:
         return f"v{self.slot}"
 
 
+class Source(NamedTuple):
+    """Where a kernel was traced: its module's path in the compiled one, and the user's line."""
+
+    module: str = ""
+    line: str = ""
+
+
 @dataclass(eq=False, repr=False)
 class Kernel:
     """One call that the scheduler orders, and may run in place or recompute."""
@@ -81,6 +88,7 @@ class Kernel:
     """Maps each root that it may overwrite to the function that does so."""
     saved_in_eager: Sequence[Value] = ()
     """The tensors that eager would save for it, and that a graph pass has made needless."""
+    source: Source = field(default_factory=Source)
     reads: Sequence[Value] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from memstow.torch._compile.ir.shapes import Symbols, is_planned_device
 from memstow.torch._compile.ir.traced import TracedGraph, readers
 from memstow.torch._compile.passes import aliasing, in_place, saved_tensors
 from memstow.torch._compile.translation.effects import order_effects
+from memstow.torch._compile.translation.sources import source_of
 from memstow.torch._compile.translation.values import Values, by_position
 from memstow.torch._device import interface_for
 
@@ -125,7 +126,7 @@ class _Translator:
         signature = node.target, *node.kwargs, *(value.description for value in call.operands)
         kernel = Kernel(node.name, ops.kind(node), call, results, destination, signature)
         self._kernels[node] = kernel
-        kernel.is_known = is_known
+        kernel.is_known, kernel.source = is_known, source_of(node)
         kernel.saved_in_eager = roots_of(map(self._values.of, node.meta.get("saved_in_eager", ())))
         if not is_known or fake is None:
             kernel.is_check = not (ops.written(node) or ops.is_random(node))
@@ -244,7 +245,7 @@ def _remat_kernel(
     remat = Kernel(
         f"{kernel.name} again", kernel.kind, call, results, destination, signature, trial
     )
-    remat.remat = remat
+    remat.remat, remat.source = remat, kernel.source
     return remat
 
 

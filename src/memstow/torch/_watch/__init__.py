@@ -1,0 +1,1 @@
+"""Follows a PyTorch program for `memstow run --report`, and changes nothing that it computes."""

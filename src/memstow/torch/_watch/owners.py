@@ -1,0 +1,108 @@
+"""Marks the blocks that are weights, gradients, optimizer state and inputs."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memstow import _core
+from memstow.planning._categories import GRADIENTS, STATE, WEIGHTS
+from memstow.runtime._labels import Journal, Mark
+from memstow.torch._fit.tensors import is_plain, local_part, tensors_in
+
+GpuMarker = Callable[[Sequence[tuple[int, int]], bool], None]
+"""Takes pairs of an address and a mark, and whether they replace earlier marks."""
+
+
+class Owners:
+    def __init__(self, journal: Journal, mark_on_gpu: GpuMarker) -> None:
+        self._journal, self._mark_on_gpu = journal, mark_on_gpu
+        self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._mapped: dict[int, weakref.finalize[Any, Any]] = {}
+
+    def add_modules(self, paths: dict[nn.Module, str]) -> None:
+        self._paths.update(paths)
+        self.mark_weights()
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+
+    def mark_weights(self) -> None:
+        weights = list(self._weights())
+        elsewhere = self.mark(WEIGHTS, weights)
+        # A weight that is mapped from a file takes memory too, though no allocator has seen it.
+        mapped = {each.data_ptr(): (each, path) for each, path in elsewhere if each.numel()}
+        for address in self._mapped.keys() - mapped.keys():
+            self._mapped.pop(address)()
+        for address, (tensor, path) in mapped.items():
+            if address not in self._mapped or not self._mapped[address].alive:
+                _core.adopt_block(
+                    address, tensor.nbytes, self._journal.number_of(Mark(WEIGHTS, path))
+                )
+                self._mapped[address] = weakref.finalize(
+                    tensor.untyped_storage(), _core.disown_block, address
+                )
+                self._mapped[address].atexit = False
+
+    def mark_gradients(self) -> None:
+        trained = ((each, path) for each, path in self._weights() if each.is_leaf)
+        self.mark(GRADIENTS, ((each.grad, path) for each, path in trained))
+
+    def mark_state(self) -> None:
+        """Also marks the parameters that belong to no module which has been called."""
+        paths = {id(each): path for each, path in self._weights()}
+        for optimizer in list(self._optimizers):
+            stepped = (each for group in optimizer.param_groups for each in group["params"])
+            loose = [each for each in stepped if id(each) not in paths]
+            self.mark(WEIGHTS, ((each, "") for each in loose))
+            self.mark(GRADIENTS, ((each.grad, "") for each in loose if each.is_leaf))
+            states = list(optimizer.state.items())
+            self.mark(
+                STATE, ((t, paths.get(id(p), "")) for p, state in states for t in tensors_in(state))
+            )
+
+    def mark(
+        self, category: str, tensors: Iterable[tuple[Tensor | None, str]], *, replaces: bool = True
+    ) -> list[tuple[Tensor, str]]:
+        """Returns the tensors in main memory that are not on the heap."""
+        on_cpu, on_gpu = [], []
+        for whole, path in tensors:
+            for tensor in _parts(whole):
+                entry = (
+                    tensor.untyped_storage().data_ptr(),
+                    self._journal.number_of(Mark(category, path)),
+                )
+                if tensor.is_cpu:
+                    on_cpu.append((entry, tensor, path))
+                elif tensor.is_cuda:
+                    on_gpu.append(entry)
+        if on_gpu:
+            self._mark_on_gpu(on_gpu, replaces)
+        missing = _core.mark_blocks([entry for entry, _, _ in on_cpu], replaces)
+        return [on_cpu[index][1:] for index in missing]
+
+    def _weights(self) -> Iterator[tuple[Tensor, str]]:
+        for module, path in list(self._paths.items()):
+            for table in (module._parameters, module._buffers):
+                yield from ((each, path) for each in table.values() if each is not None)
+
+
+def _parts(tensor: Tensor | None) -> list[Tensor]:
+    """The ordinary tensors that hold this one's bytes."""
+    if tensor is None or is_plain(tensor := local_part(tensor)):
+        return [] if tensor is None else [tensor]
+    if type(tensor) is Tensor and tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [
+            part
+            for name in tensor.__tensor_flatten__()[0]
+            for part in _parts(getattr(tensor, name))
+        ]
+    # A subclass of Parameter, as quantizing libraries make, may be ordinary in all but its name.
+    is_stored = isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor)
+    return _parts(tensor.data) if is_stored and type(tensor.data) is Tensor else []
