@@ -12,13 +12,13 @@
 #include <string_view>
 #include <thread>
 
-#define MEMSTOW_READS_FRAMES (PY_VERSION_HEX < 0x030E0000)
-
-#if MEMSTOW_READS_FRAMES
 #define Py_BUILD_CORE
+#if PY_VERSION_HEX < 0x030E0000
 #include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
+#else
+#include <internal/pycore_interpframe.h>
 #endif
+#undef Py_BUILD_CORE
 
 namespace memstow {
 namespace {
@@ -31,7 +31,6 @@ struct Reading {
   ~Reading() { --readers; }
 };
 
-#if MEMSTOW_READS_FRAMES
 #if PY_VERSION_HEX < 0x030D0000
 _PyInterpreterFrame* top_frame(const PyThreadState& thread) { return thread.cframe->current_frame; }
 PyCodeObject* code_of(_PyInterpreterFrame* frame) { return frame->f_code; }
@@ -89,9 +88,6 @@ std::string innermost_line(const PyThreadState& thread) {
   const int line = PyCode_Addr2Line(code_of(found), offset);
   return std::string(path.substr(path.rfind('/') + 1)) + ':' + std::to_string(line);
 }
-#else
-std::string innermost_line(const PyThreadState&) { return {}; }
-#endif
 
 std::string python_origin() {
   const Reading reading;

@@ -192,10 +192,11 @@ with torch.profiler.profile(profile_memory=True) as profile:
         net(torch.randn(4096, 512)).sum().backward(); optimizer.step(); optimizer.zero_grad()
 profile.export_chrome_trace("profile.json")
 document = json.load(open("profile.json"))
+changes = [e for e in document["traceEvents"] if e["name"] == "[memory]"]
 events = [
     {"action": "alloc" if e["args"]["Bytes"] > 0 else "free_completed", "addr": e["args"]["Addr"],
      "size": abs(e["args"]["Bytes"]), "time_us": document["baseTimeNanoseconds"] // 1000 + e["ts"]}
-    for e in sorted(document["traceEvents"], key=lambda e: e.get("ts", 0)) if e["name"] == "[memory]"
+    for e in sorted(changes, key=lambda e: e["ts"])
 ]
 events.append({"action": "oom", "size": 2**40, "time_us": time.time_ns() // 1000})
 torch.cuda.memory._snapshot = lambda: {"segments": [], "device_traces": [events]}

@@ -25,7 +25,8 @@ _OPTIONS_WITH_VALUE = words("--allocator --budget --device --limit --offload --r
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "memstow run [--budget SIZE|auto|min] [--inexact] [--offload FOLDER|none]\n"
-        "                   [--limit SIZE] [--report OUT] [--trace OUT] [--allocator KIND] [--device cuda]\n"
+        "                   [--limit SIZE] [--report OUT] [--trace OUT] [--allocator KIND]\n"
+        "                   [--device cuda]\n"
         "                   (script.py | command | -m module | -c code) [args ...]"
     )
     parser.add_argument(

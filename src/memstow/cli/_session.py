@@ -141,7 +141,10 @@ def _children() -> list[_Child]:
     with open(ledger) as lines:
         # A worker may report twice; its last line counts.
         entries = dict(map(json.loads, lines)).values()
-    return [_Child(*fields, report and Written(*report)) for *fields, report in entries]
+    return [
+        _Child(counters, jobs, rank, report and Written(*report))
+        for counters, jobs, rank, report in entries
+    ]
 
 
 def _largest_report(children: list[_Child]) -> Written:

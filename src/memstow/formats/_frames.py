@@ -1,4 +1,4 @@
-"""What the call stacks in a memory snapshot say of each block: its source line, and its category."""
+"""What the call stacks in a memory snapshot say of each block: its source line and its category."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence

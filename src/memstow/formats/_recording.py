@@ -114,7 +114,8 @@ class Recording:
             where = f" ({refused.origin})" if refused.origin else ""
             notes = [
                 *notes,
-                f"the run ran out of memory at a request for {format_size(refused.size)}{where}, which is counted as live",
+                f"the run ran out of memory at a request for {format_size(refused.size)}{where}, "
+                "which is counted as live",
             ]
         if self.initial_live_bytes:
             earlier = format_size(self.initial_live_bytes)

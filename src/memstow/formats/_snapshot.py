@@ -30,7 +30,7 @@ def read_snapshot(data: bytes, name: str, wanted_device: str | None) -> Trace:
 def record_snapshot(
     snapshot: object, file_bytes: float, wanted_device: str | None, *, keeps_refusal: bool = True
 ) -> tuple[Recording, list[str]]:
-    """One device's blocks, and notes on them. With `keeps_refusal`, its last refused request too."""
+    """One device's blocks, and notes on them. With `keeps_refusal`, its last refusal too."""
     if not isinstance(snapshot, dict) or not snapshot.keys() & {"segments", "device_traces"}:
         raise FormatError("the pickle is not a PyTorch memory snapshot")
     segments = _records(snapshot.get("segments", []), "segments")

@@ -73,11 +73,12 @@ def _read_rows(rows: list[Any]) -> tuple[list[Buffer], list[tuple[str, ...]]]:
 
 
 def _padded(row: object, index: int, width: int) -> list[Any]:
-    if isinstance(row, list) and 3 <= len(row) <= 7:
-        if all_of_type(int, row[:3]) and all_of_type(str, row[3:]):
-            return row + [""] * (width - len(row))
+    cells = row if isinstance(row, list) else []
+    if 3 <= len(cells) <= 7 and all_of_type(int, cells[:3]) and all_of_type(str, cells[3:]):
+        return cells + [""] * (width - len(cells))
     raise FormatError(
-        f"buffers[{index}] is not [size, lower, upper, name, origin, category, module]: {quoted(row)}"
+        f"buffers[{index}] is not [size, lower, upper, name, origin, category, module]: "
+        + quoted(row)
     )
 
 

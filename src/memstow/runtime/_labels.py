@@ -87,7 +87,7 @@ class Journal:
         return tag >> _LABEL_BITS
 
     def label_of(self, tag: int | None) -> Label:
-        return self.labels[(tag or 0) % 2**_LABEL_BITS]
+        return self.labels[(tag or 0) % (1 << _LABEL_BITS)]
 
     def category_of(self, block: Block) -> str:
         born, died = self.label_of(block.born), self.label_of(block.died)

@@ -39,11 +39,11 @@ class GpuHistory:
         self._marks.extend((now, address, mark, replaces) for address, mark in entries)
 
     def finish(self, name: str, *, ran_out: bool) -> Run:
-        snapshot: Any = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
+        snapshot: Any = torch.cuda.memory._snapshot()
         recording, notes = record_snapshot(snapshot, math.inf, None, keeps_refusal=ran_out)
         plain = recording.finish(name, notes)
         times, tags = [when for when, _ in self._tags], [0, *(tag for _, tag in self._tags)]
-        marks = defaultdict(list)
+        marks: dict[int | None, list[tuple[int, ...]]] = defaultdict(list)
         for when, address, *rest in self._marks:
             marks[address].append((when, *rest))
         blocks = []

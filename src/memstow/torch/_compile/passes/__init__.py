@@ -1,1 +1,1 @@
-"""Graph rewrites that save memory. All but cross_entropy.py leave every bit of the results alone."""
+"""Graph rewrites that save memory. All but cross_entropy.py keep every bit of the results."""
