@@ -128,11 +128,16 @@ class _Model:
 
 
 def _recomputed(blocks: Sequence[Block]) -> list[Life]:
-    """A block's activations live during its forward pass, and again from its backward pass on."""
+    """A block's activations live during its forward pass, and again during its backward pass.
+
+    Some are freed sooner. But advice that is too low ends in an error, so all count to the end.
+    """
     forward_end = max(block.lower for block in blocks) + 1
     backward_start = max(min(block.upper for block in blocks) - 1, forward_end)
+    backward_end = max(block.upper for block in blocks)
     first = [(block.size, block.lower, forward_end) for block in blocks]
-    return first + [(b.size, backward_start, b.upper) for b in blocks if b.upper > backward_start]
+    again = (b.size for b in blocks if b.upper > backward_start)
+    return first + [(size, backward_start, backward_end) for size in again]
 
 
 def _peak(lives: Iterable[Life]) -> int:
