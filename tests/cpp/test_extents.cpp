@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <random>
+#include <utility>
 
 #include "alloc/heap/extents.h"
 #include "alloc/heap/size_classes.h"

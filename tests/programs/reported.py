@@ -55,9 +55,9 @@ def loop(model, loss_of, optimizer):
 
 
 def resnet():
-    config = transformers.ResNetConfig(hidden_sizes=[64, 128, 256], depths=[2, 2, 2], num_labels=10)
+    config = transformers.ResNetConfig(hidden_sizes=[256, 512], depths=[3, 4], num_labels=10)
     model = transformers.ResNetForImageClassification(config)
-    images, labels = torch.randn(16, 3, 96, 96), torch.randint(10, (16,))
+    images, labels = torch.randn(16, 3, 64, 64), torch.randint(10, (16,))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     return loop(model, lambda: nn.functional.cross_entropy(model(images).logits, labels), optimizer)
 

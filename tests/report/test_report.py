@@ -58,7 +58,7 @@ def test_hovering_and_zooming_with_names_that_look_like_markup(tmp_path, show):
     ("content", "shown"),
     [
         (lambda: (SAMPLES / "graph-v1.json").read_bytes(), "memstow plan"),
-        (model_bytes, "Working in place"),
+        (model_bytes, "Against a buffer of its own"),
         (lambda: pickle.dumps(snapshot()), "Reserved, as recorded"),
         (lambda: json.dumps(chrome_trace()).encode(), "rounded blocks"),
         (lambda: (SAMPLES / "trace-v1.json").read_bytes(), "model.py:11"),

@@ -43,7 +43,7 @@ def snapshot():
         event("alloc", 9000, 700),
         event("free_completed", 512, 50),
         event("free_completed", 1024, 300),
-        {"action": "oom", "size": 10**9, "device_free": 5},
+        {"action": "snapshot", "size": 10**9},
         event("alloc", 1024, 20),
         event("free_requested", 9000, 700),
         event("free_completed", 9000, 700),

@@ -35,7 +35,8 @@ Shortage PagePool::acquire(Run block, Use use) {
   }
   untrim_block(table_, block);
   lazy_blocks_.update_peak();
-  table_.update_peak_used_pages();
+  // A lazy block's pages would let a steady state grow by memory that the block never took.
+  table_.update_peak_used_pages(lazy_blocks_.page_count());
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
   return Shortage::kNone;
 }

@@ -100,8 +100,9 @@ class PageTable {
   std::size_t reserved_bytes() const { return backed_pages_ * kPageBytes - trimmed_bytes_; }
   // The most pages that were in use at once, but never more than are still backed.
   std::size_t peak_used_pages() const { return peak_used_pages_; }
-  void update_peak_used_pages() {
-    peak_used_pages_ = std::max(peak_used_pages_, backed_pages_ - idle_pages_);
+  void update_peak_used_pages(std::size_t left_out) {
+    peak_used_pages_ =
+        std::max(peak_used_pages_, subtract_or_zero(backed_pages_, idle_pages_ + left_out));
   }
   std::uint64_t device_calls() const { return device_calls_; }
   std::uint64_t page_moves() const { return page_moves_; }

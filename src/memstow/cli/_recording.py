@@ -6,10 +6,10 @@ import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 from memstow import _core
+from memstow._categories import format_categories
 from memstow._errors import Error
 from memstow._sizes import format_size
 from memstow._text import printable
-from memstow.planning._categories import format_categories
 from memstow.runtime._history import Run, finish_history, start_history
 from memstow.runtime._labels import Journal
 from memstow.torch._explain import explain

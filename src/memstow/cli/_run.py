@@ -110,13 +110,15 @@ def _request(options: argparse.Namespace, program: list[str]) -> Request | None:
         return None
     if options.device == "cuda":
         raise ArgumentError("a GPU is recorded by PyTorch's own allocator, so leave out --device")
-    for index, path in enumerate(paths):
+    for path in paths:
         if path is not None:
-            check_output(path, [*program, *filter(None, paths[:index])])
+            check_output(path, program)
     kept = {"--limit": options.limit, "--allocator": options.allocator}
     settings = [word for option in kept.items() if option[1] is not None for word in option]
     # The program may change its folder.
     page, trace = (path and os.path.abspath(path) for path in paths)
+    if page == trace:
+        raise ArgumentError("the trace would overwrite the report; choose another name")
     return Request(page, trace, [*settings, *program])
 
 

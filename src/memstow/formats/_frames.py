@@ -4,9 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from memstow._text import is_library, words
-from memstow.formats._recording import Entry
-from memstow.planning._categories import (
+from memstow._categories import (
     ACTIVATIONS,
     BACKWARD,
     FORWARD,
@@ -18,6 +16,8 @@ from memstow.planning._categories import (
     UPDATE,
     WEIGHTS,
 )
+from memstow._text import is_library, words
+from memstow.formats._recording import Entry
 
 _FRAMES_SEARCHED = 200
 _LOADING = "loading"

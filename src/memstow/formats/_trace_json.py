@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from memstow._categories import OTHER, PHASES
 from memstow._errors import FormatError
 from memstow._sizes import parse_alignment
 from memstow._text import quoted
 from memstow.formats._files import require_version
 from memstow.formats._recording import whole_number
-from memstow.planning._categories import OTHER, PHASES
 from memstow.planning._trace import (
     TRACE_VERSION,
     Buffer,

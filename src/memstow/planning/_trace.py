@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
+from memstow._categories import CATEGORIES
 from memstow._errors import ArgumentError
 from memstow._paths import atomic_write
 from memstow._sizes import MAX_BYTES, parse_alignment, parse_size
 from memstow._text import listed, quoted
-from memstow.planning._categories import CATEGORIES
 
 TRACE_FORMAT, TRACE_VERSION = "memstow-trace", 2
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from memstow.planning._categories import CATEGORIES
+from memstow._categories import CATEGORIES
 from memstow.planning._trace import Trace, peak_of
 
 _MOST_DEPTH = 24

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from memstow._categories import CATEGORIES
 from memstow._errors import ArgumentError
 from memstow._paths import FilePath, atomic_write
 from memstow._sizes import format_size
 from memstow._text import printable, quoted
-from memstow.planning._categories import CATEGORIES
 from memstow.planning._graph import Graph
 from memstow.planning._plan import Plan, describe_gap, describe_source
 from memstow.planning._planner import plan as make_plan

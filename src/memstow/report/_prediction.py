@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from memstow.planning._categories import (
+from memstow._categories import (
     ACTIVATIONS,
     BACKWARD,
     FORWARD,

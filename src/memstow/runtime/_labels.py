@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memstow.planning._categories import (
+from memstow._categories import (
     ACTIVATIONS,
     BACKWARD,
     FORWARD,

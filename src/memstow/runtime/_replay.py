@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memstow import _core
@@ -188,7 +188,8 @@ def _outcome(reserved: int, device_calls: int, capacity: int | None) -> ReplayOu
 def _recorded(trace: Trace, capacity: int | None) -> ReplayOutcome | None:
     if not trace.peak_reserved_bytes:
         return None
-    return _outcome(trace.peak_reserved_bytes, max(len(trace.reserved) - 1, 0), capacity)
+    outcome = _outcome(trace.peak_reserved_bytes, max(len(trace.reserved) - 1, 0), capacity)
+    return outcome if trace.refused is None else replace(outcome, fits=False)
 
 
 def _notes(trace: Trace, capacity: int | None) -> tuple[str, ...]:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from memstow._categories import format_categories
 from memstow._sizes import format_size
 from memstow._text import printable
-from memstow.planning._categories import format_categories
 
 _MOST_NAMES, _MOST_KINDS = 6, 4
 _INDENT = " " * 15

@@ -29,6 +29,11 @@ class LazyBlocks {
 
   // Records that the pool maps `count` more pages, and returns how many replace evicted ones.
   std::size_t on_growth(std::size_t count) noexcept;
+  std::size_t page_count() const noexcept {
+    std::size_t count = 0;
+    for (const Block& block : blocks_) count += block.pages.size();
+    return count;
+  }
   void update_peak() { peak_backed_pages_ = std::max(peak_backed_pages_, table_.backed_pages()); }
   // Call this when idle pages have been released.
   void reset_peak() noexcept;

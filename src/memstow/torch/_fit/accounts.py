@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from memstow._categories import GRADIENTS, STATE, TEMPORARIES, WEIGHTS
 from memstow._errors import BudgetError
 from memstow._text import printable
-from memstow.planning._categories import GRADIENTS, STATE, TEMPORARIES, WEIGHTS
 from memstow.torch._explain import JobRecord
 from memstow.torch._explanation import JobReport
 from memstow.torch._fit.blocks import Role

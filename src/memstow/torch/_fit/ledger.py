@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from memstow._errors import BudgetError, BudgetWarning
-from memstow._sizes import format_enough, format_size
-from memstow.planning._categories import (
+from memstow._categories import (
     ACTIVATIONS,
     GRADIENTS,
     INPUTS,
@@ -21,6 +19,8 @@ from memstow.planning._categories import (
     WEIGHTS,
     format_categories,
 )
+from memstow._errors import BudgetError, BudgetWarning
+from memstow._sizes import format_enough, format_size
 from memstow.planning._growth import Forecast
 from memstow.torch._fit.budget import Budget
 from memstow.torch._fit.settings import AUTO, MIN

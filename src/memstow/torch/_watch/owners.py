@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memstow import _core
-from memstow.planning._categories import GRADIENTS, STATE, WEIGHTS
+from memstow._categories import GRADIENTS, STATE, WEIGHTS
 from memstow.runtime._labels import Journal, Mark
 from memstow.torch._fit.tensors import is_plain, local_part, tensors_in
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.jit._builtins import _register_builtin
 from torch.optim import optimizer as optimizers
 
-from memstow.planning._categories import BACKWARD, FORWARD, INPUTS, UPDATE, WEIGHTS
+from memstow._categories import BACKWARD, FORWARD, INPUTS, UPDATE, WEIGHTS
 from memstow.runtime._labels import BOUNDARY, Journal, Label
 from memstow.torch._fit.blocks import Role, survey
 from memstow.torch._fit.modes import is_in_backward, is_transformed, never_compile

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from memstow.planning._categories import BACKWARD, FORWARD
+from memstow._categories import BACKWARD, FORWARD
 from memstow.runtime._caches import make_room
 from memstow.runtime._labels import Label
 from memstow.torch._compile.ir.program import Program
