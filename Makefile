@@ -30,6 +30,7 @@ lint: $(VENV)/.package $(VENV)/.dev
 
 format: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python tests/support/public_api.py
+	$(VENV)/bin/python tests/support/aten_effects.py
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 

@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from memstow import cupy as cupy
+from memstow import executorch as executorch
 from memstow import numpy as numpy
 from memstow._errors import (
     ArgumentError,

@@ -22,6 +22,7 @@ _PROPERTIES = property, functools.cached_property
 def public_objects():
     names = sorted((name for name in memstow.__all__ if name[0] != "_"), key=str.lower)
     found = {name: getattr(memstow, name) for name in names}
+    found["executorch.planning_pass"] = memstow.executorch.planning_pass
     return found | {
         f"{name}.install": importlib.import_module(f"memstow.{name}").install
         for name in ("numpy", "cupy")

@@ -14,6 +14,8 @@ from memstow._version import __version__
 
 __all__ = ["main"]
 
+_OUT_OF_MEMORY = -1
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -57,12 +59,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"memstow: {printable(str(error))}", file=sys.stderr)
         return 2
+    except MemoryError:
+        status = _OUT_OF_MEMORY
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    # This waits until here because the traceback keeps all the memory that the command held.
+    if status == _OUT_OF_MEMORY:
+        print("memstow: ran out of memory; the input is too large", file=sys.stderr)
+        return 2
     return status
 
 

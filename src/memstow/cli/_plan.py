@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="slots shares only whole buffers",
     )
     parser.add_argument("--no-inplace", action="store_true", help="no op writes over its input")
+    parser.add_argument(
+        "--nest", action="store_true", help="parts of a concatenation or split lie inside the whole"
+    )
     parser.add_argument("--alignment", metavar="N", help="default: 64 for graphs, 1 for the rest")
     parser.add_argument(
         "--timeout", type=float, default=10, metavar="S", help="default: 10 seconds"
@@ -55,9 +58,11 @@ def execute(options: argparse.Namespace) -> int:
     with naming_input(", ".join(options.files)):
         if len(sources) == 1:
             [source] = sources.values()
-            plan = memstow.plan(source, *arguments, timeout=options.timeout)
+            plan = memstow.plan(source, *arguments, timeout=options.timeout, nest=options.nest)
         else:
-            plan = memstow.plan_buckets(sources, *arguments, timeout=options.timeout)
+            plan = memstow.plan_buckets(
+                sources, *arguments, timeout=options.timeout, nest=options.nest
+            )
     if options.output:
         memstow.save_plan(plan, options.output)
     if options.json:

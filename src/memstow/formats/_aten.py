@@ -1,20 +1,24 @@
-"""What ATen's ops do to memory, known without PyTorch. Tests compare this with its schemas."""
+"""What ATen's ops do to memory, known without PyTorch.
 
+`make format` writes what their schemas say into _aten_effects.json. The lists here add the rest.
+"""
+
+import functools
+import json
 import math
+from importlib.resources import files
 from typing import NamedTuple
 
 from memstow._text import words
 
-# The results are always views of the first input.
-VIEWS = words("""
-    _conj _fw_primal _indices _make_dual _neg_view _reshape_alias _unpack_dual _unsafe_view _values
-    adjoint alias as_strided atleast_1d atleast_2d atleast_3d broadcast_to chunk conj data detach
-    diagonal dsplit expand expand_as hsplit imag lift lift_fresh linalg_diagonal mH mT matrix_H
-    moveaxis movedim narrow numpy_T permute positive real select slice slice_inverse split
-    split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold
-    unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view view_as view_as_complex
-    view_as_real vsplit
+# The results are views of the first input, though the schemas do not say so.
+UNDECLARED_VIEWS = words("""
+    _unsafe_view atleast_1d atleast_2d atleast_3d data lift unsafe_chunk unsafe_split
+    unsafe_split_with_sizes
 """)
+# Given one operand and nothing to sum, these return a view of it.
+REARRANGEMENTS = words("cartesian_prod einsum sum_to_size")
+CONCATENATIONS = words("cat concat concatenate stack")
 # Each result is a view of the input in the same position.
 PAIRED_VIEWS = words("atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid")
 # These return a view where the strides allow one, and otherwise a contiguous copy.
@@ -63,11 +67,28 @@ def is_random(name: str) -> bool:
     return not _RANDOM_WORDS.isdisjoint(name.split("_"))
 
 
-def changes_first_input(name: str) -> bool:
-    return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED_ASSIGNMENTS
+class Effects(NamedTuple):
+    writes: list[str]
+    """The names of the arguments that the op writes to."""
+    aliases: list[str]
+    """For each result, or list of results, the argument whose storage it may share, or ""."""
 
 
-_AUGMENTED_ASSIGNMENTS = words("__iand__ __ilshift__ __ior__ __irshift__ __ixor__")
+def effects_of(overload: str) -> Effects:
+    """The effects of an op such as "max.dim_max"."""
+    if found := _effects().get(overload):
+        return found
+    # An op that is newer than the table is judged by ATen's way of naming.
+    name, _, variant = overload.partition(".")
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    written = ["self"] if is_in_place else ["out"] if variant.endswith("out") else []
+    return Effects(written, written)
+
+
+@functools.cache
+def _effects() -> dict[str, Effects]:
+    rows = json.loads(files("memstow.formats").joinpath("_aten_effects.json").read_bytes())
+    return {op: Effects(writes, aliases) for writes, aliases, ops in rows for op in ops.split()}
 
 
 class TensorLayout(NamedTuple):

@@ -71,13 +71,14 @@ def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
     columns = header.columns
     cells: dict[str, list[str]] = {key: [] for key in extra_columns if key in columns}
     buffers: list[Buffer] = []
-    names, alignment = set(), 1
+    names, notes, alignment = set(), [], 1
     rows = csv.reader(_lines(text), delimiter=header.delimiter, skipinitialspace=True)
     try:
         for row in islice(rows, header.rows_above + 1, None):
             if (buffer := _read_row(row, header, len(buffers))) is None:
                 continue
-            if _TOTAL.fullmatch(buffer.name) and _adds_up(buffer, buffers):
+            if _TOTAL.fullmatch(buffer.name) and _adds_up(buffer, buffers, header):
+                notes.append(f"line {rows.line_num} holds the sums of those above, and is left out")
                 continue
             if buffer.name in names:
                 raise ValueError(f"the id {quoted(buffer.name)} is used twice")
@@ -91,7 +92,8 @@ def _read_table(text: str, name: str, extra_columns: Collection[str]) -> Table:
     except (ValueError, csv.Error) as error:
         raise FormatError(f"line {rows.line_num}: {error}") from None
     del names
-    return Table(Trace(buffers, name=name, alignment=alignment), cells, header.delimiter)
+    trace = Trace(buffers, name=name, alignment=alignment, notes=tuple(notes))
+    return Table(trace, cells, header.delimiter)
 
 
 def _read_plain_rows(text: str, header: _Header) -> list[Buffer] | None:
@@ -123,10 +125,12 @@ def _read_plain_rows(text: str, header: _Header) -> list[Buffer] | None:
     return buffers_of(numbers, names)
 
 
-def _adds_up(total: Buffer, buffers: Sequence[Buffer]) -> bool:
+def _adds_up(total: Buffer, buffers: Sequence[Buffer], header: _Header) -> bool:
     """Whether a row holds the sums of the rows above. A real buffer may be called "sum" too."""
-    sums = sum(each.size for each in buffers), sum(each.lower for each in buffers)
-    return len(buffers) > 1 and (total.size, total.lower) == sums
+    sums = [sum(each[column] for each in buffers) for column in range(3)]
+    # Each inclusive end was raised by one when it was read, the total's too.
+    sums[2] -= 0 if "upper" in header.columns else len(buffers) - 1
+    return len(buffers) > 1 and list(total[:3]) == sums
 
 
 def _lines(text: str) -> Iterator[str]:

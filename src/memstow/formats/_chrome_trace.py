@@ -20,6 +20,11 @@ def read_events(events: object, name: str, wanted_device: str | None) -> Trace:
     device, notes = choose_device({key: len(of) for key, of in by_device.items()}, wanted_device)
     chosen = sorted(by_device[device], key=lambda event: event[0])
 
+    if not any("Addr" in arguments for _, arguments, _ in chosen):
+        raise FormatError(
+            "its memory events have no addresses (Addr), so no free can be matched with its "
+            "block; record it again with a newer PyTorch"
+        )
     recording = Recording()
     for _, arguments, place in chosen:
         address = whole_number(arguments, "Addr", place, least=-MAX_BYTES)
@@ -31,9 +36,10 @@ def read_events(events: object, name: str, wanted_device: str | None) -> Trace:
         if "Total Reserved" in arguments and whole_number(arguments, "Total Reserved", place):
             recording.note_reserved(arguments["Total Reserved"])
 
-    # The running total shows what was live before the first event and is never freed.
+    # A GPU's running total shows what was live before the first event. The CPU's also counts
+    # blocks that were freed while no profiler ran.
     _, first, place = chosen[0]
-    if "Total Allocated" in first:
+    if "Total Allocated" in first and device != "cpu":
         at_start = whole_number(first, "Total Allocated", place) - first["Bytes"]
         if at_start > recording.initial_live_bytes:
             recording.add_earlier(at_start - recording.initial_live_bytes)
@@ -42,6 +48,14 @@ def read_events(events: object, name: str, wanted_device: str | None) -> Trace:
     else:
         notes.append("the sizes are PyTorch's rounded blocks, not the requests")
     return recording.finish(name, notes)
+
+
+def is_memory_timeline(document: object) -> bool:
+    """Whether it is the profiler's [times, sizes], or its raw [time, action, bytes, category]s."""
+    match document:
+        case [[int() | float(), *_], [list(), *_]] | [[int() | float(), int(), int(), int()], *_]:
+            return True
+    return False
 
 
 def _memory_events(events: object) -> dict[str, list[_Event]]:

@@ -3,7 +3,8 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import IO, Any
 
 from memstow._errors import Error, FormatError
@@ -19,6 +20,7 @@ Json = dict[str, Any]
 _PROGRAM = re.compile(r"(?:[^/]*/)?(?:models/[^/]+|serialized_exported_program)\.json")
 # These only switch a mode around their body, which therefore runs exactly once.
 _WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+_COND = "higher_order.cond"
 _STRIDED = 7
 
 
@@ -83,15 +85,20 @@ class _Reader:
     def __init__(self, program: Json, dimensions: Dimensions) -> None:
         self._program, self._dimensions = program, dimensions
         self._layouts: dict[str, TensorLayout] = {}
+        self._problems: list[str] = []
 
     def read(self, name: str) -> Graph:
         graph = self._program["graph_module"]["graph"]
         inputs = list(_tensor_names(graph["inputs"]))
         names = {tensor: tensor for tensor in inputs}
+        # A size that depends on data is named u0, u1 and so on, and counts at its upper bound.
+        ranges = self._program.get("range_constraints", {}).items()
+        bounds = {key: each.get("max_val") for key, each in ranges if re.fullmatch(r"u\d+", key)}
+        self._dimensions.assume({key: most for key, most in bounds.items() if most is not None})
         for tensor in inputs:
             self._add_layout(tensor, graph["tensor_values"][tensor])
         nodes = list(self._nodes(graph, names, ""))
-        self._dimensions.require_all()
+        self._dimensions.require_all(self._problems)
         self._check_ranges()
         builder = GraphBuilder(self._layouts, inputs)
         for node in nodes:
@@ -115,19 +122,25 @@ class _Reader:
             outputs = list(_tensor_names(node["outputs"]))
             name = prefix + (node.get("name") or next(iter(outputs), f"node_{position}"))
             bodies = [a["as_graph"]["graph"] for a in arguments.values() if "as_graph" in a]
+            passed = [tensor for found in tensors.values() for tensor in found]
             if target in _WRAPPERS:
                 [body] = bodies
-                passed = [tensor for found in tensors.values() for tensor in found]
-                inner = dict(zip(_tensor_names(body["inputs"]), passed, strict=True))
-                yield from self._nodes(body, inner, f"{name}.")
-                results = [inner[tensor] for tensor in _tensor_names(body["outputs"])]
+                results = yield from self._inlined(body, passed, f"{name}.")
                 names.update(zip(outputs, results, strict=True))
                 continue
-            if bodies or target.startswith("higher_order."):
-                raise FormatError(f"{target} node {quoted(name)}: control flow cannot be planned")
+            if target != _COND and (bodies or target.startswith("higher_order.")):
+                self._problems.append(
+                    f"{target} node {quoted(name)}: no control flow but torch.cond can be planned"
+                )
             for tensor in outputs:
                 names[tensor] = prefix + tensor
-                self._add_layout(names[tensor], graph["tensor_values"][tensor])
+                if target != _COND:
+                    self._add_layout(names[tensor], graph["tensor_values"][tensor])
+            if target == _COND:
+                operands = passed[len(list(_tensor_names(node["inputs"][0]["arg"]))) :]
+                results = [names[tensor] for tensor in outputs]
+                yield from self._branches(name, bodies, passed, operands, results)
+                continue
             scalars = {key: next(iter(a.values()), None) for key, a in arguments.items()}
             yield Node(
                 name,
@@ -138,6 +151,41 @@ class _Reader:
                 takes_numbers=_has_symbols(arguments.values()),
                 gives_numbers=_has_symbols(node["outputs"]),
             )
+
+    def _inlined(
+        self, body: Json, passed: list[str], prefix: str
+    ) -> Generator[Node, None, list[str]]:
+        """Yields a body's nodes, and returns the names of its results."""
+        inner = dict(zip(_tensor_names(body["inputs"]), passed, strict=True))
+        yield from self._nodes(body, inner, prefix)
+        return [inner[tensor] for tensor in _tensor_names(body["outputs"])]
+
+    def _branches(
+        self,
+        name: str,
+        bodies: list[Json],
+        read: list[str],
+        operands: list[str],
+        results: list[str],
+    ) -> Iterator[Node]:
+        """Lays one branch after the other, so that they share bytes. Each ends with a copy."""
+
+        def fence(label: str, inputs: list[str], outputs: list[str]) -> Node:
+            return Node(label, _COND, {"read": inputs}, {}, outputs, True, False, is_fence=True)
+
+        if_true, if_false = bodies
+        yield fence(f"{name}.begin", read, [])
+        made = yield from self._inlined(if_true, operands, f"{name}.true.")
+        copies = [f"{tensor}.true" for tensor in results]
+        yield fence(f"{name}.true", made, copies)
+        other = yield from self._inlined(if_false, operands, f"{name}.false.")
+        for copy, *choices in zip(copies, made, other, strict=True):
+            layouts = (self._layouts[tensor] for tensor in choices)
+            self._layouts[copy] = max(layouts, key=TensorLayout.extent_bytes)
+        for result, copy in zip(results, copies, strict=True):
+            self._layouts[result] = self._layouts[copy]
+        end = fence(name, [*copies, *other], results)
+        yield replace(end, passes_on=list(zip(copies, results, strict=True)))
 
     def _add_layout(self, name: str, meta: Json) -> None:
         if meta["layout"] != _STRIDED or meta["dtype"] not in ELEMENT_BYTES:

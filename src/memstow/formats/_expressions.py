@@ -1,12 +1,13 @@
 """Works out symbolic sizes, such as "past + 1" or sympy's "Mul(Integer(4), Symbol('s0'))".
 
-The text is parsed and never run.
+The text is parsed and never run. Whole numbers are exact, and what the program computes in floating
+point is computed so here, since it may round the other way.
 """
 
 import ast
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,10 +16,14 @@ from memstow._text import quoted
 
 _MOST_CHARACTERS = 20_000
 _MOST_BITS = 256
+_MOST_LISTED = 50
 
 
-def _power(base: Fraction, exponent: Fraction) -> Fraction:
-    if exponent.denominator != 1 or abs(exponent) > _MOST_BITS:
+Number = Fraction | float
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    if exponent != int(exponent) or abs(exponent) > _MOST_BITS:
         raise ValueError
     return base ** int(exponent)
 
@@ -40,10 +45,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Abs": abs,
     "CeilDiv": lambda a, b: -(-a // b),
     "ModularIndexing": lambda a, b, c: a // b % c,
-    **dict.fromkeys(("Integer", "Float", "ToFloat", "Identity"), operator.pos),
+    **dict.fromkeys(("Integer", "Identity"), operator.pos),
+    **dict.fromkeys(("Float", "ToFloat"), float),
     **dict.fromkeys(("Pow", "PowByNatural"), _power),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Rational", "IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    "Rational": operator.truediv,
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda a, b: float(a / b)),
+    "FloatPow": math.pow,
+    "OpaqueUnaryFn_sqrt": math.sqrt,
+    "RoundToInt": round,
+    "TruncToFloat": lambda a: float(math.trunc(a)),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("floor", "FloorToInt"), math.floor),
     **dict.fromkeys(("ceiling", "CeilToInt"), math.ceil),
@@ -60,6 +71,13 @@ class Dimensions:
         self.used: dict[str, int] = {}
         self.missing: dict[str, str] = {}
         """For each name with no value, where it was first needed."""
+
+    def is_given(self, name: str) -> bool:
+        return name in self._given
+
+    def assume(self, defaults: Mapping[str, int]) -> None:
+        """Sets values for those of these names that the user gave none."""
+        self._given = {**defaults, **self._given}
 
     def named(self, name: str, place: str) -> int | None:
         if name in self._given:
@@ -79,13 +97,17 @@ class Dimensions:
             self._results[text] = self._evaluate(text, place)
         return self._results[text]
 
-    def require_all(self) -> None:
+    def require_all(self, problems: Sequence[str] = ()) -> None:
+        """Raises one error for all the missing dimensions, and any other problems."""
         if self.missing:
-            names = list(self.missing.items())[:20]
-            raise FormatError(
+            names = list(self.missing.items())[:_MOST_LISTED]
+            problems = [
                 "these dimensions need values (--dim NAME=N): "
-                + ", ".join(f"{quoted(name)} ({place})" for name, place in names)
-            )
+                + ", ".join(f"{quoted(name)} ({place})" for name, place in names),
+                *problems,
+            ]
+        if problems:
+            raise FormatError("; ".join(problems[:_MOST_LISTED]))
 
     def _evaluate(self, text: str, place: str) -> int | None:
         absent: list[str] = []
@@ -103,13 +125,13 @@ class Dimensions:
             MemoryError,
         ):
             value = None
-        if value is not None and not absent and value.denominator == 1:
+        if value is not None and not absent and value == int(value):
             return int(value)
         for name in absent or [text]:
             self.missing.setdefault(name, place)
         return None
 
-    def _value(self, node: ast.expr, absent: list[str]) -> Fraction:
+    def _value(self, node: ast.expr, absent: list[str]) -> Number:
         match node:
             case ast.Name(name) | ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
                 if name not in self._given:
@@ -131,4 +153,4 @@ class Dimensions:
         value = Fraction(result)
         if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MOST_BITS:
             raise OverflowError
-        return value
+        return result if isinstance(result, float) else value

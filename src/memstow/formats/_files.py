@@ -1,15 +1,16 @@
 """Reads files as people save them: compressed, piped, or in any of the usual encodings."""
 
-import codecs
-import contextlib
 import gzip
 import io
 import json
 import os
+import warnings
 import zlib
 from typing import IO, Any
 
-from memstow._errors import FormatError
+import charset_normalizer
+
+from memstow._errors import FormatError, InputWarning
 from memstow._paths import FilePath
 from memstow._sizes import format_size, parse_size
 
@@ -17,13 +18,6 @@ _LIMIT_VARIABLE = "MEMSTOW_MAX_FILE_SIZE"
 _DEFAULT_LIMIT = "2GiB"
 _CHUNK_BYTES = 2**22
 _TRUSTED_BYTES = 2**27
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def open_seekable(path: FilePath) -> IO[bytes]:
@@ -79,28 +73,19 @@ def _read_chunks(stream: IO[bytes] | gzip.GzipFile, keep_bytes: int) -> tuple[by
     return b"".join(chunks), size
 
 
-def find_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in its zero bytes.
-    even, odd = data[0:64:2], data[1:64:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and 0 not in letters:
-            return encoding
-    return "utf-8"
-
-
 def decode(data: bytes) -> str:
-    encoding = find_encoding(data)
+    """Unicode is read as it is. Any other encoding is a guess, and so comes with a warning."""
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        if encoding == "utf-8":
-            # What Windows programs write in Western Europe and the Americas.
-            with contextlib.suppress(UnicodeDecodeError):
-                return data.decode("cp1252")
-        raise FormatError(f"byte {error.start}: the text is cut off or is not {encoding}") from None
+        guess = charset_normalizer.from_bytes(data).best() if encoding == "utf-8" else None
+        if guess is None:
+            cause = f"byte {error.start}: the text is cut off or is not {encoding}"
+            raise FormatError(cause) from None
+    message = f"the text is not UTF-8, and was read as {guess.encoding}; check the names in it"
+    warnings.warn(message, InputWarning, stacklevel=2)
+    return str(guess)
 
 
 def is_json(text: str) -> bool:

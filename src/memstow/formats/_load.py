@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import operator
 import os
 import warnings
@@ -93,11 +94,11 @@ def _read(file: IO[bytes], name: str, dims: dict[str, int], device: str | None) 
     # An ONNX model starts with its field 1, a number.
     if data.startswith(b"\x08"):
         try:
-            from memstow.formats._onnx import read_onnx
+            from memstow.formats._onnx.reader import read_onnx
         except ImportError as error:
             raise FormatError(f"reading ONNX needs `pip install onnx` ({error})") from None
         return read_onnx(data, name, dims)
-    if b"\0" in data[:4096] and _files.find_encoding(data) == "utf-8":
+    if b"\0" in data[:4096] and json.detect_encoding(data) == "utf-8":
         raise FormatError(f"it is not {_KINDS}")
     text = _files.decode(data)
     del data
@@ -109,6 +110,11 @@ def _read(file: IO[bytes], name: str, dims: dict[str, int], device: str | None) 
 
 
 def _read_document(document: Any, name: str, device: str | None) -> Graph | Trace:
+    if _chrome_trace.is_memory_timeline(document):
+        raise FormatError(
+            "it is from export_memory_timeline, which has totals over time but no lifetimes; "
+            "use export_chrome_trace"
+        )
     if isinstance(document, list):
         return _chrome_trace.read_events(document, name, device)
     kind = document.get("format")

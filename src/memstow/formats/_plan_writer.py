@@ -52,6 +52,18 @@ def _by_label(buckets: BucketPlan) -> dict[str, Plan]:
     return labelled
 
 
+def _sizes_and_shapes(plan: Plan) -> dict[str, Any]:
+    source = plan.source
+    if not isinstance(source, Graph):
+        return {"sizes": {buffer.name: buffer.size for buffer in source.buffers}}
+    known = {"sizes": source.tensors, "shapes": source.shapes, "dtypes": source.dtypes}
+    return {
+        key: {name: values[name] for name in plan.offsets if name in values}
+        for key, values in known.items()
+        if values
+    }
+
+
 def _fields(plan: Plan) -> dict[str, Any]:
     return {
         "name": plan.source.name,
@@ -66,6 +78,7 @@ def _fields(plan: Plan) -> dict[str, Any]:
         "peak_op": plan.peak_op,
         "order": plan.order,
         "offsets": plan.offsets,
+        **_sizes_and_shapes(plan),
         **(
             {"slots": plan.slots, "slot_bytes": plan.slot_bytes} if plan.strategy == "slots" else {}
         ),

@@ -6,7 +6,9 @@ from typing import Any, NoReturn
 
 from memstow import _core
 from memstow._errors import FormatError
+from memstow._sizes import format_size
 from memstow.formats._frames import categories_of, origin_of
+from memstow.formats._graph_pools import POOL_ORIGIN, GraphPools, is_private
 from memstow.formats._recording import Recording, choose_device, whole_number
 from memstow.planning._trace import Trace
 
@@ -53,8 +55,15 @@ def record_snapshot(
 
     recording = Recording()
     reserved_at_end = sum(whole_number(segment, "total_size", "a segment") for segment in segments)
-    _replay(events, recording, reserved_at_end, _last_refusal(events) if keeps_refusal else None)
-    _add_earlier_blocks(segments, recording, file_bytes)
+    refusal = _last_refusal(events) if keeps_refusal else None
+    pools = GraphPools(segments, events)
+    _replay(events, recording, reserved_at_end, refusal, pools)
+    if pools.total_bytes:
+        notes.append(
+            f"CUDA graphs keep {format_size(pools.total_bytes)} in private pools, "
+            "which are counted as live"
+        )
+    _add_earlier_blocks([s for s in segments if not is_private(s)], recording, file_bytes)
     if not events:
         notes.append(
             "the snapshot has no history, only the blocks that were live when it was taken"
@@ -102,7 +111,11 @@ def _last_refusal(events: list[Any]) -> int | None:
 
 
 def _replay(
-    events: list[Record], recording: Recording, reserved_at_end: int, refusal: int | None
+    events: list[Record],
+    recording: Recording,
+    reserved_at_end: int,
+    refusal: int | None,
+    pools: GraphPools,
 ) -> None:
     actions = [event.get("action") if type(event.get("action")) is str else "" for event in events]
     # Only a completed free lets the bytes be used again, but a history can leave those out.
@@ -116,14 +129,18 @@ def _replay(
     }
     reserved = reserved_at_end - sum(changes.values())
     recording.note_reserved(max(reserved, 0))
+    for size in pools.earlier_sizes:
+        recording.add_earlier(size, POOL_ORIGIN)
     for number, (event, action) in enumerate(zip(events, actions, strict=True)):
         place = f"event {number}"
         if number in changes:
             reserved += changes[number]
             recording.note_reserved(max(reserved, 0))
+            if size := pools.size_made_by(number):
+                recording.allocate(event["addr"], size, POOL_ORIGIN, event)
         elif number == refusal:
             recording.refuse(whole_number(event, "size", place), origin_of(event), event)
-        elif action == "alloc" or action in freeing:
+        elif (action == "alloc" or action in freeing) and not pools.holds(event, number):
             address, size = whole_number(event, "addr", place), whole_number(event, "size", place)
             if action == "alloc":
                 recording.allocate(address, size, origin_of(event), event)

@@ -10,6 +10,7 @@ from memstow._sizes import parse_size
 from memstow._text import listed, quoted
 
 Pair = tuple[str, str]
+Part = tuple[str, str, int]
 
 MOST_TOTAL_BYTES = 2**62
 
@@ -38,6 +39,11 @@ class Op:
     """(input, output): the output is the same bytes as the input."""
     after: Sequence[str] = ()
     """Ops that must run earlier."""
+    lies_within: Sequence[Part] = ()
+    """(part, whole, offset): the op only copies the part to or from these bytes of the whole.
+
+    One is an input and the other an output. `plan(nest=True)` may put the part there to begin with.
+    """
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.op, str):
@@ -47,6 +53,7 @@ class Op:
                 object.__setattr__(self, key, _names(getattr(self, key), key))
             for key in ("inplace", "alias"):
                 object.__setattr__(self, key, self._pairs(getattr(self, key), key))
+            object.__setattr__(self, "lies_within", self._parts(self.lies_within))
         except GraphError as error:
             raise GraphError(f"op {quoted(self.name)}: {error}") from None
 
@@ -59,6 +66,19 @@ class Op:
             if len(pair) != 2 or pair[0] not in inputs or pair[1] not in outputs:
                 raise GraphError(f"{what} pair {quoted(pair)} is not its own [input, output]")
         return pairs
+
+    def _parts(self, values: object) -> tuple[Part, ...]:
+        parts = []
+        for value in values if isinstance(values, list | tuple) else [values]:
+            match value:
+                case [str(part), str(whole), int(offset)] if offset >= 0 and (
+                    (part in self.inputs and whole in self.outputs)
+                    or (whole in self.inputs and part in self.outputs)
+                ):
+                    parts.append((part, whole, offset))
+                case _:
+                    raise GraphError(f"{quoted(value)} is not its own [part, whole, offset]")
+        return tuple(parts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,7 +102,7 @@ class Graph:
     dims: Mapping[str, int] = field(default_factory=dict)
     """The values that symbolic dimensions were given."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Each tensor's shape, if the graph is from ONNX. Planning needs only the sizes."""
+    """Each tensor's shape, if the file has it. Planning needs only the sizes."""
     dtypes: Mapping[str, str] = field(default_factory=dict)
     """Each tensor's type by NumPy's name, if the graph is from ONNX."""
 
@@ -126,6 +146,12 @@ class Graph:
                     f"{quoted(source)} ({self.tensors[source]} bytes) and {quoted(result)} "
                     f"({self.tensors[result]} bytes) are paired, but differ in size"
                 )
+        ends: dict[str, int] = {}
+        for part, whole, offset in sorted(op.lies_within, key=lambda entry: entry[2]):
+            end = offset + self.tensors[part]
+            if offset < ends.get(whole, 0) or end > self.tensors[whole]:
+                return f"{quoted(part)} overlaps another part of {quoted(whole)}, or passes its end"
+            ends[whole] = end
         if len(set(op.alias)) > len({result for _, result in op.alias}):
             return "an output is an alias of two inputs"
         return None

@@ -4,8 +4,8 @@ A *storage* is a planned tensor together with its aliases. A *buffer* is a chain
 written in place over the one before.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from memstow import _core
 from memstow._errors import ArgumentError
@@ -25,6 +25,8 @@ class Lifetimes:
     buffers: Sequence[Buffer]
     tensors: Sequence[Sequence[str]]
     """For each buffer, the tensors that live in it."""
+    shifts: Mapping[str, int] = field(default_factory=dict)
+    """With nesting, the bytes from a buffer's start to each of its tensors."""
 
 
 class Storages:

@@ -37,7 +37,7 @@ class Plan:
     slot_bytes: list[int]
     _lifetimes: Lifetimes
     _placed: Lifetimes
-    """The buffers that got the offsets: `_lifetimes`, unless MXNet's grouping gave fewer bytes."""
+    """The buffers whose tensors share an offset: `_lifetimes`, but for nests and MXNet's slots."""
 
     @property
     def peak_live_bytes(self) -> int:

@@ -13,6 +13,7 @@ from memstow._sizes import parse_alignment, round_up
 from memstow._text import quoted
 from memstow.planning._graph import Graph
 from memstow.planning._liveness import Lifetimes, Storages
+from memstow.planning._nesting import nested
 from memstow.planning._pack import deadline_after, pack_columns
 from memstow.planning._plan import BucketPlan, Plan
 from memstow.planning._slots import lifetimes_as_mxnet, share_slots
@@ -36,13 +37,19 @@ class _Request:
     strategy: str
     alignment: int
     deadline: float
+    nest: bool
     sufficient_bytes: int = 0
 
     @classmethod
-    def parse(cls, reorder: bool, strategy: str, alignment: int | str, timeout: object) -> Self:
+    def parse(
+        cls, reorder: bool, strategy: str, alignment: int | str, timeout: object, nest: bool
+    ) -> Self:
         if strategy not in _STRATEGIES:
             raise ArgumentError(f'strategy must be "offsets" or "slots"; got {quoted(strategy)}')
-        return cls(bool(reorder), strategy, parse_alignment(alignment), deadline_after(timeout))
+        if nest and strategy == "slots":
+            raise ArgumentError('nesting needs the strategy "offsets"')
+        deadline = deadline_after(timeout)
+        return cls(bool(reorder), strategy, parse_alignment(alignment), deadline, bool(nest))
 
     def share_of_time(self, share: float) -> Self:
         now = time.monotonic()
@@ -56,6 +63,7 @@ def plan(
     alignment: int | str = 64,
     *,
     timeout: float | None = 10,
+    nest: bool = False,
 ) -> Plan:
     """Give every tensor of a graph, or buffer of a trace, its place in one arena.
 
@@ -66,9 +74,11 @@ def plan(
         strategy: "offsets" places tensors anywhere; "slots" shares only whole buffers.
         alignment: Every offset is a multiple of this.
         timeout: Seconds to search for, at most. A first answer is always finished.
+        nest: Let the parts of a concatenation be made inside its result, and the parts of a split
+            be views of its input. The runtime must skip a copy whose source is its destination.
     """
     _require_source(graph)
-    return _checked(_plan(graph, _Request.parse(reorder, strategy, alignment, timeout)))
+    return _checked(_plan(graph, _Request.parse(reorder, strategy, alignment, timeout, nest)))
 
 
 def plan_buckets(
@@ -78,6 +88,7 @@ def plan_buckets(
     alignment: int | str = 64,
     *,
     timeout: float | None = 10,
+    nest: bool = False,
 ) -> BucketPlan:
     """Plan one arena for graphs of which only one runs at a time, such as a model at several sizes.
 
@@ -87,7 +98,7 @@ def plan_buckets(
         raise ArgumentError(f"expected a dict with a graph for each bucket; got {quoted(buckets)}")
     for source in buckets.values():
         _require_source(source)
-    request = _Request.parse(reorder, strategy, alignment, timeout)
+    request = _Request.parse(reorder, strategy, alignment, timeout, nest)
     # The largest sets the arena, so it gets the most time, and the others need only fit.
     keys = sorted(buckets, key=lambda key: (-_listed_peak(buckets[key]), repr(key)))
     plans: dict[Any, Plan] = {}
@@ -139,16 +150,26 @@ def _plan(source: Graph | Trace, request: _Request) -> Plan:
     listed_order = list(range(len(source.ops)))
     listed = storages.lifetimes(listed_order)
     # The listed order goes first and with all the time, so that reordering can only gain.
-    best = _place(source, listed, request)
+    best = _place_graph(source, listed, request)
     if request.strategy == "slots":
         as_mxnet = _place(source, listed, request, sharing=lifetimes_as_mxnet(storages))
         best = min(best, as_mxnet, key=lambda plan: plan.arena_bytes)
     if request.reorder and best.arena_bytes > request.sufficient_bytes:
         order = storages.reorder(max(request.share_of_time(0.5).deadline - time.monotonic(), 1))
         if order != listed_order:
-            reordered = _place(source, storages.lifetimes(order), request)
+            reordered = _place_graph(source, storages.lifetimes(order), request)
             best = min(best, reordered, key=lambda plan: (plan.arena_bytes, plan.lower_bound))
     return best
+
+
+def _place_graph(graph: Graph, lifetimes: Lifetimes, request: _Request) -> Plan:
+    if not request.nest:
+        return _place(graph, lifetimes, request)
+    apart = _place(graph, lifetimes, request.share_of_time(0.5))
+    together = _place(graph, nested(graph, lifetimes, request.alignment), request)
+    # At the same size the nested plan is the better one, since it saves copies.
+    best = min(together, apart, key=lambda plan: plan.arena_bytes)
+    return dataclasses.replace(best, _placed=lifetimes)
 
 
 def _place(
@@ -198,7 +219,8 @@ def _by_tensor(lifetimes: Lifetimes, values: Sequence[int]) -> dict[str, int]:
     if not lifetimes.order:
         return {buffer.name: value for buffer, value in zip(lifetimes.buffers, values, strict=True)}
     pairs = zip(lifetimes.tensors, values, strict=True)
-    return {name: value for names, value in pairs for name in names}
+    shifts = lifetimes.shifts
+    return {name: value + shifts.get(name, 0) for names, value in pairs for name in names}
 
 
 def _slot_offsets(slots: Mapping[str, int], slot_bytes: Sequence[int]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 
 from memstow import _core
 from memstow._errors import PlanError
@@ -29,7 +29,7 @@ class Layout:
 def validate(source: Graph | Trace, layout: Layout) -> int:
     """Checks a layout, and returns the height that it uses. Raises PlanError if it is unsafe."""
     if isinstance(source, Trace):
-        spans, ops = source.buffers, None
+        spans, ops, wholes = source.buffers, None, {}
         _raise_any(_offset_problems([buffer.name for buffer in spans], layout))
         alignments = {layout.alignment, source.alignment}
     else:
@@ -41,10 +41,12 @@ def validate(source: Graph | Trace, layout: Layout) -> int:
         _raise_any(_offset_problems(list(owners), layout))
         _raise_any(_alias_problems(owners, layout))
         spans, alignments = _find_spans(source, ops, owners, layout.offsets), {layout.alignment}
+        wholes = _find_wholes(ops, owners, layout.offsets)
     offsets = [layout.offsets[span.name] for span in spans]
     _raise_any(_placement_problems(spans, offsets, alignments, layout.arena_bytes))
     _raise_any(_slot_problems(spans, layout))
-    _raise_any(_collisions(spans, offsets, ops))
+    pieces = _without_shared_bytes(spans, offsets, wholes) if wholes else (spans, offsets)
+    _raise_any(_collisions(*pieces, ops))
     return max((offset + span.size for span, offset in zip(spans, offsets, strict=True)), default=0)
 
 
@@ -119,6 +121,48 @@ def _find_spans(
                 if allowed and last[owner] == step and offsets[owner] == offsets[result]:
                     ends[owner] = step
     return [Buffer(graph.tensors[name], first[name], ends[name], name) for name in first]
+
+
+def _find_wholes(
+    ops: Sequence[Op], owners: Mapping[str, str], offsets: Mapping[str, int]
+) -> dict[str, str]:
+    """For each owner that is placed just where an op would copy it to or from, the outermost one.
+
+    A part may lie in one whole only, since two would overlap beside it with different contents.
+    """
+    wholes: dict[str, str] = {}
+
+    def outermost(name: str) -> str:
+        while name in wholes:
+            name = wholes[name]
+        return name
+
+    for part, whole, offset in (entry for op in ops for entry in op.lies_within):
+        is_there = part in owners and whole in owners and offsets[part] == offsets[whole] + offset
+        if is_there and outermost(owners[whole]) != owners[part]:
+            wholes.setdefault(owners[part], owners[whole])
+    return {name: outermost(name) for name in wholes}
+
+
+def _without_shared_bytes(
+    spans: Sequence[Buffer], offsets: Sequence[int], wholes: Mapping[str, str]
+) -> tuple[list[Buffer], list[int]]:
+    """Cuts each whole and its parts into pieces that cover the same bytes and times, each once."""
+    families: dict[str, list[tuple[Buffer, int]]] = {}
+    for span, offset in sorted(zip(spans, offsets, strict=True), key=lambda pair: pair[0].lower):
+        families.setdefault(wholes.get(span.name, span.name), []).append((span, offset))
+    pieces: list[Buffer] = []
+    starts: list[int] = []
+    for family in families.values():
+        edges = sorted({edge for span, offset in family for edge in (offset, offset + span.size)})
+        for start, end in pairwise(edges):
+            covered_until = 0
+            for span, offset in family:
+                if offset <= start < offset + span.size and span.upper > covered_until:
+                    lower, covered_until = max(span.lower, covered_until), span.upper
+                    pieces.append(Buffer(end - start, lower, span.upper, span.name))
+                    starts.append(start)
+    return pieces, starts
 
 
 def _placement_problems(
