@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "device/host_memory.h"
 #include "step/recording.h"
@@ -49,7 +50,9 @@ void History::count_allocation(void* block, std::size_t bytes) noexcept try {
   const std::string place = read_origin_ && is_large ? read_origin_() : "";
   {
     const std::lock_guard lock(mutex_);
-    live_[block] = new_block(bytes, place);
+    // Adopted memory may have been released unseen, and its address then comes back here.
+    const Block stale = std::exchange(live_[block], new_block(bytes, place));
+    if (stale.size >= kMinRecordedBytes) live_bytes_ -= stale.size;
     if (!is_large) return;
     recent_peak_bytes_ = std::max(recent_peak_bytes_, live_bytes_ += bytes);
     if (live_bytes_ > peak_bytes_) peak_bytes_ = live_bytes_, peak_time_ = time_;

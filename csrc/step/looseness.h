@@ -27,6 +27,7 @@ class Looseness {
     beginning_ = mix(beginning_, bytes);
     spare_bytes_ += spares_.emplace_back(subtract_or_zero(slot_bytes, bytes));
   }
+  std::size_t count() const { return spares_.size(); }
   void count_free(std::size_t block) {
     spare_bytes_ -= block < spares_.size() ? spares_[block] : 0;
   }

@@ -38,7 +38,8 @@ class PlanMatcher {
     const Plan& plan = plans[*current_];
     const Block* const slot = time < plan.slots.size() ? &plan.slots[time] : nullptr;
     const bool has_slot = slot && slot->is_planned() && slot->size >= size && slot->lane == lane;
-    looseness_.count_allocation(size, has_slot ? slot->size : 0);
+    // A request that is tried again after running out of memory comes with the same time.
+    if (time == looseness_.count()) looseness_.count_allocation(size, has_slot ? slot->size : 0);
     if (const auto key = looseness_.key_if_loose(plan);
         key && !(is_trusted_ && fitting_[*current_])) {
       is_trusted_ = step_->trusts(*key);

@@ -1,6 +1,7 @@
 """`memstow plan` and `memstow check`, and the files that they write."""
 
 import csv
+import gzip
 import json
 import random
 import shutil
@@ -12,7 +13,7 @@ from example_files import model_bytes
 from graphs import chain, random_graph
 from memstow import Buffer
 from memstow.cli import main
-from processes import MEMSTOW, ROOT, succeed
+from processes import MEMSTOW, ROOT, run, succeed
 
 SAMPLES = ROOT / "tests" / "samples"
 
@@ -24,6 +25,14 @@ def command(tmp_path, monkeypatch, capsys):
     (tmp_path / "heads.onnx").write_bytes(model_bytes())
     monkeypatch.chdir(tmp_path)
     return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+def test_a_file_that_does_not_fit_in_memory_gets_one_line(tmp_path):
+    events = b'{"name":"aten::add","ph":"X","ts":1,"args":{}},' * 1_500_000
+    (tmp_path / "big").write_bytes(gzip.compress(b'{"traceEvents":[' + events + b"{}]}", 1))
+    result = run("bash", "-c", 'ulimit -v 400000; exec "$0" plan "$1"', MEMSTOW, tmp_path / "big")
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, "out of memory" in line) == (2, True)
 
 
 def test_json_on_standard_output():
@@ -39,6 +48,7 @@ def test_json_on_standard_output():
         ("graph-v1.json", "--reorder"),
         ("graph-v1.json", "--strategy slots --no-inplace"),
         ("heads.onnx --dim batch=2 --dim length=9", ""),
+        ("heads.onnx --dim batch=2 --dim length=9", "--nest"),
     ],
 )
 def test_what_plan_writes_check_accepts(command, source, options, output):

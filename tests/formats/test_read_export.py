@@ -1,13 +1,15 @@
 """Archives from the real torch.export."""
 
+import json
 import sys
 
 import pytest
 import torch
 from torch import nn
 
+import aten_effects
 import memstow
-from memstow.formats import _aten
+from graphs import execute
 from processes import succeed
 
 
@@ -136,35 +138,118 @@ def test_a_scatter_into_a_view_gets_its_own_storage(tmp_path):
     assert not any(op.alias for op in scatters)
 
 
-def test_control_flow_and_checkpoints_are_refused(tmp_path):
-    class Branching(nn.Module):
+def graph_of(tmp_path, function, example=None):
+    class Net(nn.Module):
         def forward(self, x):
-            return torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (x,))
+            return function(x)
 
-    export(tmp_path / "m.pt2", Branching(), torch.ones(3))
-    with pytest.raises(memstow.FormatError, match=r"cond node .*control flow"):
-        memstow.load(tmp_path / "m.pt2")
+    export(tmp_path / "m.pt2", Net(), torch.ones(8, 8) if example is None else example)
+    return memstow.load(tmp_path / "m.pt2")
+
+
+def test_the_branches_of_a_cond_share_bytes(tmp_path):
+    def branching(x):
+        wave = x.sin()
+        return torch.cond(
+            x.sum() > 0, lambda t: t.repeat(8, 1).sum(0), lambda t: t.repeat(6, 1).amax(0), (wave,)
+        )
+
+    graph = graph_of(tmp_path, branching, torch.ones(64, 64))
+    plan = memstow.plan(graph, reorder=True)
+    assert 9 * 2**14 < plan.arena_bytes < 10 * 2**14
+    assert execute(graph, plan.order, plan.offsets, plan.arena_bytes) == execute(graph, plan.order)
+
+
+def test_loops_and_checkpoints_are_refused(tmp_path):
+    def looping(x):
+        return torch.while_loop(lambda t: t.sum() < 99, lambda t: (t + 1,), (x,))
+
+    with pytest.raises(memstow.FormatError, match=r"while_loop node .*control flow"):
+        graph_of(tmp_path, looping)
     torch.save({}, tmp_path / "weights.pt")
     with pytest.raises(memstow.FormatError, match="checkpoint has no graph"):
         memstow.load(tmp_path / "weights.pt")
 
 
-def test_the_tables_cover_what_torch_s_schemas_say():
-    may_view = _aten.VIEWS | _aten.PAIRED_VIEWS | _aten.RESHAPES | _aten.CONVERSIONS
-    unknown = set()
-    for schema in torch._C._jit_get_all_schemas():
-        library, _, name = schema.name.partition("::")
-        overload = f"{schema.name}.{schema.overload_name}".rstrip(".")
-        if library != "aten" or not torch._C._dispatch_has_kernel(overload):
-            continue
-        first = schema.arguments[0].alias_info if schema.arguments else None
-        if first is not None and not first.is_write and name not in may_view:
-            unknown.add(name)
-    # Sparse and nested tensors are refused, so their views never arrive.
-    assert not {
-        name
-        for name in unknown
-        if not any(
-            w in name for w in ("indices", "sparse", "nested", "coalesce", "values", "_test")
-        )
-    }
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: torch.einsum("ii->i", y),
+        lambda y: torch.einsum("ij->ji", y),
+        lambda y: torch.einsum("ji", y),
+        lambda y: y.unfold(0, 2, 2),
+        lambda y: y.movedim(0, 1),
+        lambda y: y.tensor_split(2)[1],
+        lambda y: y.sum_to_size(8, 8),
+        lambda y: torch.atleast_3d(y),
+    ],
+)
+def test_a_write_through_any_view_keeps_its_place(tmp_path, view):
+    def through_view(x):
+        y = x + 1
+        view(y).zero_()
+        return y * 2
+
+    ops = {op.name: op for op in graph_of(tmp_path, through_view).ops}
+    assert "zero_" in ops["mul"].after
+
+
+def test_an_einsum_that_sums_is_no_view(tmp_path):
+    for equation in ("ij->i", "ii"):
+        graph = graph_of(tmp_path, lambda x, equation=equation: torch.einsum(equation, x + 1))
+        assert not graph.ops[-1].alias
+
+
+def test_a_storage_that_grows_is_planned_at_its_largest(tmp_path):
+    graph = graph_of(tmp_path, lambda x: (x + 1).resize_(1024).fill_(1))
+    assert graph.tensors["add"] == graph.tensors["fill_"] == 4096
+
+
+def test_every_out_argument_is_written(tmp_path):
+    def two_outs(x):
+        values, indices = x[0] + 1, torch.zeros(8, dtype=torch.long)
+        early = values * 3, indices - 1
+        torch.max(x, 0, out=(values, indices))
+        return early, values + 1
+
+    ops = {op.name: op for op in graph_of(tmp_path, two_outs).ops}
+    assert {"mul", "sub"} <= set(ops["max_1"].after)
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.3, 1.1, 2.3])
+def test_a_size_from_a_float_is_eager_s(tmp_path, scale):
+    class Shrinking(nn.Module):
+        def forward(self, x):
+            return nn.functional.interpolate(x, scale_factor=scale)
+
+    width = torch.export.Dim.DYNAMIC
+    export(tmp_path / "m.pt2", Shrinking(), torch.ones(1, 1, 64), dynamic_shapes=[{2: width}])
+    with pytest.raises(memstow.FormatError) as caught:
+        memstow.load(tmp_path / "m.pt2")
+    symbol = str(caught.value).split("'")[1]
+    for size in range(10, 700, 30):
+        graph = memstow.load(tmp_path / "m.pt2", {symbol: size})
+        assert graph.tensors[graph.outputs[0]] == Shrinking()(torch.ones(1, 1, size)).nbytes
+
+
+def test_a_size_that_depends_on_data_is_planned_at_its_bound(tmp_path):
+    graph = graph_of(tmp_path, lambda x: x.nonzero() * 2)
+    assert graph.tensors["nonzero"] == 64 * 2 * 8
+
+
+def test_the_parts_of_a_concatenation_can_be_made_in_its_result(tmp_path):
+    def joined(x):
+        return torch.cat([x.sin(), x.cos(), x.exp(), x.relu()]).sum()
+
+    graph = graph_of(tmp_path, joined, torch.ones(256, 1024))
+    assert memstow.plan(graph).arena_bytes == 8 * 2**20
+    plan = memstow.plan(graph, nest=True)
+    assert plan.arena_bytes == 4 * 2**20 + 64
+    parts = [plan.offsets[name] - plan.offsets["cat"] for name in ("sin", "cos", "exp", "relu")]
+    assert parts == [0, 2**20, 2 * 2**20, 3 * 2**20]
+    columns = graph_of(tmp_path, lambda x: torch.cat([x.sin(), x.cos()], 1))
+    assert not columns.ops[-1].lies_within
+
+
+def test_the_table_of_effects_is_what_torch_s_schemas_say():
+    assert json.loads(aten_effects.TABLE.read_text()) == aten_effects.effects(), "run `make format`"

@@ -1,5 +1,4 @@
 import sys
-import warnings
 
 import numpy as np
 import onnx
@@ -10,46 +9,38 @@ from onnx import numpy_helper
 import memstow
 from example_files import HEADER, HEADS, model_bytes
 from examples.run_onnx_in_arena import run_node
-from memstow.formats import _onnx
+from memstow.formats._onnx import sharing
+from onnx_models import export_model
 from processes import ROOT, succeed
 
 
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(text, **dims):
-        (tmp_path / "model").write_bytes(model_bytes(text))
-        return memstow.load(tmp_path / "model", dims)
-
-    return write_and_load
-
-
-def test_computed_shapes_aliases_and_in_place(load):
-    graph = load(HEADS, batch=3, length=5)
+def test_computed_shapes_aliases_and_in_place(load_onnx):
+    graph = load_onnx(HEADS, batch=3, length=5)
     assert (graph.shapes["c"], graph.dtypes["lead"]) == ((3, 5, 2, 4), "int64")
     offsets = memstow.plan(graph).offsets
     assert offsets["a"] == offsets["b"] == offsets["c"] == offsets["y"] != offsets["z"]
     assert not {"x", "bias", "tail"} & offsets.keys()
 
 
-def test_missing_dimensions_are_all_listed(load):
+def test_missing_dimensions_are_all_listed(load_onnx):
     with pytest.raises(memstow.FormatError, match=r"--dim.*'batch' \(axis 0 of 'x'\), 'length'"):
-        load(HEADS)
+        load_onnx(HEADS)
 
 
-def test_unnamed_and_computed_dimensions(load):
+def test_unnamed_and_computed_dimensions(load_onnx):
     text = 'g (float[?, "past + 1"] x) => (float[?, ?] y) { y = Neg(x) }'
     with pytest.raises(memstow.FormatError, match=r"'x:0'.*'past'"):
-        load(text)
-    assert load(text, past=9, **{"x:0": 2}).tensors["y"] == 80
+        load_onnx(text)
+    assert load_onnx(text, past=9, **{"x:0": 2}).tensors["y"] == 80
 
 
-def test_a_broadcast_view_of_the_input_rules_out_in_place(load):
-    graph = load("""g (float[4, 1] x) => (float[4, 4] y) <int64[2] s = {1, 4}> {
+def test_a_broadcast_view_of_the_input_rules_out_in_place(load_onnx):
+    graph = load_onnx("""g (float[4, 1] x) => (float[4, 4] y) <int64[2] s = {1, 4}> {
         a = Neg(x)  row = Reshape(a, s)  y = Add(a, row) }""")
     assert not graph.ops[-1].inplace
 
 
-@pytest.mark.parametrize("kind", sorted(_onnx._ELEMENTWISE | _onnx._NORMALISING))
+@pytest.mark.parametrize("kind", sorted(sharing._ELEMENTWISE | sharing._NORMALISING))
 def test_onnxruntime_s_kernel_is_right_in_place(kind):
     chance, shape = np.random.default_rng(0), (3, 50, 50)
     dtype = (
@@ -77,41 +68,23 @@ def test_onnxruntime_s_kernel_is_right_in_place(kind):
         np.testing.assert_array_equal(shared, expected)
 
 
-def test_local_functions_are_inlined(load):
-    graph = load("""g (float[16] x) => (float[16] y) { y = local.Twice(x) }
+def test_local_functions_are_inlined(load_onnx):
+    graph = load_onnx("""g (float[16] x) => (float[16] y) { y = local.Twice(x) }
         <domain: "local", opset_import: ["" : 18]> Twice (a) => (c) { b = Neg(a)  c = Abs(b) }""")
     assert [op.op for op in graph.ops] == ["Neg", "Abs"]
-
-
-def test_a_size_that_depends_on_data_can_be_declared(load):
-    body = "{ found = NonZero(x)  y = Size(found) }"
-    with pytest.raises(memstow.FormatError, match=r"NonZero.*'found'.*value_info"):
-        load(f"g (float[9] x) => (int64 y) {body}")
-    graph = load(f"g (float[9] x) => (int64 y) <int64[1, most] found> {body}", most=9)
-    assert graph.tensors["found"] == 72
 
 
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        (
-            "y = If<then_branch = t () => (float[2] a) { a = Neg(x) },"
-            " else_branch = e () => (float[2] b) { b = Abs(x) }>(c)",
-            "If node 'y': control flow",
-        ),
-        (
-            "y = Loop<body = l (int64 i, bool k, float[2] v) => (bool m, float[2] w)"
-            ' { m = Identity(k)  w = Neg(v) }>("", c, x)',
-            "Loop node 'y': control flow",
-        ),
         ("a = Neg(y)  y = Neg(a)", "cycle"),
         ("y = Neg(ghost)", "unknown tensor 'ghost'"),
         ("s = Constant<value_ints = [3]>()  y = Add(x, s)", "Add node"),
     ],
 )
-def test_what_cannot_be_planned_is_named(load, body, named):
+def test_what_cannot_be_planned_is_named(load_onnx, body, named):
     with pytest.raises(memstow.FormatError, match=named):
-        load(f"g (float[2] x, bool c) => (float[2] y) {{ {body} }}")
+        load_onnx(f"g (float[2] x, bool c) => (float[2] y) {{ {body} }}")
 
 
 def test_external_weights_need_not_exist(tmp_path):
@@ -126,31 +99,7 @@ def test_external_weights_need_not_exist(tmp_path):
 
 @pytest.mark.parametrize("architecture", ["bert", "resnet"])
 def test_the_example_runs_a_real_model_in_the_arena(tmp_path, architecture):
-    import torch
-    import transformers
-
-    class FirstOutput(torch.nn.Module):
-        def __init__(self, model):
-            super().__init__()
-            self.model = model
-
-        def forward(self, x):
-            return self.model(x)[0]
-
-    if architecture == "bert":
-        config = transformers.BertConfig(vocab_size=9, hidden_size=48, num_hidden_layers=2)
-        example, axes = torch.ones(2, 7, dtype=torch.long), {0: "batch", 1: "size"}
-    else:
-        config = transformers.ResNetConfig(depths=[1, 1], hidden_sizes=[16, 32], embedding_size=8)
-        example, axes = torch.ones(2, 3, 32, 32), {0: "batch", 3: "size"}
-    model = FirstOutput(transformers.AutoModel.from_config(config)).eval()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            *(model, (example,), tmp_path / "model.onnx"),
-            input_names=["x"],
-            dynamic_axes={"x": axes},
-            dynamo=False,
-        )
+    export_model(architecture, tmp_path / "model.onnx")
     script = ROOT / "examples" / "run_onnx_in_arena.py"
     result = succeed(sys.executable, script, tmp_path / "model.onnx", "batch=3", "size=40")
     assert result.stdout.endswith("matches onnxruntime\n")

@@ -40,6 +40,36 @@ def test_a_history_that_leaves_out_completed_frees(path):
     assert memstow.load(path).peak_live_bytes == 820
 
 
+def test_a_run_that_died_is_read_at_its_refused_request(path):
+    data = snapshot()
+    data["device_traces"][0] = [event("alloc", 0, 6 * 2**30), {"action": "oom", "size": 4 * 2**30}]
+    path.write_bytes(pickle.dumps(data))
+    trace = memstow.load(path)
+    assert (trace.peak_live_bytes, trace.buffers[trace.refused].size) == (10 * 2**30, 4 * 2**30)
+    replayed = memstow.replay(trace, capacity="8GiB")
+    assert not any(result.fits for result in replayed.allocators.values())
+    for part in ("this is cuda:0", "ran out of memory at a request for 4.0"):
+        assert part in str(replayed)
+    assert memstow.replay(trace, "heap", capacity="11GiB").allocators["heap"].fits
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_the_pool_of_a_cuda_graph_stays_live(path, has_history):
+    def life(address):
+        actions = "segment_alloc", "alloc", "free_requested", "free_completed"
+        return [event(action, address, 4096) for action in actions]
+
+    segments = [
+        {"address": address, "total_size": 4096, "segment_pool_id": pool, "blocks": []}
+        for address, pool in ((0, (1, 0)), (8192, (0, 0)))
+    ]
+    history = life(0) * has_history + life(8192)
+    path.write_bytes(pickle.dumps({"segments": segments, "device_traces": [history]}))
+    trace = memstow.load(path)
+    assert trace.peak_live_bytes == 8192
+    assert "CUDA graphs keep 4.0 KiB" in trace.notes[0]
+
+
 def test_a_pickle_s_code_never_runs(path):
     class Payload:
         def __reduce__(self):
@@ -67,8 +97,11 @@ def test_a_pickle_s_code_never_runs(path):
         (pickle.dumps({"device_traces": [[event("alloc", 0, -1)]]}), "event 0: size cannot be -1"),
         (pickle.dumps({"device_traces": [[{}] * 9000] * 9000}), "repeat"),
         (b'{"traceEvents": [{"name": "aten::add"}]}', "profile_memory=True"),
+        (json.dumps(chrome_trace()).replace("Addr", "Other").encode(), r"no addresses \(Addr\)"),
+        (b"[[1, 2], [[0, 64], [0, 128]]]", "memory.timeline"),
+        (b"[[1, 1, 64, 0], [2, 4, -64, 0]]", "memory.timeline"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_bad_recordings(path, content, named):
     path.write_bytes(content)
@@ -82,6 +115,14 @@ def test_a_truncated_chrome_trace_out_of_order(path):
     assert (trace.peak_live_bytes, trace.initial_live_bytes) == (3584, 2560)
     assert trace.peak_reserved_bytes == 9000
     assert memstow.load(path, device="cpu").peak_live_bytes == 64
+
+
+def test_a_cpu_profile_s_running_total_is_not_believed(path):
+    data = chrome_trace()
+    data["traceEvents"][-1]["args"]["Total Allocated"] += 2**30
+    path.write_text(json.dumps(data))
+    trace = memstow.load(path, device="cpu")
+    assert (trace.peak_live_bytes, trace.initial_live_bytes) == (64, 0)
 
 
 def test_a_trace_from_the_real_profiler(tmp_path):

@@ -46,7 +46,6 @@ TABLES = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
-    "cp1252 title": ("Größen\n" + CLEAN).encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
     "header case": CLEAN.replace("id,lower,upper,size", "ID,Lower,UPPER,Size (bytes)"),
     "column order": by_line(lambda line: ",".join(line.split(",")[::-1])),
@@ -67,6 +66,24 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_tables_as_people_save_them(load, form):
     assert load(TABLES[form]).buffers == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("encoding", "title"),
+    [("cp1252", "Größen"), ("cp1251", "Размеры буферов"), ("shift_jis", "バッファの大きさ")],
+)
+def test_text_that_is_not_unicode_is_read_with_a_warning(load, encoding, title):
+    with pytest.warns(memstow.InputWarning, match=r"not UTF-8, and was read as \w+"):
+        assert load(f"{title}\n{CLEAN}".encode(encoding)).buffers == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["sum", "Total"])
+def test_a_buffer_may_be_called_sum(load, name):
+    rows = f"id,lower,upper,size\na,0,2,64\nb,0,2,64\n{name},0,"
+    assert load(rows + "3,128").buffers[-1] == Buffer(128, 0, 3, name)
+    summed = load(rows + "4,128")
+    assert len(summed.buffers) == 2
+    assert summed.notes == ("line 4 holds the sums of those above, and is left out",)
 
 
 def test_a_unit_in_the_heading(load):

@@ -2,7 +2,7 @@
 
 import onnx.parser
 
-HEADER = '<ir_version: 9, opset_import: ["" : 18, "local" : 1]>\n'
+HEADER = '<ir_version: 9, opset_import: ["" : 18, "local" : 1, "com.microsoft" : 1]>\n'
 # The reshape's target is computed from the input's shape, as exporters do.
 HEADS = """
 heads (float[batch, length, 8] x) => (float[batch, length, 2, 4] y, float[batch, length, 2, 4] z)

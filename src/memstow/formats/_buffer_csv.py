@@ -11,7 +11,15 @@ from memstow._errors import FormatError
 from memstow._sizes import parse_size
 from memstow._text import quoted
 from memstow.formats._csv_cells import parse_size_cell, parse_whole_number, unescape_formula
-from memstow.planning._trace import Buffer, Columns, Trace, are_sound, buffers_of, check_buffer
+from memstow.planning._trace import (
+    Buffer,
+    Columns,
+    Trace,
+    are_sound,
+    buffers_of,
+    check_buffer,
+    to_columns,
+)
 
 _DELIMITERS = ",;\t| "
 _HEADER_ROWS = 100
@@ -127,7 +135,7 @@ def _read_plain_rows(text: str, header: _Header) -> list[Buffer] | None:
 
 def _adds_up(total: Buffer, buffers: Sequence[Buffer], header: _Header) -> bool:
     """Whether a row holds the sums of the rows above. A real buffer may be called "sum" too."""
-    sums = [sum(each[column] for each in buffers) for column in range(3)]
+    sums = [sum(column) for column in to_columns(buffers)]
     # Each inclusive end was raised by one when it was read, the total's too.
     sums[2] -= 0 if "upper" in header.columns else len(buffers) - 1
     return len(buffers) > 1 and list(total[:3]) == sums

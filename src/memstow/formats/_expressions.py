@@ -23,7 +23,7 @@ Number = Fraction | float
 
 
 def _power(base: Number, exponent: Number) -> Number:
-    if exponent != int(exponent) or abs(exponent) > _MOST_BITS:
+    if exponent != int(exponent) or abs(int(exponent)) > _MOST_BITS:
         raise ValueError
     return base ** int(exponent)
 

@@ -36,6 +36,10 @@ class Inference:
     ) -> dict[str, PartialType]:
         """What can be told of a node's outputs, from its inputs' types and some of their values."""
         protos = {name: helper.make_tensor_type_proto(*found) for name, found in types.items()}
+        if node.op_type == "STFT" and node.input[:1] and node.input[0] in types:
+            # Runtimes take a real signal without its last axis of 1, which onnx insists on.
+            element, shape = types[node.input[0]]
+            protos[node.input[0]] = helper.make_tensor_type_proto(element, (*shape, 1)[:3])
         try:
             if (schema := self._schema(node)) is None:
                 model = self._model_of(_anonymous(node), node, protos, values)
@@ -58,7 +62,7 @@ class Inference:
         return {name: PartialType.of(proto) for name, proto in inferred.items()}
 
     def evaluate(self, node: onnx.NodeProto, values: Mapping[str, TensorProto]) -> list[np.ndarray]:
-        """The values of a node's outputs. Empty on a failure, which matters only to later shapes."""
+        """The values of a node's outputs. Empty on a failure, which later shapes may miss."""
         feeds = {name: numpy_helper.to_array(value) for name, value in values.items()}
         # The node is wrapped in a graph, since only then does the evaluator respect the opset.
         graph = helper.make_graph(
@@ -109,7 +113,7 @@ class Inference:
 
 
 def _anonymous(node: onnx.NodeProto) -> onnx.NodeProto:
-    """The node without its own names, so that the like nodes of many layers are asked about once."""
+    """The node without its own names, so that like nodes in many layers are asked about once."""
     inputs = [name and f"input {index}" for index, name in enumerate(node.input)]
     outputs = [name and f"output {index}" for index, name in enumerate(node.output)]
     copy = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)

@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 def exact_shape(call: Call, output: int) -> Shape | None:
-    """The shape of an output that inference gives no shape for, where the inputs' shapes tell it."""
+    """The shape of an output that inference gives no shape for, where the inputs' tell it."""
     first = call.shapes[0]
     if call.op == "BatchNormalization":
         return call.shapes[1] if output else first
@@ -52,7 +52,7 @@ def upper_bound(call: Call, output: int) -> Shape | None:
             return max(len(first), 1), count
         case "Unique" | "Compress" if axis is None:
             return (count,)
-        case "Unique":
+        case "Unique" if axis is not None:
             return (first[axis],) if output else first
         case "NonMaxSuppression":
             batches, classes, boxes = call.shapes[1]

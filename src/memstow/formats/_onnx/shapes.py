@@ -184,17 +184,13 @@ class Shapes:
         if found is None:
             if partial.shape is None and declared.shape is None:
                 return False
-            found, is_bounded = self.complete(name, partial), True
-            if found is None:
+            if (found := self.complete(name, partial)) is None:
                 return bool(partial.element or declared.element)
         for other in filter(None, (partial.fixed(), declared.fixed())):
             self.sizes[name] = max(self.sizes.get(name, 0), other.byte_count())
-        if (
-            self._trusts_declared
-            and (other := declared.fixed())
-            and other.byte_count() > found.byte_count()
-        ):
-            found, self.has_trusted_declared = larger_of(other, found), True
+        stated = declared.fixed()
+        if self._trusts_declared and stated and stated.byte_count() > found.byte_count():
+            found, self.has_trusted_declared = larger_of(stated, found), True
         self.add(name, found, is_bounded=is_bounded)
         return True
 

@@ -133,9 +133,11 @@ class Unfolding:
             strict=False,
         )
         for name, result, axis in scanned:
-            element, shape = shapes.types[result]
+            shape = shapes.types[result].shape
             axis %= len(shape) + 1
-            partial = PartialType(element, (*shape[:axis], rounds, *shape[axis:]))
+            partial = PartialType(
+                shapes.types[result].element, (*shape[:axis], rounds, *shape[axis:])
+            )
             if name and (found := partial.fixed() or shapes.complete(name, partial)):
                 # A Loop may end early.
                 is_bounded = op.op == "Loop" or not shapes.bounded.isdisjoint([result, *op.inputs])
@@ -153,7 +155,7 @@ class Unfolding:
     def _add_slices(
         self, wholes: Sequence[str], names: Sequence[str], attributes: dict[str, list[int]]
     ) -> int:
-        """Adds the slices that a Scan's body takes in each round, and returns how many there are."""
+        """Adds the slices that a Scan's body takes, and returns the number of rounds."""
         rounds = 0
         for whole, name, axis in zip(
             wholes, names, attributes.get("scan_input_axes", [0] * len(names)), strict=True

@@ -9,12 +9,22 @@ import torch
 from torch.fx import Node
 
 from memstow._text import words
-from memstow.formats._aten import METADATA_READERS, VIEWS
+from memstow.formats._aten import METADATA_READERS
 from memstow.torch._compile import internals
 from memstow.torch._compile.internals import OpOverload
 from memstow.torch._compile.ir import kernels
 from memstow.torch._compile.ir.shapes import is_plain
 
+# The results are always views of the first input. A schema says only that they may be.
+_VIEWS = words("""
+    _conj _fw_primal _indices _make_dual _neg_view _reshape_alias _unpack_dual _unsafe_view _values
+    adjoint alias as_strided atleast_1d atleast_2d atleast_3d broadcast_to chunk conj data detach
+    diagonal dsplit expand expand_as hsplit imag lift lift_fresh linalg_diagonal mH mT matrix_H
+    moveaxis movedim narrow numpy_T permute positive real select slice slice_inverse split
+    split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold
+    unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view view_as view_as_complex
+    view_as_real vsplit
+""")
 aten = torch.ops.aten
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
@@ -69,7 +79,7 @@ def argument(node: Node, name: str) -> Any:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
-    return aten_name(node) in VIEWS or node.target in (kernels.reshaped, kernels.relabelled)
+    return aten_name(node) in _VIEWS or node.target in (kernels.reshaped, kernels.relabelled)
 
 
 def only_rearranges(node: Node) -> bool:
