@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.planner import corpus, scale
+from benchmarks.planner import corpus, onnx_models, scale
 from benchmarks.terminal import describe_machine
 
 CORPUS_PARTS = {"buffers": corpus.buffers, "graphs": corpus.graphs, "traces": corpus.traces}
-OTHER_PARTS = {"onnx": corpus.onnx_model, "scale": scale.measure}
+OTHER_PARTS = {"onnx": onnx_models.measure, "scale": scale.measure}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Public instances: buffer tables, MXNet's graphs, recorded GPU traces and an ONNX model."""
+"""Public instances: buffer tables, MXNet's graphs and recorded GPU traces."""
 
 import csv
 import random
@@ -104,22 +104,3 @@ def traces(folder: Path) -> str:
         )
     header = ["Trace", "Peak live bytes", "Off the baseline", "Plan", "PyTorch reserved"]
     return table("Recorded GPU runs, and bytes above their peak", header, rows)
-
-
-def onnx_model() -> str:
-    from huggingface_hub import hf_hub_download
-
-    name = "Xenova/all-MiniLM-L6-v2"
-    path = hf_hub_download(name, "onnx/model.onnx")
-    graph, loading = timed(memstow.load, path, {"batch_size": 32, "sequence_length": 128})
-    plan, planning = timed(memstow.plan, graph)
-    sizes = (f"{count / MiB:,.1f}" for count in (plan.unshared_bytes, plan.arena_bytes))
-    row = [
-        name,
-        *sizes,
-        excess(plan.arena_bytes, plan.lower_bound),
-        f"{loading:.2f}",
-        f"{planning:.2f}",
-    ]
-    header = ["Model", "Unshared, MiB", "Arena, MiB", "Above the bound", "Load, s", "Plan, s"]
-    return table("ONNX at batch 32, length 128", header, [row])

@@ -147,6 +147,7 @@ void bind_step(nb::module_& module) {
   module.def("interrupt_step", interrupt_steps);
   module.def("start_history", [] { host_allocator().history().start(origin_reader()); });
   module.def("tag_history", [](std::uint64_t tag) { host_allocator().history().set_tag(tag); });
+  module.def("advance_history", [] { return host_allocator().history().advance_clock(); });
   module.def("mark_blocks", mark_blocks);
   module.def("adopt_block", [](std::uintptr_t address, std::size_t bytes, std::uint32_t mark) {
     host_allocator().history().adopt(reinterpret_cast<void*>(address), bytes, mark);

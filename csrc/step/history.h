@@ -53,6 +53,11 @@ class History final : private ForkAware {
   Summary finish(bool at_refusal = false);
 
   void set_tag(std::uint64_t tag) { tag_.store(tag, std::memory_order_relaxed); }
+  // Gives a time of its own to something that may allocate no large block, and returns that time.
+  std::uint64_t advance_clock() {
+    const std::lock_guard lock(mutex_);
+    return time_++;
+  }
   // Returns whether one of the allocators' live blocks starts at that address.
   bool mark(void* block, std::uint32_t mark, bool replaces);
   // Counts memory that no allocator here made, until count_free() is called for it.

@@ -57,7 +57,8 @@ def test_what_plan_writes_check_accepts(command, source, options, output):
     assert "Without sharing" in text
     file, _, dims = source.partition(" ")
     assert command(f"check {file} {output} {dims}")[0] == 0
-    if output.endswith(".csv"):
+    # Nested parts overlap their wholes, which only the graph can justify.
+    if output.endswith(".csv") and "--nest" not in options:
         assert command(f"check {output}")[0] == 0
         assert command(f"check {output} --capacity 100")[0] == 1
 

@@ -105,6 +105,7 @@ KINDS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::memstow.InputWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_damaged_files(tmp_path, kind):
     path, chance, messages = tmp_path / "file", random.Random(kind), []

@@ -66,8 +66,8 @@ def test_resize_rounds_as_the_runtime_does(load_onnx, scale):
 
 @pytest.mark.parametrize(("limit", "step"), [(0.9, 0.3), (0.7, 0.1), (2.1, 0.7), (1.2, 0.4)])
 def test_range_rounds_as_the_runtime_does(load_onnx, limit, step):
-    text = f"""g () => (float[?] y) <float a = {{0}}, float b = {{{limit}}}, float c = {{{step}}}> {{
-        y = Range(a, b, c) }}"""
+    text = f"""g () => (float[?] y)
+        <float a = {{0}}, float b = {{{limit}}}, float c = {{{step}}}> {{ y = Range(a, b, c) }}"""
     assert load_onnx(text).tensors["y"] >= run(text)[0].nbytes
 
 
@@ -104,7 +104,8 @@ def test_the_user_may_give_such_a_size(load_onnx):
 
 def test_a_refusal_lists_all_that_is_missing(load_onnx):
     text = """g (float[b] x, float[2] w, int64[1] n, int64[1] m) => (float y) {
-        p = ConstantOfShape(n)  q = ConstantOfShape(m)  r = local.Mystery(w)  y = Sum(p, q, r, x) }"""
+        p = ConstantOfShape(n)  q = ConstantOfShape(m)  r = local.Mystery(w)
+        y = Sum(p, q, r, x) }"""
     with pytest.raises(memstow.FormatError) as caught:
         load_onnx(text)
     for missing in ("'b'", "'p:0'", "'q:0'", "Mystery"):

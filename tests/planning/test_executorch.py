@@ -35,9 +35,8 @@ class Uneven(nn.Module):
     """Its tensors have many sizes, which ExecuTorch's own planner packs with gaps."""
 
     def forward(self, x):
-        for count in (3, 7, 2, 5):
-            wide = x.repeat(count).sin()
-            x = torch.cat([wide[: x.numel() // 2].cos(), x.tanh()])
+        for size in (320, 400, 320, 320, 200, 80, 160):
+            x = (nn.functional.pad(x, (0, size - len(x))) if size > len(x) else x[:size]).sin()
         return x
 
 
@@ -92,7 +91,7 @@ def test_memory_ids_and_alignment():
 
     planning.run = with_sines_apart
     assert len(assert_same_as_eager(Uneven, planning)) == 2
-    assert [(spec.mem_id, spec.mem_offset % 256) for spec in specs] == [(2, 0)] * 4
+    assert [(spec.mem_id, spec.mem_offset % 256) for spec in specs] == [(2, 0)] * 7
 
 
 def test_a_bad_timeout_fails_at_once():

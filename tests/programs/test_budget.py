@@ -104,11 +104,11 @@ def test_auto_fits_a_container_that_kills_the_plain_script_and_refuses_what_cann
         except OSError as error:
             pytest.skip(f"cannot make a memory cgroup: {error}")
         assert (
-            run(*inside(folder, [sys.executable, "-c", TRAINING, "512"])).returncode
+            run(*inside(folder, [sys.executable, "-c", TRAINING, "1024"])).returncode
             == -signal.SIGKILL
         )
         command = [MEMSTOW, "run", "--budget", "auto", "-c", TRAINING]
-        result = succeed(*inside(folder, [*command, "512"]))
+        result = succeed(*inside(folder, [*command, "1024"]))
         assert result.stdout == "trained\n"
         assert "of optimizer state" in result.stderr
         refused = run(*inside(folder, [*command, "40000"]))

@@ -1,6 +1,6 @@
 """What the heap recorded, as traces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memstow import _core
@@ -44,11 +44,15 @@ def finish_history(name: str, journal: "Journal", *, ran_out: bool) -> Run:
         "blocks below 64 KiB are recorded only if they are weights, gradients, state or inputs"
     ]
     notes += [] if is_whole else ["the run is long, so the blocks are those around its peak"]
-    trace = labelled_trace(blocks, journal, name=name, alignment=64, notes=notes, refused=refused)
+    trace = labelled_trace(
+        blocks, journal, journal.update_times, name=name, alignment=64, notes=notes, refused=refused
+    )
     return Run(trace, [Sample(*row) for row in samples], blocks, journal)
 
 
-def labelled_trace(blocks: Sequence["Block"], journal: "Journal", **fields: Any) -> "Trace":
+def labelled_trace(
+    blocks: Sequence["Block"], journal: "Journal", updates: Iterable[int] = (), **fields: Any
+) -> "Trace":
     # Imported late, to keep `import memstow` quick.
     from memstow.planning._trace import Buffer, Trace
 
@@ -57,7 +61,7 @@ def labelled_trace(blocks: Sequence["Block"], journal: "Journal", **fields: Any)
         origins=tuple(journal.label_of(block.born).origin or block.origin for block in blocks),
         categories=tuple(map(journal.category_of, blocks)),
         modules=tuple(map(journal.module_of, blocks)),
-        phases=tuple(journal.phases_of(blocks)),
+        phases=tuple(journal.phases_of(blocks, updates)),
         **fields,
     )
 

@@ -4,7 +4,8 @@ A block gets a *tag* when it is allocated and another when it is freed: the labe
 and a count of the model's calls. A *mark* is put on it later, once it is known to be a weight, say.
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from memstow._categories import (
     OTHER,
     OUTSIDE,
     TEMPORARIES,
+    UPDATE,
 )
 
 BOUNDARY = "boundary"
@@ -66,6 +68,8 @@ class Journal:
     """The time of each block's latest forward pass."""
     step_seconds: float = 0.0
     """The time of the latest forward and backward pass, and of the update that followed."""
+    update_times: deque[int] = field(default_factory=lambda: deque(maxlen=100_000))
+    """When the latest updates began. One of small weights, such as LoRA's, shows in no block."""
     steps_in_parts: bool = True
     """Whether `fit` could step every optimizer a few parameters at a time."""
     _numbers: dict[Label | Mark, int] = field(default_factory=lambda: {Label(): 0, Mark(): 0})
@@ -110,14 +114,16 @@ class Journal:
     def module_of(self, block: Block) -> str:
         return self.marks[block.mark].module or self.label_of(block.born).module
 
-    def phases_of(self, blocks: Sequence[Block]) -> list[tuple[int, str]]:
-        """The times at which the phase changes, as far as these blocks show."""
+    def phases_of(self, blocks: Sequence[Block], updates: Iterable[int]) -> list[tuple[int, str]]:
+        """The times at which the phase changes, as far as these blocks and updates show."""
         start = min((block.lower for block in blocks), default=0)
-        moments = {b.upper: b.died for b in blocks if b.died is not None}
-        moments |= {b.lower: b.born for b in blocks if b.lower > start}
+        end = max((block.upper for block in blocks), default=0)
+        tags = {b.upper: b.died for b in blocks if b.died is not None}
+        tags |= {b.lower: b.born for b in blocks if b.lower > start}
+        phases = {time: self.label_of(tag).phase for time, tag in tags.items()}
+        phases |= {time: UPDATE for time in updates if start <= time < end}
         changes: list[tuple[int, str]] = []
-        for time in sorted(moments):
-            phase = self.label_of(moments[time]).phase
+        for time, phase in sorted(phases.items()):
             if phase != (changes[-1][1] if changes else OUTSIDE):
                 changes.append((time, phase))
         return changes

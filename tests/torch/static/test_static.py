@@ -16,7 +16,7 @@ from torch import nn
 import memstow
 from bits import assert_same_bits
 from harness import compiled, state_of
-from processes import MiB
+from processes import MiB, isolated
 
 pytestmark = pytest.mark.hooked
 
@@ -386,7 +386,11 @@ def test_a_burst_of_small_blocks_leaves_its_pages_to_large_ones():
     assert memstow.stats().reserved_bytes - before <= large.nbytes + 4 * MiB
 
 
+@isolated
 def test_a_block_that_is_mostly_unwritten_stays_out_of_the_arena():
+    # The heap remembers how much each call site writes, so it must not have seen the other tests.
+    memstow.install()
+
     def sparse(_):
         torch.ones(40 * MiB, dtype=torch.uint8)
         scratch = torch.empty(120 * MiB, dtype=torch.uint8)

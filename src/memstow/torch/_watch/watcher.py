@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.jit._builtins import _register_builtin
 from torch.optim import optimizer as optimizers
 
+from memstow import _core
 from memstow._categories import BACKWARD, FORWARD, INPUTS, UPDATE, WEIGHTS
 from memstow.runtime._labels import BOUNDARY, Journal, Label
 from memstow.torch._fit.blocks import Role, survey
@@ -217,6 +218,7 @@ class Watcher:
             self.owners.add_optimizer(optimizer)
             self.journal.steps_in_parts &= base_class_of(optimizer) is not None
             self._update_start = time.perf_counter()
+            self.journal.update_times.append(_core.advance_history())
             self.announce(self.journal.number_of(Label(UPDATE)))
 
     def _after_update(self, optimizer: optimizers.Optimizer, *_: object) -> None:
