@@ -64,8 +64,8 @@ std::size_t release(DeviceAllocator& allocator, std::optional<Kind> kind) {
 
 Claim allocate_claim(DeviceAllocator& allocator, Kind kind, std::size_t bytes,
                      std::size_t alignment, Stream stream, Source source) {
-  return {allocator.allocate_shared(kind, {bytes, alignment, Use::kDense}, {source, stream}), bytes,
-          &allocator, stream};
+  const Request request{bytes, std::max(alignment, kMinAlignment), Use::kDense};
+  return {allocator.allocate_shared(kind, request, {source, stream}), bytes, &allocator, stream};
 }
 
 // One thread's scratch on one stream. Python keeps it in a thread-local.

@@ -153,7 +153,7 @@ void bind_step(nb::module_& module) {
     host_allocator().history().adopt(reinterpret_cast<void*>(address), bytes, mark);
   });
   module.def("disown_block", [](std::uintptr_t address) {
-    host_allocator().history().count_free(reinterpret_cast<void*>(address));
+    host_allocator().history().disown(reinterpret_cast<void*>(address));
   });
   module.def("finish_history", finish_history);
 }

@@ -95,18 +95,21 @@ bool DeviceAllocator::process_events(bool may_wait) noexcept {
   return has_freed;
 }
 
-void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) try {
+void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) {
+  // A request that passes a trial's cap is no shortage, so the history does not hear of it.
   if (meter_.is_running()) meter_.admit(request.bytes);
   if (kind != Kind::kHeap) stepper_.note_bypass(request);
-  void* const block = on_stream(caller.stream, request, [&](Request in_lane) {
-    if (kind != Kind::kHeap) return pool(kind).allocate(in_lane);
-    return stepper_.allocate(in_lane, caller.is_step_worker);
-  });
-  report_allocation(block, request.bytes, caller.source);
-  return block;
-} catch (const OutOfMemory&) {
-  if (history_.is_running()) history_.count_refusal(request.bytes);
-  throw;
+  try {
+    void* const block = on_stream(caller.stream, request, [&](Request in_lane) {
+      if (kind != Kind::kHeap) return pool(kind).allocate(in_lane);
+      return stepper_.allocate(in_lane, caller.is_step_worker);
+    });
+    report_allocation(block, request.bytes, caller.source);
+    return block;
+  } catch (const OutOfMemory&) {
+    if (history_.is_running()) history_.count_refusal(request.bytes);
+    throw;
+  }
 }
 
 bool DeviceAllocator::deallocate(void* block) noexcept {
@@ -162,6 +165,7 @@ void* DeviceAllocator::reallocate(Kind kind, void* block, Request request) {
       report(block, old_bytes);
       // A failed shrink is no error, since the old block is large enough.
       if (request.bytes <= old_bytes) return block;
+      if (history_.is_running()) history_.count_refusal(request.bytes);
       throw;
     }
     report(result, request.bytes);

@@ -38,7 +38,7 @@ void History::start(OriginReader read_origin, std::uint64_t reach) {
   running_.set(true);
 }
 
-// Starts a block's life. Only a large one advances the clock. This needs the mutex.
+// Starts a block's life. Only a large one advances the clock here. This needs the mutex.
 History::Block History::new_block(std::size_t bytes, const std::string& place) {
   const bool is_large = bytes >= kMinRecordedBytes;
   return {bytes, is_large ? time_++ : time_, 0, is_large ? origins_.number_of(place) : 0,
@@ -52,9 +52,10 @@ void History::count_allocation(void* block, std::size_t bytes) noexcept try {
     const std::lock_guard lock(mutex_);
     // Adopted memory may have been released unseen, and its address then comes back here.
     const Block stale = std::exchange(live_[block], new_block(bytes, place));
-    if (stale.size >= kMinRecordedBytes) live_bytes_ -= stale.size;
+    discount(stale);
     if (!is_large) return;
-    recent_peak_bytes_ = std::max(recent_peak_bytes_, live_bytes_ += bytes);
+    live_bytes_ += bytes;
+    recent_peak_bytes_ = std::max(recent_peak_bytes_, live_bytes_ - adopted_bytes_);
     if (live_bytes_ > peak_bytes_) peak_bytes_ = live_bytes_, peak_time_ = time_;
   }
   sample(false);
@@ -62,18 +63,26 @@ void History::count_allocation(void* block, std::size_t bytes) noexcept try {
   // The block is left out of the report.
 }
 
-void History::count_free(void* block) noexcept try {
+// Takes a block out of the totals. This needs the mutex.
+void History::discount(const Block& block) {
+  if (block.size < kMinRecordedBytes) return;
+  live_bytes_ -= block.size;
+  if (block.is_adopted) adopted_bytes_ -= block.size;
+}
+
+void History::count_free(void* block, bool only_if_adopted) noexcept try {
   // Sample before the live bytes fall, since by now the block's pages have been written.
   if (!heap_.is_small(block)) sample(false);
   const std::lock_guard lock(mutex_);
-  const auto entry = live_.extract(block);
-  if (!entry) return;
-  Block& freed = entry.mapped();
-  const bool is_large = freed.size >= kMinRecordedBytes;
-  if (is_large) live_bytes_ -= freed.size;
-  freed.upper = is_large ? time_++ : time_;
+  const auto found = live_.find(block);
+  if (found == live_.end() || (only_if_adopted && !found->second.is_adopted)) return;
+  Block freed = found->second;
+  live_.erase(found);
+  discount(freed);
+  if (freed.size < kMinRecordedBytes && (freed.mark == 0 || freed.lower == time_)) return;
+  // Every block that is kept advances the clock. Otherwise `reach` would not bound their number.
+  freed.upper = time_++;
   freed.died = tag_.load(std::memory_order_relaxed);
-  if (!is_large && (freed.mark == 0 || freed.upper == freed.lower)) return;
   freed_.push_back(freed);
   if (freed_.size() <= std::max<std::size_t>(4 * reach_, drop_at_)) return;
   drop_far_from_peak();
@@ -91,11 +100,13 @@ bool History::mark(void* block, std::uint32_t mark, bool replaces) {
 }
 
 void History::adopt(void* address, std::size_t bytes, std::uint32_t mark) {
+  // A part of one of the heap's blocks, such as a row of an array, is counted with that block.
+  if (heap_.covers(address)) return;
   const std::lock_guard lock(mutex_);
   Block block = new_block(bytes, "");
   block.mark = mark, block.is_adopted = true;
   if (!live_.emplace(address, block).second || bytes < kMinRecordedBytes) return;
-  live_bytes_ += bytes;
+  live_bytes_ += bytes, adopted_bytes_ += bytes;
   if (live_bytes_ > peak_bytes_) peak_bytes_ = live_bytes_, peak_time_ = time_;
 }
 
@@ -127,7 +138,8 @@ void History::sample(bool is_forced) {
     const std::lock_guard lock(mutex_);
     if (now < next_sample_ && !is_forced) return;
     next_sample_ = now + interval_;
-    fall = subtract_or_zero(std::exchange(recent_peak_bytes_, live_bytes_), live_bytes_);
+    const std::size_t allocated = live_bytes_ - adopted_bytes_;
+    fall = subtract_or_zero(std::exchange(recent_peak_bytes_, allocated), allocated);
   }
   const AllocatorStats stats = read_stats_();
   const Sample sample{std::chrono::duration<double>(now - start_).count(), stats.live_bytes + fall,
@@ -146,7 +158,8 @@ History::Summary History::finish(bool at_refusal) {
   running_.set(false);
   sample(true);
   const std::lock_guard lock(mutex_);
-  if (!at_refusal) refused_.reset();
+  // A refusal that the program outlived for long is not what ended it.
+  if (!at_refusal || (refused_ && refused_->upper + reach_ <= time_)) refused_.reset();
   const std::uint64_t moment = refused_ ? refused_->upper : peak_time_;
   const std::uint64_t first = subtract_or_zero(moment, reach_);
   const std::uint64_t end = std::min(time_ + 1, moment + reach_);

@@ -15,7 +15,7 @@ namespace memstow::step {
 // meaning only the caller knows.
 class History final : private ForkAware {
  public:
-  // A block's lifetime, on a clock that counts the allocations and frees of large blocks.
+  // A block's lifetime, on a clock that counts large blocks' allocations and kept blocks' frees.
   struct Block {
     std::size_t size;
     std::uint64_t lower, upper;
@@ -60,16 +60,18 @@ class History final : private ForkAware {
   }
   // Returns whether one of the allocators' live blocks starts at that address.
   bool mark(void* block, std::uint32_t mark, bool replaces);
-  // Counts memory that no allocator here made, until count_free() is called for it.
+  // Counts memory that no allocator here made, until it is disowned.
   void adopt(void* address, std::size_t bytes, std::uint32_t mark);
+  void disown(void* address) noexcept { count_free(address, true); }
   void count_refusal(std::size_t bytes) noexcept;
 
   bool is_running() const { return running_.is_on(); }
   void count_allocation(void* block, std::size_t bytes) noexcept;
-  void count_free(void* block) noexcept;
+  void count_free(void* block, bool only_if_adopted = false) noexcept;
 
  private:
   Block new_block(std::size_t bytes, const std::string& place);
+  void discount(const Block& block);
   void drop_far_from_peak();
   void sample(bool is_forced);
 
@@ -90,7 +92,8 @@ class History final : private ForkAware {
   std::optional<Block> refused_;
   std::atomic<std::uint64_t> tag_ = 0;
   std::uint64_t time_ = 0, peak_time_ = 0;
-  std::size_t live_bytes_ = 0, peak_bytes_ = 0, recent_peak_bytes_ = 0;
+  std::size_t live_bytes_ = 0, peak_bytes_ = 0, adopted_bytes_ = 0;
+  std::size_t recent_peak_bytes_ = 0;  // since the last sample, without adopted bytes
   std::vector<Sample> samples_;
   Clock::time_point start_, next_sample_;
   Clock::duration interval_ = std::chrono::milliseconds(2);

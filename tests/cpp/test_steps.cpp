@@ -150,4 +150,48 @@ TEST(a_long_history_keeps_its_peak) {
   CHECK(std::ranges::max(summary.samples, {}, &History::Sample::live_bytes).live_bytes == 8 * MiB);
 }
 
+TEST(a_history_of_small_gradients_stays_bounded) {
+  Fixture f;
+  History history(f.heap, [&] { return f.heap.stats(); });
+  history.start(nullptr, 20);
+  std::vector<void*> gradients(50);
+  for (int step = 0; step < 100; ++step) {
+    for (void*& each : gradients) {
+      history.count_allocation(each = f.heap.allocate(256), 256);
+      history.mark(each, 1, true);
+    }
+    history.advance_clock();
+    for (void* each : gradients) history.count_free(each), f.heap.deallocate(each);
+  }
+  const std::size_t kept = history.finish().blocks.size();
+  CHECK(kept >= gradients.size() && kept <= 2 * gradients.size());
+}
+
+TEST(a_history_counts_adopted_memory_once_and_apart) {
+  Fixture f;
+  History history(f.heap, [&] { return f.heap.stats(); });
+  history.start(nullptr, 20);
+  char mapped = 0;
+  auto* const array = static_cast<char*>(f.heap.allocate(4 * MiB));
+  history.adopt(&mapped, 50 * MiB, 1);
+  history.count_allocation(array, 4 * MiB);
+  history.adopt(array + MiB, MiB, 1);
+  history.disown(array), history.disown(&mapped);
+  const History::Summary summary = history.finish();
+  CHECK(summary.blocks.size() == 2 && summary.blocks[0].died && !summary.blocks[1].died);
+  CHECK(std::ranges::max(summary.samples, {}, &History::Sample::live_bytes).live_bytes == 4 * MiB);
+  f.heap.deallocate(array);
+}
+
+TEST(a_history_forgets_a_refusal_that_the_program_outlived) {
+  for (const int later_events : {3, 30}) {
+    Fixture f;
+    History history(f.heap, [&] { return f.heap.stats(); });
+    history.start(nullptr, 20);
+    history.count_refusal(GiB);
+    for (int event = 0; event < later_events; ++event) history.advance_clock();
+    CHECK(history.finish(true).refused.has_value() == (later_events == 3));
+  }
+}
+
 }  // namespace memstow::step

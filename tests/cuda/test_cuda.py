@@ -341,6 +341,21 @@ def test_a_warm_step_plans_the_backward_thread_and_never_waits(plug_in, streams)
         assert driver.costly_calls() == before
 
 
+def test_any_stream_may_have_a_plan_of_much_of_the_gpu(plug_in):
+    program = Program(plug_in, STREAMS[:2], 0)
+
+    @memstow.static
+    def step():
+        for key, stream in enumerate(STREAMS[:2]):
+            program.make(key, 12 * GiB, stream)
+        for key in range(2):
+            program.end(key)
+
+    for _ in range(4):
+        step()
+    assert step.stats().hit_rate == 1
+
+
 @pytest.mark.parametrize("streams", [STREAMS[:1], STREAMS], ids=["one", "several"])
 def test_a_step_that_branches_grows_and_keeps_blocks_loses_no_byte(plug_in, streams):
     program, bystander, chance = (

@@ -45,7 +45,7 @@ def test_blocks_are_aligned_counted_and_apart(pool):
                 assert bytes(block) == mark * block.nbytes
             block.free(direct=chance.random() < 0.2)
         else:
-            alignment = 2 ** chance.choice([0, 6, 6, 6, 12, 21])
+            alignment = 2 ** chance.choice([0, 4, 4, 6, 6, 6, 12, 21])
             block = pool.alloc(int(2 ** chance.uniform(0, 22)), alignment)
             assert block.ptr % max(alignment, 64) == 0
             live.append((block, bytes([chance.randrange(256)])))

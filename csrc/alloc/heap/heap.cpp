@@ -7,15 +7,15 @@
 namespace memstow {
 namespace {
 
-// The size of the heap's address range. Holes between blocks use up addresses but no memory, so it
-// is many times the device's capacity.
-std::size_t wanted_address_bytes(const Device& device) {
-  return 16 * std::clamp(device.capacity_bytes(), 4 * GiB, kUnlimited / 16);
-}
+// The heap's addresses are divided into equal sections. The arena has those from the eighth on. It
+// has more on a device with streams, since each stream needs addresses of its own.
+constexpr std::size_t kArenaSection = 7, kLanesASection = 2;
+std::size_t section_count(Device& device) { return device.streams() ? 12 : 8; }
 
-// The offset that lies `count` eighths of the way through the pool's addresses.
-std::size_t eighths(const PagePool& pool, std::size_t count) {
-  return round_down(pool.address_bytes() / 8, kPageBytes) * count;
+// The size of the heap's address range. Holes between blocks use up addresses but no memory, so
+// each section is twice the device's capacity.
+std::size_t wanted_address_bytes(Device& device) {
+  return 2 * section_count(device) * std::clamp(device.capacity_bytes(), 4 * GiB, kUnlimited / 32);
 }
 
 }  // namespace
@@ -24,11 +24,12 @@ Heap::Heap(Device& device)
     : device_(device),
       alignment_(device.alignment()),
       pool_(device, wanted_address_bytes(device)),
-      slabs_(pool_, eighths(pool_, 1)),
-      medium_(pool_, {eighths(pool_, 1), eighths(pool_, 2)}, alignment_),
-      large_(pool_, {eighths(pool_, 2), eighths(pool_, 7)}, alignment_),
-      arena_start_(eighths(pool_, 7)),
-      arena_(pool_, {arena_start_, eighths(pool_, 8)}, alignment_),
+      section_bytes_(round_down(pool_.address_bytes() / section_count(device), kPageBytes)),
+      slabs_(pool_, section_bytes_),
+      medium_(pool_, {section_bytes_, 2 * section_bytes_}, alignment_),
+      large_(pool_, {2 * section_bytes_, kArenaSection * section_bytes_}, alignment_),
+      arena_end_(section_count(device) * section_bytes_),
+      arena_(pool_, {kArenaSection * section_bytes_, arena_end_}, alignment_),
       base_(pool_.base()) {
   if (const int error = pthread_key_create(&cache_key_, &Heap::on_thread_exit)) {
     throw std::system_error(error, std::generic_category(), "cannot create a thread key");
@@ -142,25 +143,25 @@ void Heap::sweep_slabs(ThreadCache* cache, std::size_t wanted_bytes) noexcept {
 void Heap::open_arena() {
   const std::lock_guard lock(mutex_);
   arena_opened_at_ = Clock::now();
-  const std::size_t size = eighths(pool_, 1) / (device_.streams() ? 2 : 1);
-  const std::size_t start = arena_start_ + eighths(pool_, 1) - size;
+  const std::size_t start = arena_end_ - section_bytes_;
   const std::size_t clear = round_up(subtract_or_zero(arena_.top(), start), kPageBytes);
-  arena_clearance_ = clear < size / 2 ? clear : 0;
+  arena_clearance_ = clear < section_bytes_ / 2 ? clear : 0;
 }
 
-// The first lane that asks gets the upper half of the arena, and the next few share the lower half.
-// Any further lane gets nothing. A device without streams has the whole arena.
+// The first lane that asks gets the last section. The next few get as many addresses as the device
+// has memory, since any of them may be the busiest. Any further lane gets nothing.
 Run Heap::arena_part(Lane lane) noexcept {
-  const std::size_t size = eighths(pool_, 1), end = arena_start_ + size;
-  if (!device_.streams()) return {arena_start_ + arena_clearance_, end};
+  const Run last{arena_end_ - section_bytes_ + arena_clearance_, arena_end_};
+  if (!device_.streams()) return last;
   const auto own = std::ranges::find_if(arena_lanes_,
                                         [&](Lane each) { return each == lane || each == kNoLane; });
-  if (own == arena_lanes_.end()) return {end, end};
+  if (own == arena_lanes_.end()) return {arena_end_, arena_end_};
   *own = lane;
   const auto index = static_cast<std::size_t>(own - arena_lanes_.begin());
-  if (index == 0) return {end - size / 2 + arena_clearance_, end};
-  const std::size_t share = round_down(size / 2 / (arena_lanes_.size() - 1), kPageBytes);
-  return {arena_start_ + (index - 1) * share, arena_start_ + index * share};
+  if (index == 0) return last;
+  const std::size_t share = round_down(section_bytes_ / kLanesASection, kPageBytes);
+  const std::size_t start = kArenaSection * section_bytes_ + (index - 1) * share;
+  return {start, start + share};
 }
 
 void Heap::close_arena() {

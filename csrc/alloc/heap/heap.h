@@ -77,6 +77,7 @@ class Heap final : public Allocator, private ForkAware {
   // Resizes only a block of 64 KiB or more that is outside the arena and stays in its zone.
   void* resize(void* data, std::size_t bytes) noexcept override;
 
+  bool covers(void* address) const noexcept { return offset_of(address) < arena_end_; }
   bool is_small(void* data) const noexcept { return slabs_.find(data) != nullptr; }
 
   // Gives the arena to one step. Its plan will start above any block that an earlier step left.
@@ -209,10 +210,11 @@ class Heap final : public Allocator, private ForkAware {
   Device& device_;
   const std::size_t alignment_;
   PagePool pool_;
+  const std::size_t section_bytes_;
   Slabs slabs_;
   Zone medium_;
   Zone large_;
-  const std::size_t arena_start_;
+  const std::size_t arena_end_;
   Zone arena_;
   const std::uintptr_t base_;
   pthread_key_t cache_key_{};

@@ -58,7 +58,9 @@ class Recording:
         try:
             on_gpu = self._recorder and self._recorder.finish(name, ran_out=ran_out)
             on_cpu = finish_history(name, self._journal, ran_out=ran_out)
-            run = on_gpu if on_gpu and on_cpu.trace.refused is None else on_cpu
+            run = on_cpu
+            if on_gpu and (on_cpu.trace.refused is None or on_gpu.trace.refused is not None):
+                run = on_gpu
             if run.trace.peak_live_bytes <= if_above:
                 return None
             return Written(run.trace.peak_live_bytes, self._write(run, suffix))
