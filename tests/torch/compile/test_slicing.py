@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ from torch.nn import functional
 import memstow
 from bits import assert_same_bits
 from harness import compiled, last_report, measured
+from memstow.torch._compile.fusion import fuser
 from memstow.torch._compile.slicing import bodies, check
 from slices import assert_as_accurate, inexact
 
@@ -309,3 +311,17 @@ def test_frozen_weights_are_frozen_again_when_they_change():
         # Such a write is the one that frozen weights miss, which shows that they are frozen.
         model.up.weight.data.zero_()
         torch.testing.assert_close(fused(source), expected)
+
+
+@pytest.mark.parametrize(("slow_trials", "is_fused"), [(4, True), (1000, False)])
+def test_a_stretch_is_dropped_only_if_every_trial_is_slow(monkeypatch, slow_trials, is_fused):
+    trials, measure = itertools.count(), fuser.measure
+
+    def disturbed(*arguments):
+        result, cost = measure(*arguments)
+        return result, cost._replace(seconds=60.0 if next(trials) < slow_trials else 0.0)
+
+    monkeypatch.setattr(fuser, "measure", disturbed)
+    with torch.no_grad():
+        inexact(Gated().eval(), None, "inductor")(torch.randn(2000, 8))
+    assert (last_report().fused > 10) == is_fused

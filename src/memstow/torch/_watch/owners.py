@@ -1,7 +1,8 @@
 """Marks the blocks that are weights, gradients, optimizer state and inputs."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ GpuMarker = Callable[[Sequence[tuple[int, int]], bool], None]
 
 class Owners:
     def __init__(self, journal: Journal, mark_on_gpu: GpuMarker) -> None:
-        self._journal, self._mark_on_gpu = journal, mark_on_gpu
+        self._mark_on_gpu = mark_on_gpu
+        self._number_of: Callable[[str, str], int] = functools.cache(
+            lambda category, path: journal.number_of(Mark(category, path))
+        )
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._mapped: dict[int, weakref.finalize[Any, Any]] = {}
@@ -32,25 +36,21 @@ class Owners:
         self._optimizers.add(optimizer)
 
     def mark_weights(self) -> None:
-        weights = list(self._weights())
-        elsewhere = self.mark(WEIGHTS, weights)
+        elsewhere = self.mark(WEIGHTS, self._weights())
         # A weight that is mapped from a file takes memory too, though no allocator has seen it.
         mapped = {each.data_ptr(): (each, path) for each, path in elsewhere if each.numel()}
         for address in self._mapped.keys() - mapped.keys():
             self._mapped.pop(address)()
         for address, (tensor, path) in mapped.items():
             if address not in self._mapped or not self._mapped[address].alive:
-                _core.adopt_block(
-                    address, tensor.nbytes, self._journal.number_of(Mark(WEIGHTS, path))
-                )
+                _core.adopt_block(address, tensor.nbytes, self._number_of(WEIGHTS, path))
                 self._mapped[address] = weakref.finalize(
                     tensor.untyped_storage(), _core.disown_block, address
                 )
                 self._mapped[address].atexit = False
 
     def mark_gradients(self) -> None:
-        trained = ((each, path) for each, path in self._weights() if each.is_leaf)
-        self.mark(GRADIENTS, ((each.grad, path) for each, path in trained))
+        self.mark(GRADIENTS, [(each.grad, path) for each, path in self._weights() if each.is_leaf])
 
     def mark_state(self) -> None:
         """Also marks the parameters that belong to no module which has been called."""
@@ -69,26 +69,30 @@ class Owners:
         self, category: str, tensors: Iterable[tuple[Tensor | None, str]], *, replaces: bool = True
     ) -> list[tuple[Tensor, str]]:
         """Returns the tensors in main memory that are not on the heap."""
-        on_cpu, on_gpu = [], []
+        on_cpu, entries, on_gpu = [], [], []
         for whole, path in tensors:
-            for tensor in _parts(whole):
-                entry = (
-                    tensor.untyped_storage().data_ptr(),
-                    self._journal.number_of(Mark(category, path)),
-                )
+            if whole is None:
+                continue
+            number = self._number_of(category, path)
+            for tensor in (whole,) if is_plain(whole) else _parts(whole):
                 if tensor.is_cpu:
-                    on_cpu.append((entry, tensor, path))
+                    on_cpu.append((tensor, path))
+                    entries.append((tensor.untyped_storage().data_ptr(), number))
                 elif tensor.is_cuda:
-                    on_gpu.append(entry)
+                    on_gpu.append((tensor.untyped_storage().data_ptr(), number))
         if on_gpu:
             self._mark_on_gpu(on_gpu, replaces)
-        missing = _core.mark_blocks([entry for entry, _, _ in on_cpu], replaces)
-        return [on_cpu[index][1:] for index in missing]
+        return [on_cpu[index] for index in _core.mark_blocks(entries, replaces)]
 
-    def _weights(self) -> Iterator[tuple[Tensor, str]]:
-        for module, path in list(self._paths.items()):
-            for table in (module._parameters, module._buffers):
-                yield from ((each, path) for each in table.values() if each is not None)
+    def _weights(self) -> list[tuple[Tensor, str]]:
+        return [
+            (each, path)
+            for module, path in list(self._paths.items())
+            for table in (module._parameters, module._buffers)
+            if table
+            for each in table.values()
+            if each is not None
+        ]
 
 
 def _parts(tensor: Tensor | None) -> list[Tensor]:

@@ -159,12 +159,15 @@ class Watcher:
     def _label_newest_node(self, tensors: Any, label_number: int) -> None:
         """Nodes run from the newest to the oldest, so that one's label serves those before it."""
         thread, newest = self._thread, None
-        for tensor in tensors_in(tensors):
+        if type(tensors) is tuple and len(tensors) == 1:
+            tensors = tensors[0]
+        # Most modules take and return one tensor, and searching for it would cost the most here.
+        for tensor in (tensors,) if type(tensors) is Tensor else tensors_in(tensors):
             node = tensor.grad_fn if type(tensor) is Tensor else None
             if node is not None and (number := node._sequence_nr()) > thread.newest_node:
                 newest, thread.newest_node = node, number
         if newest is not None:
-            newest.register_prehook(functools.partial(_announce_quietly, self, label_number))
+            newest.register_prehook(_announcer(self, label_number))
 
     def _wrap_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -234,6 +237,11 @@ class Watcher:
         """Marks a weight at once, in case the run ends before its model is called."""
         if not torch.compiler.is_dynamo_compiling():
             self.owners.mark(WEIGHTS, [(parameter, "")], replaces=False)
+
+
+@functools.cache
+def _announcer(watcher: Watcher, label_number: int) -> Callable[[object], None]:
+    return functools.partial(_announce_quietly, watcher, label_number)
 
 
 def _announce_quietly(watcher: Watcher, label_number: int, _: object) -> None:

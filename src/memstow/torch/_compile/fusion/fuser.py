@@ -29,8 +29,9 @@ from memstow.torch._compile.schedule.profiler import (
 _LEAST_SHARE = 0.004
 # A stretch that does not fit is halved, at most this often.
 _MOST_HALVINGS = 2
-# Times are noisy, so a stretch is dropped only if it is slower by more than this factor.
-_TOLERANCE = 1.05
+# A busy machine can slow any one trial. So a stretch is dropped only if it is slower by more than
+# this factor in each of this many trials.
+_TOLERANCE, _MOST_TRIALS = 1.05, 8
 
 
 class Fused(NamedTuple):
@@ -84,13 +85,11 @@ class Fuser:
             if not sizes or (compiled := self._compile(stretch.sketch, constants)) is None:
                 return
             kernel = stretch.kernel(compiled, f"stretch {steps.start}", constants)
-            cost = _trial(sized, kernel, real, limit - lifetimes.live_before(steps.start))
+            room = limit - lifetimes.live_before(steps.start)
+            most_seconds = _TOLERANCE * sum(times[steps.start : steps.stop])
+            cost = _trial(sized, kernel, real, room, most_seconds)
             peak_bytes = cost and cost.scratch_bytes + SLACK_BYTES + sum(sizes.values())
-            if (
-                cost is None
-                or not peak_bytes
-                or lifetimes.live_before(steps.start) + peak_bytes > limit
-            ):
+            if cost is None or not peak_bytes or peak_bytes > room:
                 middle = steps.start + len(steps) // 2
                 for half in (
                     (range(steps.start, middle), range(middle, steps.stop)) if halvings else ()
@@ -99,7 +98,7 @@ class Fuser:
             elif (
                 cost.is_as_traced
                 and all(map(int.__le__, cost.result_bytes, sizes.values()))
-                and cost.seconds <= _TOLERANCE * sum(times[steps.start : steps.stop])
+                and cost.seconds <= most_seconds
             ):
                 found[steps.start] = kernel, Merged(steps, peak_bytes), cost
 
@@ -161,17 +160,19 @@ def _fusable(sized: SizedProgram, runs: Sequence[KernelRun | None]) -> Iterator[
 
 
 def _trial(
-    sized: SizedProgram, kernel: Kernel, real: Mapping[Value, Any], room: int
+    sized: SizedProgram, kernel: Kernel, real: Mapping[Value, Any], room: int, most_seconds: float
 ) -> Cost | None:
     """What a compiled stretch really takes. None if that is more than `room`."""
     program, function = sized.program, kernel.call.function
     with internals.below_autograd():
         operands = made_up(program, kernel.call.operands, real)
         try:
-            costs = [
-                measure(program.device, kernel, function, operands, sized.shape, room)[1]
-                for _ in range(2)
-            ]
+            cost = measure(program.device, kernel, function, operands, sized.shape, room)[1]
+            for _ in range(_MOST_TRIALS):
+                again = measure(program.device, kernel, function, operands, sized.shape, room)[1]
+                cost = cost.raised_to(again)._replace(seconds=min(cost.seconds, again.seconds))
+                if cost.seconds <= most_seconds:
+                    break
         except LimitExceededError:
             return None
-    return costs[0].raised_to(costs[1])._replace(seconds=min(cost.seconds for cost in costs))
+    return cost
