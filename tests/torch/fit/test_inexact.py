@@ -184,6 +184,34 @@ def test_a_long_prompt_is_prefilled_in_pieces(name):
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("has_labels", [False, True])
+@pytest.mark.parametrize("name", ["Llama", "GPT-2", "OPT"])
+def test_a_long_text_is_scored_in_pieces_without_whole_logits(name, has_labels):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 4000, "max_position_embeddings": 2048, "num_hidden_layers": 2}
+    sizes |= {"hidden_size": 32, "num_attention_heads": 2}
+    config = {
+        "Llama": transformers.LlamaConfig(**sizes, intermediate_size=1024),
+        "GPT-2": transformers.GPT2Config(**sizes, n_inner=1024),
+        "OPT": transformers.OPTConfig(**sizes, ffn_dim=2048, word_embed_proj_dim=32),
+    }[name]
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    tokens = torch.randint(4000, (2, 2000), device=DEVICE)
+    options, room = {"labels": tokens} if has_labels else {}, 20 * 2**20
+    with torch.no_grad():
+        expected = model(tokens, **options)
+        base = live_bytes()
+        memstow.fit(model, budget=base + room, exact=False)
+        reset_peak()
+        actual = model(tokens, **options)
+        assert peak_bytes() - base <= room < expected.logits.nbytes / 3
+        assert memstow.explain().jobs[-1].prefill_pieces > 1
+        memstow.unfit(model)
+        torch.testing.assert_close(actual.loss, expected.loss)
+        torch.testing.assert_close(actual.logits.clone(), expected.logits)
+    assert "forward" not in vars(model.get_decoder())
+
+
 def test_a_model_that_looks_ahead_is_called_whole():
     model, tokens = MODELS["BERT"]().to(DEVICE).eval(), labels().clamp(min=0)
     with torch.no_grad():

@@ -71,7 +71,14 @@ class InexactSavings:
         if not self._is_allowed or length == prompt.length:
             ledger.inexact_bytes = self._keeper.limit() - self._room() + prompt.least_bytes
             return call(args, kwargs)
-        self._accounts.prefill_pieces = -(-prompt.length // length)
+
+        def note() -> None:
+            self._accounts.prefill_pieces = -(-prompt.length // length)
+
+        if prompt.keeps_all:
+            with prefill.decoder_in_pieces(model, length, note):
+                return call(args, kwargs)
+        note()
         return prefill.in_pieces(prompt, length, lambda piece: call((), piece))
 
     def _room(self) -> int:

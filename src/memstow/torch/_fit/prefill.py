@@ -1,7 +1,8 @@
 """Feeds a long prompt to one of transformers' language models in pieces, through its own cache."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from memstow._text import words
 from memstow.torch._fit.tensors import is_plain
 
 _BY_TOKEN = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": 0}
-_OTHERS = words("attention_mask cache logits_to_keep past_key_values return_dict use_cache")
+_OTHERS = words("attention_mask cache labels logits_to_keep past_key_values return_dict use_cache")
 _ATTENTION_LAYERS = words("full_attention sliding_attention")
 # These choose their frequencies by the length of the text so far.
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
@@ -24,8 +25,13 @@ class Prompt(NamedTuple):
     arguments: dict[str, Any]
     length: int
     fixed_bytes: int
-    """The cache and the logits, which are as large however long the pieces are."""
+    """The cache and the hidden states, which are as large however long the pieces are."""
     bytes_per_token: int
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether the call wants logits for every token, and not for the last alone."""
+        return not self.arguments.get("logits_to_keep")
 
     @property
     def least_bytes(self) -> int:
@@ -57,6 +63,8 @@ def prompt_in(model: nn.Module, args: Any, kwargs: Any) -> Prompt | None:
     cache, kept = given.get(_cache_name(given)), given.get("logits_to_keep", 0)
     plain_cache = getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
     if any(each is not False for each in unknown) or type(kept) is not int or kept not in (0, 1):
+        return None
+    if kept and "labels" in given:
         return None
     if (cache is not None and type(cache) is not plain_cache) or not _is_causal(model, given):
         return None
@@ -116,18 +124,20 @@ def _estimate(
         for p in model.parameters()
         if p.dim() > 1 and id(p) not in tables and config.vocab_size not in p.shape
     )
-    logits = config.vocab_size * keeps_all
     # Only eager attention makes the scores. The others take a mask, as booleans and as numbers.
     scores = 3 * 4 * heads if config._attn_implementation == "eager" else 2 + 2 * size
-    per_token = size * (4 * max(inner, default=width) + 8 * width + logits) + total * scores
-    return batch * size * (cached + length * logits), batch * per_token
+    per_token = size * (4 * max(inner, default=width) + 8 * width) + total * scores
+    return batch * size * (cached + 2 * length * width * keeps_all), batch * per_token
 
 
 def in_pieces(prompt: Prompt, piece_length: int, call: Callable[[dict[str, Any]], Any]) -> Any:
-    """Returns what one call on the whole prompt would. `call` runs the model on named arguments."""
+    """Returns what one call on the whole prompt would.
+
+    `call` takes named arguments. It runs the decoder if the prompt keeps all, and else the model.
+    """
     given, output = prompt.arguments, None
     cache: dict[str, Any] = {}
-    logits = None
+    states = None
     for start in range(0, prompt.length, piece_length):
         count = min(piece_length, prompt.length - start)
         piece = given | cache
@@ -141,11 +151,35 @@ def in_pieces(prompt: Prompt, piece_length: int, call: Callable[[dict[str, Any]]
             if _cache_name(given) not in given
             else {}
         )
-        if not given.get("logits_to_keep"):
-            if logits is None:
-                logits = output.logits.new_empty(
-                    (len(output.logits), prompt.length, output.logits.shape[2])
-                )
-            logits[:, start : start + count] = output.logits
-            output.logits = logits
+        if prompt.keeps_all:
+            part = output.last_hidden_state
+            if states is None:
+                states = part.new_empty((len(part), prompt.length, part.shape[2]))
+            states[:, start : start + count] = part
+            output.last_hidden_state = states
     return output
+
+
+@contextlib.contextmanager
+def decoder_in_pieces(model: Any, piece_length: int, note: Callable[[], None]) -> Iterator[None]:
+    """Runs the layers before the last projection in pieces, and calls `note` if that happens.
+
+    The projection then sees all tokens at once, so it can be put off and share a loss's slices.
+    """
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model.base_model
+    if decoder is model or not isinstance(decoder, nn.Module) or "forward" in vars(decoder):
+        yield
+        return
+    whole = decoder.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if (prompt := prompt_in(model, args, kwargs)) is None or not prompt.keeps_all:
+            return whole(*args, **kwargs)
+        note()
+        return in_pieces(prompt, piece_length, lambda piece: whole(**piece))
+
+    vars(decoder)["forward"] = forward
+    try:
+        yield
+    finally:
+        vars(decoder).pop("forward", None)
