@@ -13,7 +13,7 @@ import memstow
 from benchmarks.cgroups import inside, memory_cgroup
 from memstow._sizes import parse_size
 from memstow.planning._trace import Trace
-from memstow.report._breakdown import by_category, live_at, moment_of
+from memstow.report._breakdown import by_category, live_at, module_tree, moment_of
 from processes import MEMSTOW, ROOT, MiB, run, succeed
 
 PROGRAM = ROOT / "tests" / "programs" / "reported.py"
@@ -69,6 +69,27 @@ def test_the_split_is_true_and_so_is_the_advice(name, tmp_path, show):
     assert peak < 0.8 * trace.peak_live_bytes
 
 
+def test_a_sequence_of_unlike_layers_keeps_its_rows_and_its_least_budget_holds(tmp_path, show):
+    text = """import torch
+from torch import nn
+layers = (nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(6))
+net = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Linear(128, 1000))
+optimizer = torch.optim.AdamW(net.parameters())
+for _ in range(3):
+    tokens = torch.randint(1000, (16, 128))
+    nn.functional.cross_entropy(net(tokens).flatten(0, 1), tokens.flatten()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    _, trace = record(tmp_path, script(tmp_path, text))
+    top = module_tree(trace, live_at(trace, moment_of(trace)))[0]
+    assert {row.name: len(row.members) for row in top.children} == {"*": 6, "0": 0, "7": 0}
+    words = shlex.split(show(tmp_path / "page.html").locator("#advice pre").last.inner_text())
+    followed = succeed(MEMSTOW, *words[1:], cwd=tmp_path).stderr
+    peak = parse_size(re.search(r"peak ([\d.]+ \w+) of tensors", followed)[1])
+    assert peak == pytest.approx(parse_size(words[3]), rel=0.1)
+
+
 def test_the_backend_s_kernels_belong_to_their_modules_in_both_passes(tmp_path):
     _, trace = record(tmp_path, PROGRAM, "compiled")
     for block in range(3):
@@ -121,10 +142,11 @@ net(torch.randn(600, 32)).sum().backward()
     row = page.locator("#modules summary", has_text=name)
     assert row.inner_text().startswith(f"{name}.* \N{MULTIPLICATION SIGN} 334")
     assert page.locator("#modules summary").count() < 310
-    inner = row.locator("xpath=../details/summary")
-    assert inner.is_visible()
+    linear, tanh = row.locator("xpath=../details/summary").all()
+    assert linear.is_visible()
     row.click()
-    assert not inner.is_visible()
+    assert not linear.is_visible()
+    assert not tanh.is_visible()
 
 
 GREEDY = """import torch

@@ -26,7 +26,8 @@ _UPDATE_TEMPORARIES = 2
 # The loss by rows holds its slices beside the one copy of the logits.
 _LOSS_SLICES_SHARE, _MOST_LOSS_SLICES_BYTES = 3 / 16, 12 * 2**20
 # `fit` makes room for a tenth more than it expects a stretch to take, and keeps small tensors too.
-_MARGIN, _MARGIN_BYTES = 1.03, 2**18
+# A budget that is too low ends in an error, so the margin is generous.
+_MARGIN, _MARGIN_BYTES = 1.07, 2**18
 _SECONDS_PER_OFFLOADED_BYTE = 1e-9
 
 Life = tuple[int, int, int]

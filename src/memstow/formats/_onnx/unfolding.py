@@ -187,9 +187,10 @@ class Unfolding:
                     return results
                 self._repeated_nodes += len(body.node) + 1
                 if self._repeated_nodes > _MOST_REPEATED_NODES or (rounds is None and done > 8):
+                    name = node.input[0] if node.op_type == "Loop" and node.input[0] else "NAME"
                     shapes.problems[
                         f"{describe(node)}: its state keeps growing; give its trip count a value "
-                        f"(--dim NAME=N) that needs under {_MOST_REPEATED_NODES:,} nodes in all"
+                        f"(--dim {name}=N) that needs under {_MOST_REPEATED_NODES:,} nodes in all"
                     ] = None
                     break
                 # Further rounds only raise sizes, so their ops are thrown away.
