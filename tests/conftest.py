@@ -11,9 +11,11 @@ from processes import succeed
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Inductor's pool of compilers would import torch once more, and find no free core.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 # Importing torch makes so many objects that the default would spend seconds on collecting.
-gc.set_threshold(20_000)
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,6 +30,11 @@ def private_cache(tmp_path_factory):
 
 # These need a GPU, and have a make target of their own.
 collect_ignore = ["gpu"]
+
+
+def pytest_collection_finish():
+    """The imported modules never become garbage, so later collections need not search them."""
+    gc.freeze()
 
 
 def pytest_pycollect_makemodule(module_path, parent):

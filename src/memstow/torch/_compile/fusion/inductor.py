@@ -54,6 +54,8 @@ def _widen_long_sums(graph: Graph) -> None:
         if is_long and total.is_cpu and terms.dtype == total.dtype == torch.float32:
             node.update_kwarg("dtype", torch.float64)
             with graph.inserting_after(node):
-                narrow = graph.call_function(_aten._to_copy.default, (node,), {"dtype": total.dtype})
+                narrow = graph.call_function(
+                    _aten._to_copy.default, (node,), {"dtype": total.dtype}
+                )
             node.replace_all_uses_with(narrow)
             narrow.update_arg(0, node)
