@@ -47,7 +47,7 @@ def compile_sketch(
 
 
 def _widen_long_sums(graph: Graph) -> None:
-    """On a CPU, Inductor adds thousands of terms in a row, which rounds worse than PyTorch's tree."""
+    """On a CPU, Inductor adds terms one by one, which rounds worse than PyTorch's tree of sums."""
     for node in [each for each in graph.nodes if each.target in _SUMS]:
         terms, total = ops.fake_of(node.all_input_nodes[0]), ops.fake_of(node)
         is_long = terms.numel() > _MOST_TERMS_IN_FLOAT32 * total.numel()
