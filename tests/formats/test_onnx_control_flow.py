@@ -50,7 +50,9 @@ def test_branches_of_two_shapes_give_room_for_either(load_onnx):
 def test_a_loop_has_room_for_its_last_round(load_onnx):
     graph = load_onnx(GROWING, n=6)
     assert (graph.shapes["y"], graph.shapes["each"]) == ((28,), (6, 4))
-    with pytest.raises(memstow.FormatError, match=r"Loop node .*keeps growing.*--dim (?!NAME)"):
+    with pytest.raises(
+        memstow.FormatError, match=r"Loop node .*keeps growing.*trip count.*--dim n=N"
+    ):
         load_onnx(GROWING)
 
 

@@ -42,6 +42,16 @@ def by_module(trace, category):
     return +found
 
 
+def follow_advice(page, folder):
+    """Runs the page's last command, which must keep its word. Returns its words and its peak."""
+    words = shlex.split(page.locator("#advice pre").last.inner_text())
+    followed = succeed(MEMSTOW, *words[1:], cwd=folder).stderr
+    peak = parse_size(re.search(r"peak ([\d.]+ \w+) of tensors", followed)[1])
+    assert "BudgetWarning" not in followed
+    assert peak == pytest.approx(parse_size(words[3]), rel=0.1)
+    return words, peak
+
+
 @pytest.mark.parametrize("name", ["trainer", "lora", "resnet", "generation"])
 def test_the_split_is_true_and_so_is_the_advice(name, tmp_path, show):
     result, trace = record(tmp_path, PROGRAM, name)
@@ -60,12 +70,8 @@ def test_the_split_is_true_and_so_is_the_advice(name, tmp_path, show):
         return
     assert {phase for _, phase in trace.phases} == {"", "forward", "backward", "update"}
     assert all(phase in page.inner_text("#stack") for phase in ("forward", "backward", "update"))
-    words = shlex.split(page.locator("#advice pre").last.inner_text())
+    words, peak = follow_advice(page, tmp_path)
     assert words[:3] + words[4:] == ["memstow", "run", "--budget", str(PROGRAM), name]
-    followed = succeed(MEMSTOW, *words[1:], cwd=tmp_path).stderr
-    peak = parse_size(re.search(r"peak ([\d.]+ \w+) of tensors", followed)[1])
-    assert "BudgetWarning" not in followed
-    assert peak == pytest.approx(parse_size(words[3]), rel=0.1)
     assert peak < 0.8 * trace.peak_live_bytes
 
 
@@ -84,10 +90,7 @@ for _ in range(3):
     _, trace = record(tmp_path, script(tmp_path, text))
     top = module_tree(trace, live_at(trace, moment_of(trace)))[0]
     assert {row.name: len(row.members) for row in top.children} == {"*": 6, "0": 0, "7": 0}
-    words = shlex.split(show(tmp_path / "page.html").locator("#advice pre").last.inner_text())
-    followed = succeed(MEMSTOW, *words[1:], cwd=tmp_path).stderr
-    peak = parse_size(re.search(r"peak ([\d.]+ \w+) of tensors", followed)[1])
-    assert peak == pytest.approx(parse_size(words[3]), rel=0.1)
+    follow_advice(show(tmp_path / "page.html"), tmp_path)
 
 
 def test_the_backend_s_kernels_belong_to_their_modules_in_both_passes(tmp_path):
@@ -144,6 +147,7 @@ net(torch.randn(600, 32)).sum().backward()
     assert page.locator("#modules summary").count() < 310
     linear, tanh = row.locator("xpath=../details/summary").all()
     assert linear.is_visible()
+    assert tanh.is_visible()
     row.click()
     assert not linear.is_visible()
     assert not tanh.is_visible()

@@ -167,7 +167,7 @@ class Watcher:
             if node is not None and (number := node._sequence_nr()) > thread.newest_node:
                 newest, thread.newest_node = node, number
         if newest is not None:
-            newest.register_prehook(_announcer(self, label_number))
+            newest.register_prehook(functools.partial(_announce_quietly, self, label_number))
 
     def _wrap_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -237,11 +237,6 @@ class Watcher:
         """Marks a weight at once, in case the run ends before its model is called."""
         if not torch.compiler.is_dynamo_compiling():
             self.owners.mark(WEIGHTS, [(parameter, "")], replaces=False)
-
-
-@functools.cache
-def _announcer(watcher: Watcher, label_number: int) -> Callable[[object], None]:
-    return functools.partial(_announce_quietly, watcher, label_number)
 
 
 def _announce_quietly(watcher: Watcher, label_number: int, _: object) -> None:
