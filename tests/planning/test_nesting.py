@@ -118,3 +118,17 @@ def test_a_nested_plan_is_saved_and_checked(tmp_path, suffix):
             [1, 96],
             "float32",
         ]
+
+
+def test_the_summary_lists_a_nest_under_the_name_of_its_whole():
+    parts = [Op(name, "make", ["x"], [name]) for name in "ab"]
+    join = Op("join", "cat", ["a", "b"], ["c"], lies_within=[("a", "c", 0), ("b", "c", 256)])
+    graph = Graph(
+        {"x": 64, "a": 256, "b": 256, "c": 512}, [*parts, join], inputs=["x"], outputs=["c"]
+    )
+    assert str(memstow.plan(graph, nest=True)).splitlines()[-1].split() == [
+        "512",
+        "B",
+        "c",
+        "(cat)",
+    ]

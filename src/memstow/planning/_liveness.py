@@ -26,7 +26,7 @@ class Lifetimes:
     tensors: Sequence[Sequence[str]]
     """For each buffer, the tensors that live in it."""
     shifts: Mapping[str, int] = field(default_factory=dict)
-    """With nesting, the bytes from a buffer's start to each of its tensors."""
+    """For each tensor that is nested in another, the bytes from the start of their buffer."""
 
 
 class Storages:

@@ -35,7 +35,13 @@ def nested(graph: Graph, lifetimes: Lifetimes, alignment: int) -> Lifetimes:
         lifetimes.order,
         [Buffer(n.size, n.lower, n.upper, lifetimes.buffers[n.outermost].name) for n in nests],
         [[name for index in nest.shifts for name in names[index]] for nest in nests],
-        {name: shift for n in nests for index, shift in n.shifts.items() for name in names[index]},
+        {
+            name: shift
+            for nest in nests
+            for index, shift in nest.shifts.items()
+            if index != nest.outermost
+            for name in names[index]
+        },
     )
 
 

@@ -106,7 +106,8 @@ class Plan:
             origins = self.source.origins
             return self.source.buffers[index].name, origins[index] if origins else ""
         # Several tensors take turns in this buffer. It is named after the one there at the peak.
-        names = self._lifetimes.tensors[index]
+        # A nested part would have the wrong size and offset for it.
+        names = [n for n in self._lifetimes.tensors[index] if n not in self._lifetimes.shifts]
         name = ([n for n in names if self._writers[n][0] <= self._peak[1]] or names[:1])[-1]
         return name, self._writers[name][1]
 
