@@ -10,7 +10,10 @@ namespace {
 // The heap's addresses are divided into equal sections. The arena has those from the eighth on. It
 // has more on a device with streams, since each stream needs addresses of its own.
 constexpr std::size_t kArenaSection = 7, kLanesASection = 2;
-std::size_t section_count(Device& device) { return device.streams() ? 12 : 8; }
+std::size_t section_count(Device& device) {
+  const std::size_t further_lanes = device.streams() ? Heap::kArenaLanes - 1 : 0;
+  return kArenaSection + 1 + round_up(further_lanes, kLanesASection) / kLanesASection;
+}
 
 // The size of the heap's address range. Holes between blocks use up addresses but no memory, so
 // each section is twice the device's capacity.

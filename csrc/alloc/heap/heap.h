@@ -34,6 +34,9 @@ struct HeapSettings {
 // Destroying a heap unmaps its blocks, so it must outlive them and the threads that used it.
 class Heap final : public Allocator, private ForkAware {
  public:
+  // The most lanes whose blocks can be planned.
+  static constexpr std::size_t kArenaLanes = 9;
+
   explicit Heap(Device& device);
   ~Heap() override;
 
@@ -230,7 +233,7 @@ class Heap final : public Allocator, private ForkAware {
   Clock::time_point arena_opened_at_;
   std::size_t arena_clearance_ = 0;
   // The lanes that have a part of the arena, in the order in which they asked.
-  std::array<Lane, 9> arena_lanes_{};
+  std::array<Lane, kArenaLanes> arena_lanes_{};
 
   std::optional<Clock::duration> idle_time_;
   std::unique_ptr<Ticker> ticker_;
