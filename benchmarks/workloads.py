@@ -155,6 +155,33 @@ def resnet50(
     return _inference(model, lambda _: model(images).logits)
 
 
+def unet_training(compile: Compile) -> Step:
+    """A U-Net of four levels with random weights. Its skip connections make long lifetimes."""
+
+    def stage(channels: int, width: int) -> nn.Module:
+        convolutions = (nn.Conv2d(each, width, 3, padding=1) for each in (channels, width))
+        layers = ((each, nn.BatchNorm2d(width), nn.ReLU(inplace=True)) for each in convolutions)
+        return nn.Sequential(*chain.from_iterable(layers))
+
+    widths = (32, 64, 128, 256)
+    downs = nn.ModuleList(map(stage, (3, *widths), widths))
+    ups = nn.ModuleList(stage(3 * width, width) for width in reversed(widths[:-1]))
+    classify = nn.Conv2d(widths[0], 2, 1)
+    images, masks = torch.randn(2, 3, 192, 192), torch.randint(2, (2, 192, 192))
+
+    def mask_loss() -> Tensor:
+        skips: list[Tensor] = []
+        for down in downs:
+            skips.append(down(functional.max_pool2d(skips[-1], 2) if skips else images))
+        hidden = skips.pop()
+        for up in ups:
+            hidden = up(torch.cat([functional.interpolate(hidden, scale_factor=2), skips.pop()], 1))
+        return functional.cross_entropy(classify(hidden), masks)
+
+    loss_of = compile(mask_loss)
+    return _training(nn.ModuleList([downs, ups, classify]), lambda _: loss_of())
+
+
 def large_image(compile: Compile) -> Step:
     model = compile(_pretrained("ResNetForImageClassification", "microsoft/resnet-50"))
     image = torch.randn(1, 3, 1536, 1536)
@@ -263,6 +290,7 @@ IRREGULAR = {
 WORKLOADS = {
     **MODELS,
     **IRREGULAR,
+    "U-Net training": Workload(unet_training),
     "ResNet-50, large image": Workload(large_image),
     "large vocabulary": Workload(large_vocabulary),
     "varying images": Workload(varying_images, 10),

@@ -22,7 +22,8 @@ KERNEL_CACHES = {
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.heap", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--workloads", nargs="+", choices=list(MODELS), default=list(MODELS))
+    workloads = [*MODELS, "U-Net training"]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--rounds", type=int, default=5, help="warm rounds among all contenders")
     parser.add_argument("--rematches", type=int, default=3, help="contests among the fastest")
     parser.add_argument("--rematch-rounds", type=int, default=10, help="warm rounds in each")
