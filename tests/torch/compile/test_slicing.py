@@ -148,6 +148,15 @@ def test_slices_are_as_large_as_fit():
     assert f"in {chain.slices} slices, along dimension 0 of 700 x 3000" in str(memstow.explain())
 
 
+def test_what_a_backward_chain_computes_again_counts_as_extra_time():
+    outcome(Decoder(), tokens(1, 700), lambda model: inexact(model, 4 * MiB))
+    report = last_report()
+    assert any(chain.is_backward for chain in report.sliced)
+    assert report.recomputed
+    assert report.extra_seconds > 0
+    assert report.seconds > 0
+
+
 def test_a_refusal_names_a_least_that_works():
     model, source = Decoder(), tokens(1, 700)
     with pytest.raises(memstow.BudgetError, match='"exact": False') as exact:

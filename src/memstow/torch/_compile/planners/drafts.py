@@ -50,8 +50,13 @@ class Draft(NamedTuple):
         report = make_report(name, budget, self.flow, self.graph, self.schedule, whole=whole)
         again = (m.node.kernel.kind for c in loops for m in c.members if m.is_recomputed)
         bodies = (loop.bodies[0][1] for loop in loops.values())
+        # The times of kernels too large for a trial are rough, and may hide what is run twice.
+        repeated = sum(loop.seconds * _repeated_share(c, whole) for c, loop in loops.items())
+        extra_seconds = max(report.extra_seconds, repeated)
         return dataclasses.replace(
             report,
+            seconds=report.seconds + report.extra_seconds - extra_seconds,
+            extra_seconds=extra_seconds,
             in_place=report.in_place
             + sum(bool(s.overwrites) for body in bodies for s in body.steps),
             recomputed=dict(Counter(report.recomputed) + Counter(again)),
@@ -118,6 +123,13 @@ class Draft(NamedTuple):
         kernel = self.sliced.outline.kernels[chain]
         kernel.call = Call(dataclasses.replace(loop, bodies=bodies), chain.operands)
         return found
+
+
+def _repeated_share(chain: Chain, whole: Dataflow) -> float:
+    """The share of a chain's time that goes to kernels which have run before."""
+    seconds = {member: whole.seconds[member.node.kernel.name] for member in chain.members}
+    repeated = sum(each for member, each in seconds.items() if member.is_recomputed)
+    return repeated / sum(seconds.values()) if repeated else 0.0
 
 
 def _describe(chain: Chain, measured: MeasuredLoop) -> SliceReport:
