@@ -47,16 +47,20 @@ class Draft(NamedTuple):
         if self.sliced is None:
             return make_report(name, budget, self.flow, self.graph, self.schedule)
         whole, loops = self.sliced.whole, self.sliced.loops
-        report = make_report(name, budget, self.flow, self.graph, self.schedule, whole=whole)
+        repeated = sum(loop.seconds * _repeated_share(c, whole) for c, loop in loops.items())
+        report = make_report(
+            name,
+            budget,
+            self.flow,
+            self.graph,
+            self.schedule,
+            whole=whole,
+            repeated_seconds=repeated,
+        )
         again = (m.node.kernel.kind for c in loops for m in c.members if m.is_recomputed)
         bodies = (loop.bodies[0][1] for loop in loops.values())
-        # The times of kernels too large for a trial are rough, and may hide what is run twice.
-        repeated = sum(loop.seconds * _repeated_share(c, whole) for c, loop in loops.items())
-        extra_seconds = max(report.extra_seconds, repeated)
         return dataclasses.replace(
             report,
-            seconds=report.seconds + report.extra_seconds - extra_seconds,
-            extra_seconds=extra_seconds,
             in_place=report.in_place
             + sum(bool(s.overwrites) for body in bodies for s in body.steps),
             recomputed=dict(Counter(report.recomputed) + Counter(again)),

@@ -22,10 +22,12 @@ def make_report(
     schedule: Schedule,
     *,
     whole: Dataflow | None = None,
+    repeated_seconds: float = 0.0,
 ) -> GraphReport:
     """Summarizes a schedule, beside the peak that eager would have.
 
-    If the schedule has chains, `whole` is the program before it was sliced.
+    If the schedule has chains, `whole` is the program before it was sliced, and
+    `repeated_seconds` is the time that the chains spend on kernels which have run before.
     """
     once = {op.name for op in graph.ops}
     counts: Counter[str] = Counter()
@@ -40,7 +42,11 @@ def make_report(
     )
     before = Scheduler(*eager).as_listed()
     total = flow.seconds_of(schedule)
-    extra = max(total - whole.seconds_of(before), 0.0) if whole else sum(times.values())
+    if whole:
+        # The times of kernels too large for a trial are rough, and may hide what is run twice.
+        extra = max(total - whole.seconds_of(before), repeated_seconds)
+    else:
+        extra = sum(times.values())
     return GraphReport(
         name=name,
         is_training=flow.is_training,
