@@ -1,13 +1,12 @@
 import gc
 import os
-import sys
-from pathlib import Path
+import tempfile
 
 import pytest
 from hypothesis import settings
 
+import hooked_tests
 import memstow
-from processes import succeed
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -21,11 +20,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """The hook is built afresh for each test run, and the user's cache is left alone."""
-    if "PYTEST_PARENT" not in os.environ:
-        os.environ["MEMSTOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+def pytest_configure(config):
+    config.pluginmanager.register(hooked_tests)
+    # The hook is built afresh, once for all of a run's processes. The user's cache is left alone.
+    if not hasattr(config, "workerinput") and not config.pluginmanager.has_plugin("hooked_server"):
+        folder = tempfile.TemporaryDirectory(prefix="memstow-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["MEMSTOW_CACHE_DIR"] = f"{folder.name}/cache"
 
 
 # These need a GPU, and have a make target of their own.
@@ -37,28 +38,9 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_pycollect_makemodule(module_path, parent):
-    """A hook cannot be removed, so a file that is marked `hooked` gets a process to itself."""
-    # The text is searched, since importing such a file may already change the process.
-    is_hooked = "pytestmark = pytest.mark.hooked" in module_path.read_text()
-    asked_for = {Path(argument.partition("::")[0]).resolve() for argument in parent.config.args}
-    if is_hooked and asked_for != {module_path}:
-        return HookedFile.from_parent(parent, path=module_path)
-    return None
-
-
-class HookedFile(pytest.File):
-    def collect(self):
-        def run_file():
-            command = sys.executable, "-m", "pytest", "-q", self.path
-            succeed(*command, env={"PYTEST_PARENT": "1"}, timeout=1200)
-
-        yield pytest.Function.from_parent(self, name="in_its_own_process", callobj=run_file)
-
-
 @pytest.fixture(autouse=True)
-def hook_and_fresh_compiler(request, private_cache):
-    if request.node.get_closest_marker("hooked"):
+def hook_and_fresh_compiler(request):
+    if hooked_tests.place_of(request.node):
         import torch
 
         memstow.install()

@@ -14,8 +14,6 @@ from pathlib import Path
 import pytest
 import test_allocators as shared
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
-from lightning.pytorch.utilities.memory import is_oom_error
 
 import memstow
 from devices import KINDS, every_kind, usage
@@ -23,16 +21,20 @@ from fake_cuda import driver as fake_driver
 from fake_cuda import plug_in as torch_side
 from processes import ROOT, GiB, MiB, run, succeed
 
-pytestmark = pytest.mark.hooked
+# The fake driver cannot be unloaded.
+pytestmark = pytest.mark.hooked(alone=True)
 
-driver = fake_driver.load()
-STREAMS = [None, driver.stream(0), driver.stream(0), 2]
+driver, STREAMS = None, []
 OUT_OF_MEMORY, UNKNOWN_ERROR = 2, 999
 REFUSALS = (MemoryError, RuntimeError)
 
 
 @pytest.fixture(autouse=True)
 def strict():
+    global driver
+    if driver is None:
+        driver = fake_driver.load()
+        STREAMS.extend([None, driver.stream(0), driver.stream(0), 2])
     yield
     driver.fail(0, 0)
     driver.set_capacity(0, 80 * GiB)
@@ -47,6 +49,11 @@ def strict():
 def pool(request):
     yield memstow.allocator(request.param, "cuda")
     memstow.allocator(request.param, "cuda", limit=None, idle_seconds=None)
+
+
+@pytest.fixture
+def streams(request):
+    return STREAMS[: request.param]
 
 
 @pytest.fixture
@@ -160,7 +167,7 @@ class Program:
 
 
 @every_kind
-@pytest.mark.parametrize("streams", [STREAMS[:1], STREAMS], ids=["one", "several"])
+@pytest.mark.parametrize("streams", [1, 4], ids=["one", "several"], indirect=True)
 def test_no_stream_meets_another_s_pending_work(plug_in, kind, streams):
     memstow._core.route_torch_cuda(memstow._core.Kind[kind])
     Program(plug_in, streams, 0).wander(3000)
@@ -329,7 +336,7 @@ def random_step(program, seed, scale=1):
         program.end(key)
 
 
-@pytest.mark.parametrize("streams", [STREAMS[:1], STREAMS[:3]], ids=["one", "several"])
+@pytest.mark.parametrize("streams", [1, 3], ids=["one", "several"], indirect=True)
 def test_a_warm_step_plans_the_backward_thread_and_never_waits(plug_in, streams):
     program = Program(plug_in, streams, 0)
     for seed in range(8):
@@ -356,7 +363,7 @@ def test_any_stream_may_have_a_plan_of_much_of_the_gpu(plug_in):
     assert step.stats().hit_rate == 1
 
 
-@pytest.mark.parametrize("streams", [STREAMS[:1], STREAMS], ids=["one", "several"])
+@pytest.mark.parametrize("streams", [1, 4], ids=["one", "several"], indirect=True)
 def test_a_step_that_branches_grows_and_keeps_blocks_loses_no_byte(plug_in, streams):
     program, bystander, chance = (
         Program(plug_in, streams, 0),
@@ -400,6 +407,9 @@ def test_a_failure_at_any_driver_call_leaks_nothing(plug_in, kind, error):
 
 
 def test_a_full_gpu_raises_pytorch_s_error_and_recovers(plug_in):
+    from accelerate.utils.memory import should_reduce_batch_size
+    from lightning.pytorch.utilities.memory import is_oom_error
+
     driver.set_capacity(0, 64 * MiB)
     program = Program(plug_in, STREAMS, 0)
     program.make("first", 40 * MiB, None)

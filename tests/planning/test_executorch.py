@@ -3,14 +3,12 @@
 import pytest
 import torch
 import transformers
-from executorch.exir.passes import MemoryPlanningPass
 from torch import nn
 
 import memstow
-from benchmarks.executorch_arenas import FirstOutput, compare, run
 
-# Importing ExecuTorch registers ops with PyTorch, so this file needs a process of its own.
-pytestmark = pytest.mark.hooked
+# Importing ExecuTorch registers ops with PyTorch, so only the tests do it, in their own process.
+pytestmark = pytest.mark.hooked(alone=True)
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 96, "num_attention_heads": 2}
 LAYERS |= {"num_hidden_layers": 1}
@@ -25,6 +23,8 @@ CONFIGS = {
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_model_gives_the_same_outputs_in_no_larger_an_arena(name):
+    from benchmarks.executorch_arenas import FirstOutput, compare
+
     torch.manual_seed(0)
     x = torch.randint(9, (2, 24)) if name in ("bert", "llama") else torch.randn(2, 3, 32, 32)
     default, ours = compare((FirstOutput(CONFIGS[name]), x))
@@ -64,6 +64,8 @@ class Mapping(Uneven):
 
 
 def assert_same_as_eager(kind, planning):
+    from benchmarks.executorch_arenas import run
+
     # The first input starts with 0, since ExecuTorch leaves a mutable buffer uninitialised.
     inputs = [torch.arange(50.0) / 50, -torch.rand(50), torch.rand(50)]
     result, model = run(torch.export.export(kind(), (inputs[0],)), planning, inputs), kind()
@@ -74,6 +76,8 @@ def assert_same_as_eager(kind, planning):
 
 @pytest.mark.parametrize("kind", [Uneven, Remembering, Branching, Mapping])
 def test_mutable_buffers_and_control_flow(kind):
+    from executorch.exir.passes import MemoryPlanningPass
+
     [ours] = assert_same_as_eager(kind, memstow.executorch.planning_pass())
     assert ours < assert_same_as_eager(kind, MemoryPlanningPass())[0]
 

@@ -14,7 +14,8 @@ from devices import KINDS, every_kind, new_device
 from examples import sparse_embedding as op
 from processes import MiB
 
-pytestmark = pytest.mark.hooked
+# A leak check hooks NumPy for good.
+pytestmark = pytest.mark.hooked(alone=True)
 
 
 def train():

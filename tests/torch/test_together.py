@@ -10,7 +10,7 @@ from torch import nn
 import memstow
 from bits import assert_same_bits
 
-pytestmark = pytest.mark.hooked
+pytestmark = pytest.mark.hooked(alone=True)
 
 # What cannot be switched off again comes last.
 FEATURES = ("heap", "pools", "limit", "backend", "budget", "tuned", "numpy", "static")
