@@ -12,12 +12,13 @@ from processes import ROOT
 SAMPLE = ROOT / "tests" / "samples" / "trace-v1.json"
 
 
-def test_version_1_opens_whole_and_is_written_back_as_it_was(tmp_path):
+def test_version_1_opens_whole_and_is_written_back_in_version_2(tmp_path):
     trace = memstow.load(SAMPLE)
     assert trace.buffers[1] == Buffer(131072, 1, 3, "1")
     assert (trace.name, trace.alignment, trace.origins[0]) == ("step", 64, "model.py:10")
     trace.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_text() == SAMPLE.read_text()
+    upgraded = json.loads(SAMPLE.read_text()) | {"version": 2, "phases": [], "refused": None}
+    assert json.loads((tmp_path / "again.json").read_text()) == upgraded
 
 
 def test_any_trace_survives_a_file(tmp_path):

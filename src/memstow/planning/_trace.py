@@ -191,17 +191,16 @@ class Trace:
         """Write a file that `memstow.load` and the commands read."""
         header = {
             "format": TRACE_FORMAT,
-            "version": 1,
+            "version": TRACE_VERSION,
             "name": self.name,
             "alignment": parse_alignment(self.alignment),
             "peak_reserved_bytes": self.peak_reserved_bytes,
             "reserved": self.reserved,
             "initial_live_bytes": self.initial_live_bytes,
             "notes": self.notes,
+            "phases": self.phases,
+            "refused": self.refused,
         }
-        # A trace that needs no more than the first version is written in it, for older readers.
-        if self.categories or self.modules or self.phases or self.refused is not None:
-            header |= {"version": TRACE_VERSION, "phases": self.phases, "refused": self.refused}
         labels = [self.origins, self.categories, self.modules]
         while labels and not labels[-1]:
             labels.pop()
