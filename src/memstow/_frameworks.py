@@ -27,7 +27,7 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
     if not callable(function):
         raise ArgumentError(f"static needs a function or a module; got {quoted(function)}")
     hook_frameworks()
-    return _static.static(function) if _static.is_module(function) else Step(function, static)
+    return _static.static_module(function) if _static.is_module(function) else Step(function)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from memstow._errors import ArgumentError
 from memstow._frameworks import hook_frameworks
+from memstow._pickles import answer_to_old_names, recipe
 from memstow._text import quoted
 from memstow.torch._hooks.build import cache_folder
 from memstow.torch._static import is_module
@@ -48,14 +49,14 @@ class Registry(Tuner):
         return len(os.sched_getaffinity(0)), None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickled models name both of these, so neither can move.
-        return (_shared_registry, ()) if self in _shared.values() else (Registry, (self.path,))
+        is_shared = self in _shared.values()
+        return recipe("shared registry") if is_shared else recipe("registry", self.path)
 
 
 _shared: dict[object, Registry] = {}
 
 
-def _shared_registry() -> Registry:
+def shared_registry() -> Registry:
     """The default registry, whose file is in memstow's cache folder."""
     path = cache_folder() / "tuning.json"
     return _shared.get(path) or _shared.setdefault(path, Registry(path))
@@ -90,9 +91,7 @@ def tune_convs(
         raise ArgumentError(f"channels_last must be None or a bool; got {quoted(channels_last)}")
     from memstow.torch._convs import layers, passes
 
-    layers.tune(
-        model, passes.tuning_for(registry or _shared_registry(), limit, mode), channels_last
-    )
+    layers.tune(model, passes.tuning_for(registry or shared_registry(), limit, mode), channels_last)
     return model
 
 
@@ -116,3 +115,6 @@ def conv_choices(model: "nn.Module") -> Choices:
 def _require_module(model: object) -> None:
     if not is_module(model):
         raise ArgumentError(f"expected a torch.nn.Module; got {quoted(model)}")
+
+
+answer_to_old_names(__name__)

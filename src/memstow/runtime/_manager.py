@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from memstow import _core
 from memstow._errors import ArgumentError
+from memstow._pickles import recipe
 from memstow._sizes import parse_size
 from memstow._text import quoted
 from memstow.runtime import _settings
@@ -90,7 +91,7 @@ class Allocator:
         return f"memstow.allocator({self.kind!r}, device={self.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return allocator, (self.kind, self.device)
+        return recipe("allocator", self.kind, self.device)
 
     def _resolve(self, given: Mapping[str, object]) -> Settings:
         """The settings that would result from `given`, checked but not applied."""

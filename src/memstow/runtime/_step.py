@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from memstow import _core
+from memstow._pickles import recipe
 from memstow.runtime._history import trace_of
 from memstow.runtime._step_stats import StepStats, stats_of
 
@@ -22,13 +23,11 @@ class Step(Generic[Parameters, Result]):
 
     # These are slots because `update_wrapper` copies `__dict__`. Wrapping one step in another would
     # otherwise overwrite the outer one's attributes.
-    __slots__ = ("__dict__", "__weakref__", "_function", "_native", "_remake")
+    __slots__ = ("__dict__", "__weakref__", "_function", "_native")
 
-    def __init__(self, function: Callable[Parameters, Result], remake: Callable[..., Any]) -> None:
-        """`remake` builds the step again for a copy or a pickle, which starts with no plans."""
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
         self._function = function
         self._native = _core.Step()
-        self._remake = remake
         is_function = isinstance(function, types.FunctionType)
         functools.update_wrapper(self, function, updated=("__dict__",) if is_function else ())
 
@@ -42,12 +41,13 @@ class Step(Generic[Parameters, Result]):
         return types.MethodType(self, instance) if is_method and instance is not None else self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy or a pickle starts with no plans."""
         # As a decorator, this has taken the name under which pickle would look for the function.
         name = self.__dict__.get("__qualname__", "")
         found: object = sys.modules.get(self.__dict__.get("__module__", ""))
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (self._remake, (self._function,))
+        return name if found is self else recipe("static step", self._function)
 
     def stats(self) -> StepStats:
         """How well the step's plans are working. Print the result."""

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from memstow._errors import ArgumentError
+from memstow._pickles import answer_to_old_names
 from memstow.runtime._step import Parameters, Result, Step
 from memstow.runtime._step_stats import StepStats
-from memstow.torch._hooks.install import install_if_absent
 
 if TYPE_CHECKING:
     from memstow.planning._trace import Trace
@@ -20,14 +20,8 @@ def is_module(function: object) -> bool:
     return torch is not None and isinstance(function, torch.nn.Module)
 
 
-def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
-    """Makes a static step of a function or a module.
-
-    Pickled steps name this function, even those of plain functions, so it cannot move.
-    """
-    install_if_absent()
-    if not is_module(function):
-        return Step(function, static)
+def static_module(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
+    """A module that shares all its state with this one, and runs its calls in a static step."""
     if not isinstance(function, _StaticModule):
         for name in ("stats", "trace"):
             if hasattr(function, name):
@@ -38,7 +32,7 @@ def static(function: Callable[Parameters, Result]) -> Step[Parameters, Result]:
     base: type = type(function)
     module: Any = object.__new__(_static_class(base))
     object.__setattr__(module, "__dict__", function.__dict__)
-    object.__setattr__(module, "_static_step", Step(function, static))
+    object.__setattr__(module, "_static_step", Step(function))
     return module  # type: ignore[no-any-return]
 
 
@@ -64,10 +58,10 @@ class _StaticModule:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
     def __copy__(self) -> Any:
-        return static(copy.copy(self._static_step._function))
+        return static_module(copy.copy(self._static_step._function))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return static(copy.deepcopy(self._static_step._function, memo))
+        return static_module(copy.deepcopy(self._static_step._function, memo))
 
     def __reduce_ex__(self, _: object) -> Any:
         return self._static_step.__reduce__()
@@ -98,3 +92,6 @@ def _static_class(base: type) -> type:
     # The step is in a slot, because the instance's dictionary is the original module's.
     namespace = {"__slots__": ("_static_step",), "__module__": base.__module__}
     return type(base.__name__, (_StaticModule, base), namespace)
+
+
+answer_to_old_names(__name__)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from memstow._errors import BudgetWarning
+from memstow._pickles import recipe
 from memstow.torch._compile import dynamo
 
 _ADVICE = (
@@ -38,8 +39,11 @@ class BudgetedCalls:
     It is a class, so that a compiled model can be pickled.
     """
 
-    def __init__(self) -> None:
-        self._has_warned = False
+    def __init__(self, has_warned: bool = False) -> None:
+        self._has_warned = has_warned
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return recipe("budgeted calls", self._has_warned)
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:

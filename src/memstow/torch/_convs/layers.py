@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn.utils.parametrize import is_parametrized
 
+from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
 from memstow.torch._convs import layouts, ops, passes
 from memstow.torch._convs.geometry import PADDING_MODES, Geometry, is_channels_last
 from memstow.tune._choice import Choices
@@ -29,7 +30,7 @@ class _Tuned:
     _memstow_tuning: passes.Tuning | None = None
 
     def __reduce_ex__(self, _: object) -> Any:
-        return _blank, (_stock_class(type(self)),), self.__getstate__()
+        return *recipe("tuned layer", _stock_class(type(self))), self.__getstate__()
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         result = _convolve(self, input, weight, bias)
@@ -59,7 +60,17 @@ def _tuned_class(original: type) -> type:
         bases = _TunedTranspose if original in _STOCK[2:] else _Tuned, original
     else:
         bases = original, _tuned_class(next(kind for kind in _STOCK if issubclass(original, kind)))
-    namespace = {"__module__": original.__module__, "_memstow_original": original}
+
+    # This is not in the mixin, which a subclass's own `__setstate__` might never call.
+    def set_state(layer: Any, state: object) -> None:
+        original.__setstate__(layer, state)  # type: ignore[attr-defined]
+        rename_old_attributes("tuned layer", layer)
+
+    namespace = {
+        "__module__": original.__module__,
+        "__setstate__": set_state,
+        "_memstow_original": original,
+    }
     if after_lazy := getattr(original, "cls_to_become", None):
         namespace["cls_to_become"] = _tuned_class(after_lazy)
     return type(original.__name__, bases, namespace)
@@ -69,8 +80,8 @@ def _stock_class(kind: type) -> Any:
     return vars(kind).get("_memstow_original", kind)
 
 
-def _blank(original: type) -> Any:
-    """An empty instance of a tuned class. Pickled models name this function, so it cannot move."""
+def blank_layer(original: type) -> Any:
+    """An empty instance of a tuned class, for a pickle or a copy to fill."""
     return object.__new__(_tuned_class(original))
 
 
@@ -102,7 +113,7 @@ def _convolve(
     shapes = source.shape, weight.shape, None if bias is None else bias.shape
     if not (_accepts if is_compiling else _accepts_cached)(numbers, *shapes, *kinds):
         return None
-    layout_state = layer._memstow_habit if rank == 2 else None
+    layout_state = layer._memstow_layout_state if rank == 2 else None
     call = _traced if is_compiling else _eager
     result = call(layout_state, (source, weight, bias, numbers), tuning.number)
     return result.squeeze(2) if rank == 1 else result
@@ -223,7 +234,7 @@ def tune(model: nn.Module, tuning: passes.Tuning, channels_last: bool | None) ->
         if isinstance(layer, _STOCK):
             _change_class(layer, _tuned_class)
             layout_state = layouts.LayoutState(channels_last)
-            vars(layer).update(_memstow_tuning=tuning, _memstow_habit=layout_state)
+            vars(layer).update(_memstow_tuning=tuning, _memstow_layout_state=layout_state)
             if len(layer.kernel_size) == 2:
                 layout_states[layer] = layout_state
     if channels_last is None and layout_states and model not in layout_states:
@@ -236,7 +247,7 @@ def tune(model: nn.Module, tuning: passes.Tuning, channels_last: bool | None) ->
 def untune(model: nn.Module) -> None:
     for module in model.modules():
         if vars(module).pop("_memstow_tuning", None):
-            del vars(module)["_memstow_habit"]
+            del vars(module)["_memstow_layout_state"]
             _change_class(module, _stock_class)
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for number, hook in list(hooks.items()):
@@ -257,3 +268,6 @@ def choices_of(model: nn.Module) -> Choices:
         if problem.weight[0] in widths and problem.weight[2:] in sizes
     }
     return Choices(found.values())
+
+
+answer_to_old_names(__name__)

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
 from memstow.torch._convs.layout_rules import RESHAPES, Effect, effect_of, has_layout, name_of
 from memstow.torch._convs.ops import CONVOLUTION
 
@@ -33,14 +34,20 @@ class LayoutState:
     """Per-layer state that decides whether a convolution may return channels-last.
 
     `wish` is the user's `channels_last` argument. `is_noticed` is set once some code has depended
-    on the layout of the layer's result. Pickled models hold these attribute names, so they cannot
-    change.
+    on the layout of the layer's result.
     """
 
     is_noticed = was_in_model = feeds_a_neighbour = follows_a_neighbour = False
 
     def __init__(self, wish: bool | None) -> None:
         self.wish = wish
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *recipe("layout state", self.wish), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        rename_old_attributes("layout state", self)
 
     def chooses_channels_last(self, by_source: bool, by_weight: bool, batch: int) -> bool:
         """Whether this call returns channels-last, given which of its operands are.
@@ -211,7 +218,7 @@ class ModelWatch:
         self._seen: set[tuple[Any, ...]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelWatch, ()
+        return recipe("model watch")
 
     def enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if _is_being_traced():
@@ -275,5 +282,4 @@ def spread_channels_last(module: GraphModule) -> None:
         module.recompile()
 
 
-# Older pickled models name the class in this way.
-Habit = LayoutState
+answer_to_old_names(__name__)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from memstow._locks import ProcessLock
+from memstow._pickles import recipe
 from memstow.runtime._caches import make_room
 from memstow.torch._convs import algorithms
 from memstow.torch._convs.geometry import Geometry, Problem, is_channels_last, memory_format
@@ -35,8 +36,7 @@ class Tuning:
         self.choices: dict[tuple[Any, ...], tuple[Problem, Choice]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickled models name this function, so it cannot move.
-        return tuning_for, self.settings
+        return recipe("tuning", *self.settings)
 
     def __deepcopy__(self, _: object) -> "Tuning":
         return self
