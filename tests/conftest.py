@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 
 import pytest
@@ -12,6 +13,9 @@ import memstow
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Inductor's pool of compilers would import torch once more, and find no free core.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# With no cached bytecode, each process that a test starts would compile torch's sources again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # Importing torch makes so many objects that the default would spend seconds on collecting.
 gc.set_threshold(100_000)
