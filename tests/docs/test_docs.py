@@ -65,7 +65,7 @@ def test_links(page):
 def test_all_that_was_ever_public_still_is():
     recorded, facts = set(public_api.RECORD.read_text().splitlines()), public_api.facts()
     assert not recorded - facts, "programs that rely on these would break"
-    assert not facts - recorded, "run `make format`, or make these private"
+    assert not public_api.shown_facts() - recorded, "run `make format`"
 
 
 def test_the_reference_is_that_of_the_docstrings():

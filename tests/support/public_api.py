@@ -1,6 +1,7 @@
 """Lists memstow's public names and flags. Run it to write docs/api.md and to add to the record.
 
-The record only grows: a line that stops being true is a break, and a test says so.
+The record holds what the written manual shows, or showed in a release. A line that stops being true
+is a break, and a test says so. The generated reference does not count, since it shows everything.
 """
 
 import argparse
@@ -17,6 +18,27 @@ from memstow.cli import _parser
 ROOT = Path(__file__).parents[2]
 RECORD, REFERENCE = ROOT / "tests" / "samples" / "public-api.txt", ROOT / "docs" / "api.md"
 _PROPERTIES = property, functools.cached_property
+# A page may show the members of a result without naming its class. It names one of these instead.
+_SOURCES = {
+    "Allocator": {"allocator"},
+    "BucketPlan": {"plan_buckets"},
+    "Choice": {"conv_choices", "find_or_register"},
+    "Explanation": {"explain"},
+    "Graph": {"ops"},
+    "GraphReport": {"graphs"},
+    "JobReport": {"jobs"},
+    "Leak": {"leaks"},
+    "Op": {"ops"},
+    "Packing": {"pack"},
+    "Plan": {"plan"},
+    "Replay": {"replay"},
+    "ReplayOutcome": {"replay"},
+    "SliceReport": {"sliced"},
+    "Stats": {"stats"},
+    "StepStats": {"static"},
+    "Tensor": {"record_stream"},
+    "Trial": {"trials"},
+}
 
 
 def public_objects():
@@ -80,7 +102,7 @@ def parser_facts():
 
 
 def facts():
-    """A line for each thing that a program may rely on."""
+    """A line for each name, argument, base class and flag that exists."""
     lines = set(parser_facts())
 
     def add(name, function):
@@ -100,6 +122,32 @@ def facts():
             for member, (function, _) in members_of(value).items():
                 add(f"{name}.{member}", function)
     return lines
+
+
+def words_of_pages(root):
+    """For each written page of the manual, the words and flags that it sets as code."""
+    pages = [root / "README.md", *(root / "docs").glob("*.md")]
+    texts = (page.read_text() for page in pages if page.name != REFERENCE.name)
+    codes = (" ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S)) for text in texts)
+    return [
+        set(re.findall(r"\w+", code) + re.findall(r"(?<![\w-])-[\w-]+", code)) for code in codes
+    ]
+
+
+def is_shown(fact, words):
+    """Whether a page that has these words names the thing, and all that it belongs to."""
+    if fact.startswith("memstow "):
+        return words.issuperset(fact.split()[1:])
+    # A call shows its positional and starred arguments without naming them.
+    first, *rest = re.findall(r"\w+", re.sub(r"\([\d*].*|=.*| is .*", "", fact))
+    owners = {first, *_SOURCES.get(first, ())} if rest else {first}
+    return bool(owners & words) and words.issuperset(rest)
+
+
+def shown_facts(root=ROOT):
+    """The facts that a program may rely on."""
+    pages = words_of_pages(root)
+    return {fact for fact in facts() if any(is_shown(fact, words) for words in pages)}
 
 
 def call_of(name, function):
@@ -140,4 +188,5 @@ def reference():
 
 if __name__ == "__main__":
     REFERENCE.write_text(reference())
-    RECORD.write_text("\n".join(sorted({*RECORD.read_text().splitlines(), *facts()})) + "\n")
+    recorded = {*RECORD.read_text().splitlines(), *shown_facts()}
+    RECORD.write_text("\n".join(sorted(recorded)) + "\n")
