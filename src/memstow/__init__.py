@@ -3,7 +3,6 @@
 Importing memstow changes nothing and imports no framework.
 """
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from memstow import cupy as cupy
@@ -37,54 +36,51 @@ from memstow.runtime._devices import memory_info, release, reset_peak, stats
 from memstow.runtime._manager import Allocator, allocator
 from memstow.runtime._stats import Stats
 from memstow.runtime._step_stats import StepStats
-from memstow.runtime._workspace import workspace
-from memstow.torch._explain import explain
 from memstow.torch._explanation import Explanation, GraphReport, JobReport, SliceReport
 from memstow.torch._hooks.install import install
 
 if TYPE_CHECKING:
     from memstow._fit_api import fit, unfit
-    from memstow._lazy_api import (
-        BucketPlan,
-        Buffer,
-        Graph,
-        Op,
-        Packing,
-        Plan,
-        Replay,
-        ReplayOutcome,
-        Trace,
-        check,
-        load,
-        pack,
-        plan,
-        plan_buckets,
-        replay,
-        save_plan,
-        save_report,
-    )
-    from memstow._tuning_api import (
-        Algorithm,
-        Choice,
-        Choices,
-        Registry,
-        Trial,
-        conv_choices,
-        tune_convs,
-        untune_convs,
-    )
+    from memstow._tuning_api import Registry, conv_choices, tune_convs, untune_convs
+    from memstow.formats._load import load
+    from memstow.formats._plan_reader import check
+    from memstow.formats._plan_writer import save_plan
+    from memstow.planning._graph import Graph, Op
+    from memstow.planning._pack import Packing, pack
+    from memstow.planning._plan import BucketPlan, Plan
+    from memstow.planning._planner import plan, plan_buckets
+    from memstow.planning._trace import Buffer, Trace
+    from memstow.report._page import save_report
+    from memstow.runtime._replay import Replay, ReplayOutcome, replay
+    from memstow.runtime._workspace import workspace
+    from memstow.torch._explain import explain
+    from memstow.tune._algorithms import Algorithm, Trial
+    from memstow.tune._choice import Choice, Choices
 else:
+    from lazy_loader import attach as _attach
+
     # Loaded on first use, since every process under `memstow run` imports this package.
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module 'memstow' has no attribute {name!r}")
-        modules = map(
-            _import_module, ("memstow._fit_api", "memstow._tuning_api", "memstow._lazy_api")
-        )
-        value = globals()[name] = next(
-            getattr(each, name) for each in modules if name in each.__all__
-        )
-        return value
+    __getattr__ = _attach(
+        __name__,
+        submod_attrs={
+            "_fit_api": ["fit", "unfit"],
+            "_tuning_api": ["Registry", "conv_choices", "tune_convs", "untune_convs"],
+            "formats._load": ["load"],
+            "formats._plan_reader": ["check"],
+            "formats._plan_writer": ["save_plan"],
+            "planning._graph": ["Graph", "Op"],
+            "planning._pack": ["Packing", "pack"],
+            "planning._plan": ["BucketPlan", "Plan"],
+            "planning._planner": ["plan", "plan_buckets"],
+            "planning._trace": ["Buffer", "Trace"],
+            "report._page": ["save_report"],
+            "runtime._replay": ["Replay", "ReplayOutcome", "replay"],
+            "runtime._workspace": ["workspace"],
+            "torch._explain": ["explain"],
+            "tune._algorithms": ["Algorithm", "Trial"],
+            "tune._choice": ["Choice", "Choices"],
+        },
+    )[0]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

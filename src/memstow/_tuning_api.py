@@ -10,23 +10,11 @@ from memstow._pickles import answer_to_old_names, recipe
 from memstow._text import quoted
 from memstow.torch._hooks.build import cache_folder
 from memstow.torch._static import is_module
-from memstow.tune._algorithms import Algorithm, Trial
-from memstow.tune._choice import Choice, Choices
+from memstow.tune._choice import Choices
 from memstow.tune._registry import Tuner, parse_policy
 
 if TYPE_CHECKING:
     from torch import nn
-
-__all__ = [
-    "Algorithm",
-    "Choice",
-    "Choices",
-    "Registry",
-    "Trial",
-    "conv_choices",
-    "tune_convs",
-    "untune_convs",
-]
 
 Model = TypeVar("Model", bound="nn.Module")
 

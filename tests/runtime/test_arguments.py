@@ -85,7 +85,7 @@ import os, sys
 before = dict(os.environ), list(sys.meta_path), os.listdir("/proc/self/task")
 import memstow
 assert before == (dict(os.environ), sys.meta_path, os.listdir("/proc/self/task"))
-print(*{"torch", "numpy", "onnx", "memstow.planning"} & set(sys.modules))
+print(*{"torch", "numpy", "onnx", "cachetools", "memstow.planning"} & set(sys.modules))
 assert all(hasattr(memstow, name) and name in dir(memstow) for name in memstow.__all__)
 """
     assert succeed(sys.executable, "-c", program).stdout == "\n"

@@ -2,11 +2,12 @@
 
 import threading
 
+from cachetools import FIFOCache
+
 from memstow import _core
 from memstow._errors import BlockError
 from memstow._sizes import parse_size
 from memstow.runtime._blocks import Block
-from memstow.runtime._caches import make_room
 from memstow.runtime._devices import Device, find_device
 from memstow.runtime._layouts import Size
 from memstow.runtime._manager import allocator
@@ -20,13 +21,12 @@ class _Scratches(threading.local):
     """This thread's scratch areas, by device and stream."""
 
     def __init__(self) -> None:
-        self.kept: dict[tuple[str, int], _core.Scratch] = {}
+        self.kept: FIFOCache[tuple[str, int], _core.Scratch] = FIFOCache(_MOST_SCRATCHES)
 
     def on(self, device: Device, stream: object) -> _core.Scratch:
         key = device.name, parse_stream(stream, device)
         if key not in self.kept:
             allocator("heap", device.name)
-            make_room(self.kept, _MOST_SCRATCHES)
             self.kept[key] = _core.Scratch(device.device_allocator, key[1])
         return self.kept[key]
 

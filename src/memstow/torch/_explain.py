@@ -5,7 +5,9 @@ import os
 import weakref
 from dataclasses import replace
 
-from memstow.runtime._caches import make_room
+from cachetools import FIFOCache
+
+from memstow._locks import ProcessLock
 from memstow.torch._explanation import Explanation, GraphReport, JobReport
 
 _MOST_JOBS = 64
@@ -14,7 +16,8 @@ _Run = tuple[int, GraphReport, GraphReport | None]
 """When a graph last ran, the report of that call, and that of its worst call if that is another."""
 
 _latest: "weakref.WeakKeyDictionary[object, _Run]" = weakref.WeakKeyDictionary()
-_jobs: dict["JobRecord", JobReport] = {}
+_jobs: "FIFOCache[JobRecord, JobReport]" = FIFOCache(_MOST_JOBS)
+_jobs_lock = ProcessLock()
 _clock = itertools.count()
 # A forked data worker must not report its parent's jobs as its own.
 os.register_at_fork(after_in_child=_jobs.clear)
@@ -29,7 +32,8 @@ def explain() -> Explanation:
     graphs = [graph for reference in _latest.keyrefs() if (graph := reference()) is not None]
     runs = sorted(map(_latest.__getitem__, graphs))
     reports = tuple(replace(report, worst=worst) if worst else report for _, report, worst in runs)
-    return Explanation(reports, tuple(_jobs.values()))
+    with _jobs_lock():
+        return Explanation(reports, tuple(_jobs.values()))
 
 
 def note_run(graph: object, report: GraphReport, worst: GraphReport | None) -> None:
@@ -40,6 +44,7 @@ class JobRecord:
     """A job's place in the explanation. It outlives the job, and holds none of its tensors."""
 
     def publish(self, report: JobReport) -> None:
-        _jobs.pop(self, None)
-        make_room(_jobs, _MOST_JOBS)
-        _jobs[self] = report
+        with _jobs_lock():
+            # Jobs are listed in the order of their latest reports.
+            _jobs.pop(self, None)
+            _jobs[self] = report

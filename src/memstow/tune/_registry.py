@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cachetools import FIFOCache
+
 from memstow._errors import ArgumentError, TuningWarning
+from memstow._locks import ProcessLock
 from memstow._sizes import parse_size
 from memstow._text import listed, printable, quoted
-from memstow.runtime._caches import make_room
 from memstow.runtime._device_interface import DeviceInterface, MeteredDevice
 from memstow.runtime._devices import find_device
 from memstow.tune._algorithms import Candidates, parse_candidates, ranking
@@ -32,6 +34,9 @@ _MOST_UNTIMED = 4096
 # A narrow lead on one shape says little about another, so ties are wider when a ranking is reused
 # for other shapes.
 _TIE_ACROSS_SHAPES = 1.2
+
+# A registry's own lock is held while it writes its file, which a look-up should not wait for.
+_untimed_lock = ProcessLock()
 
 
 def parse_policy(workspace_limit: Any, mode: object) -> tuple[int | None, str]:
@@ -71,7 +76,7 @@ class Tuner:
             raise ArgumentError(f"{quoted(str(path))} is a folder; give a file's name")
         self._progress = progress
         self._timed: dict[CacheKey, Choice] = {}
-        self._untimed: dict[tuple[CacheKey, str], Choice] = {}
+        self._untimed: FIFOCache[tuple[CacheKey, str], Choice] = FIFOCache(_MOST_UNTIMED)
         self._families: dict[Hashable, _Family] = {}
         self._throttled_since: float | None = None
         self._throttled_seconds = 0.0
@@ -88,7 +93,8 @@ class Tuner:
 
     def choices(self) -> Choices:
         """The choices that this process has asked for. Print the result, or the registry."""
-        return Choices([*self._timed.values(), *self._untimed.values()])
+        with _untimed_lock():
+            return Choices([*self._timed.values(), *self._untimed.values()])
 
     def __str__(self) -> str:
         return str(self.choices())
@@ -141,7 +147,7 @@ class Tuner:
                     cache_key, task, mode, args, family
                 )
             finally:
-                if (cache_key, mode) in self._untimed:
+                if self._untimed_choice(cache_key, mode):
                     self._locks.pop((os.getpid(), cache_key), None)
 
     def _install_hooks(self) -> None:
@@ -161,8 +167,12 @@ class Tuner:
 
     def _cached(self, cache_key: CacheKey, task: Task, mode: str) -> Choice | None:
         timed = None if mode == "off" else self._timed.get(cache_key)
-        known = timed or self._untimed.get((cache_key, mode))
+        known = timed or self._untimed_choice(cache_key, mode)
         return Choice(task, known._decision) if known and task.offers(known.name) else None
+
+    def _untimed_choice(self, cache_key: CacheKey, mode: str) -> Choice | None:
+        with _untimed_lock():
+            return self._untimed.get((cache_key, mode))
 
     def _decide(
         self, cache_key: CacheKey, task: Task, mode: str, args: Sequence[Any], family_key: Hashable
@@ -229,9 +239,9 @@ class Tuner:
         if not task.allows(task.algorithms[names[0]]):
             raise task.failure([task.attempt(each, each.run) for each in task.algorithms.values()])
         decision = Decision(names, untimed_reason=untimed_reason)
-        with self._lock(None):
-            make_room(self._untimed, _MOST_UNTIMED)
-            self._untimed[cache_key, mode] = _without_callables(task, decision)
+        kept = _without_callables(task, decision)
+        with _untimed_lock():
+            self._untimed[cache_key, mode] = kept
         return Choice(task, decision)
 
 

@@ -264,7 +264,7 @@ def choices_of(model: nn.Module) -> Choices:
     found = {
         choice.key: choice
         for tuning in {vars(layer)["_memstow_tuning"] for layer in layers}
-        for problem, choice in list(tuning.choices.values())
+        for problem, choice in tuning.choices()
         if problem.weight[0] in widths and problem.weight[2:] in sizes
     }
     return Choices(found.values())

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memstow._locks import ProcessLock
 from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
 from memstow.torch._convs.layout_rules import RESHAPES, Effect, effect_of, has_layout, name_of
 from memstow.torch._convs.ops import CONVOLUTION
@@ -28,6 +30,8 @@ _NEUTRAL_LAYERS = (
 )
 _MOST_SIGNATURES = 256
 _OUTPUT_DEPTH = 6
+
+_seen_lock = ProcessLock()
 
 
 class LayoutState:
@@ -215,7 +219,7 @@ class ModelWatch:
     """A tuned model's forward hooks, which observe the first call of each signature."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[Any, ...]] = set()
+        self._seen: FIFOCache[tuple[Any, ...], None] = FIFOCache(_MOST_SIGNATURES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return recipe("model watch")
@@ -228,7 +232,10 @@ class ModelWatch:
             leave_model()
         if _calls.model is None:
             _calls.model = self
-            if _signature(model, args, kwargs) not in self._seen:
+            signature = _signature(model, args, kwargs)
+            with _seen_lock():
+                is_new = signature not in self._seen
+            if is_new:
                 _calls.observer = Observer().__enter__()  # type: ignore[no-untyped-call]
 
     def leave(self, model: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
@@ -238,9 +245,9 @@ class ModelWatch:
         leave_model()
         if observer is None or output is None:
             return
-        if len(self._seen) >= _MOST_SIGNATURES:
-            self._seen.clear()
-        self._seen.add(_signature(model, args, kwargs))
+        signature = _signature(model, args, kwargs)
+        with _seen_lock():
+            self._seen[signature] = None
         observer.notice(_tensors_in(output))
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 from torch import Tensor
 
 from memstow._locks import ProcessLock
 from memstow._pickles import recipe
-from memstow.runtime._caches import make_room
 from memstow.torch._convs import algorithms
 from memstow.torch._convs.geometry import Geometry, Problem, is_channels_last, memory_format
 from memstow.torch._device import interface_for
@@ -33,7 +33,11 @@ class Tuning:
     def __init__(self, registry: Tuner, limit: int | None, mode: str, number: int) -> None:
         self.settings = registry, limit, mode
         self.number = number
-        self.choices: dict[tuple[Any, ...], tuple[Problem, Choice]] = {}
+        self._choices: FIFOCache[tuple[Any, ...], tuple[Problem, Choice]] = FIFOCache(_MOST_SHAPES)
+
+    def choices(self) -> list[tuple[Problem, Choice]]:
+        with _lock():
+            return list(self._choices.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return recipe("tuning", *self.settings)
@@ -83,12 +87,13 @@ def run(
     operands = first.shape, first.stride(), second.shape, second.stride(), first.dtype, first.device
     settings = interface_for(first.device).kernel_config()
     signature = name, operands, bias is None, shape, numbers, channels_last, settings
-    if (known := tuning.choices.get(signature)) is None:
+    with _lock():
+        known = tuning._choices.get(signature)
+    if known is None:
         problem = problem_of(name, first, second, shape, Geometry.of(numbers), channels_last)
         known = problem, _choose(tuning, name, problem, (first, second, bias))
         with _lock():
-            make_room(tuning.choices, _MOST_SHAPES)
-            tuning.choices[signature] = known
+            tuning._choices[signature] = known
     result: Tensor = known[1](first, second, bias)
     return result
 

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from cachetools import FIFOCache
+
 from memstow._categories import BACKWARD, FORWARD
-from memstow.runtime._caches import make_room
+from memstow._locks import ProcessLock
 from memstow.runtime._labels import Label
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.lowering.executable import Executable
@@ -15,18 +17,24 @@ if TYPE_CHECKING:
 
 _MOST_KEPT = 64
 
+_lock = ProcessLock()
+
 
 class Labeller:
     def __init__(self, program: Program) -> None:
         self._backward_kernels = set(program.backward)
-        self._labelled: dict[tuple[int, str], tuple[Executable, Executable]] = {}
+        self._labelled: FIFOCache[tuple[int, str], tuple[Executable, Executable]] = FIFOCache(
+            _MOST_KEPT
+        )
 
     def labelled(
         self, executable: Executable, watcher: "Watcher", path: str, *, is_backward: bool
     ) -> Executable:
         """The same executable, with each kernel announced. `path` names the compiled module."""
         key = id(executable), path
-        if key not in self._labelled:
+        with _lock():
+            known = self._labelled.get(key)
+        if known is None:
             instructions = list(executable.instructions)
             for index, kernel in enumerate(executable.kernels):
                 if kernel is not None:
@@ -46,10 +54,11 @@ class Labeller:
                         instructions[index].function,
                     )
                     instructions[index] = instructions[index]._replace(function=function)
-            make_room(self._labelled, _MOST_KEPT)
             # The original is kept too, so that its id stays its own.
-            self._labelled[key] = executable, executable._replace(instructions=instructions)
-        return self._labelled[key][1]
+            known = executable, executable._replace(instructions=instructions)
+            with _lock():
+                self._labelled[key] = known
+        return known[1]
 
 
 def _announced(

@@ -5,10 +5,12 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from cachetools import FIFOCache
+
 from memstow._errors import BudgetError
+from memstow._locks import ProcessLock
 from memstow.planning._schedule import Scheduler
 from memstow.planning._schedule_check import check_schedule
-from memstow.runtime._caches import make_room
 from memstow.torch._compile import internals
 from memstow.torch._compile.fusion.fuser import Fuser
 from memstow.torch._compile.ir.program import Program
@@ -29,6 +31,9 @@ _LOWERED_KEPT = 16
 # Inductor takes long for each shape, so later shapes keep PyTorch's own kernels.
 _SHAPES_FUSED = 8
 
+# A shape that has its plan must not wait for `profiling_lock` while another is planned.
+_plans_lock = ProcessLock()
+
 
 class _Request(NamedTuple):
     inputs: Sequence[Any]
@@ -43,9 +48,9 @@ class BudgetPlanner:
         self._program, self._name, self._options, self._cache = program, name, options, cache
         self._budget = options.budget
         self._profiler = KernelProfiler(program, has_budget=True)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: FIFOCache[Hashable, Plan] = FIFOCache(_SHAPES_PLANNED)
         self._searches = {each: Searches(self._budget, accumulates=each) for each in (False, True)}
-        self._lowered: dict[Hashable, LoweredSchedule] = {}
+        self._lowered: FIFOCache[Hashable, LoweredSchedule] = FIFOCache(_LOWERED_KEPT)
         self._slicer = Slicer(program, self._profiler)
         self._fuser = Fuser()
         self._fused_keys: set[Hashable] = set()
@@ -69,7 +74,7 @@ class BudgetPlanner:
             with profiling_lock():
                 # The weights are held, so that no other tensor can come to have their addresses.
                 self._frozen = identities, [each.detach() for each in weights]
-                self._plans, self._fuser = {}, Fuser()
+                self._plans, self._fuser = FIFOCache(_SHAPES_PLANNED), Fuser()
                 self._freezing_count += 1
 
     def _fits(self, peak_bytes: int) -> bool:
@@ -78,17 +83,19 @@ class BudgetPlanner:
     def _plan(self, request: _Request, first: Plan | None) -> Plan:
         """The plan for a first pass, or given that, the plan for a pass that accumulates."""
         key = request.shape.key, self._program.device.kernel_config(), request.accumulates
-        if (plan := self._plans.get(key)) and not plan.is_outdated:
+        with _plans_lock():
+            plan = self._plans.get(key)
+        if plan and not plan.is_outdated:
             return plan
         with profiling_lock():
             plan = self._plans.get(key)
             if plan is None:
                 self._require_measurable()
                 plan = self._make(request, first.audit.costs if first and first.audit else None)
-                make_room(self._plans, _SHAPES_PLANNED)
             elif plan.audit and plan.is_outdated:
                 plan = self._make(request, plan.audit.costs, earlier=plan)
-            self._plans[key] = plan
+            with _plans_lock():
+                self._plans[key] = plan
         return plan
 
     def _require_measurable(self) -> None:
@@ -215,7 +222,6 @@ class BudgetPlanner:
             return LoweredSchedule.of(draft.program, draft.schedule)
         key = tuple((op.name, overwrites) for op, overwrites in draft.schedule.steps)
         if key not in self._lowered:
-            make_room(self._lowered, _LOWERED_KEPT)
             self._lowered[key] = LoweredSchedule.of(self._program, draft.schedule)
         return self._lowered[key]
 

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
+from cachetools import FIFOCache
 
 from memstow._locks import ProcessLock
 from memstow.runtime._device_interface import LimitExceededError
@@ -54,6 +55,11 @@ class Cost(NamedTuple):
 Costs = dict[Hashable, Cost]
 """Costs by kernel signature."""
 
+KnownCosts = dict[Hashable, FIFOCache[Hashable, Cost]]
+"""Costs of kernels of fixed sizes, for each configuration. `profiling_lock` guards it."""
+
+_COSTS_KEPT = 2**15
+
 
 MADE_UP: Any = object()
 """Takes the place of an input that has no real value at hand."""
@@ -63,7 +69,7 @@ class KernelProfiler:
     """Measures one kernel of each signature alone, on real inputs and synthetic intermediates."""
 
     def __init__(
-        self, program: Program, *, has_budget: bool, known: dict[Hashable, Costs] | None = None
+        self, program: Program, *, has_budget: bool, known: KnownCosts | None = None
     ) -> None:
         """Profilers that are given one `known` share their measurements of fixed sizes."""
         self._program = program
@@ -86,7 +92,7 @@ class KernelProfiler:
         """
         device, real = self._program.device, real_roots(self._program, inputs, shape)
         free_bytes = device.memory_info()[0]
-        static_costs = self._static_costs.setdefault(device.kernel_config(), {})
+        static_costs = self._static_costs.setdefault(device.kernel_config(), FIFOCache(_COSTS_KEPT))
         signatures = self._samples if only is None else (kernel.signature for kernel in only)
         found: Costs = {}
         with internals.below_autograd():

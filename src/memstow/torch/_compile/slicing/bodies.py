@@ -16,8 +16,8 @@ from memstow.torch._compile.schedule.dataflow import Dataflow
 from memstow.torch._compile.schedule.profiler import (
     MADE_UP,
     SLACK_BYTES,
-    Costs,
     KernelProfiler,
+    KnownCosts,
     real_values,
 )
 from memstow.torch._compile.slicing.chains import Chain
@@ -32,7 +32,7 @@ class Body:
     """The program of one slice, which all slices of the same geometry share."""
 
     def __init__(
-        self, sketch: Sketch, inputs: Sequence[Any], known: dict[Hashable, Costs], most_bytes: float
+        self, sketch: Sketch, inputs: Sequence[Any], known: KnownCosts, most_bytes: float
     ) -> None:
         """`inputs` has real tensors, or `MADE_UP`. No trial takes more than `most_bytes`."""
         cross_entropy.rewrite(module := sketch.graph())
@@ -91,7 +91,7 @@ class LoopMaker:
         self,
         sized: SizedProgram,
         real: Mapping[Value, Any],
-        known: dict[Hashable, Costs],
+        known: KnownCosts,
         most_bytes: float,
     ) -> None:
         self._sized, self._real, self._known, self._most_bytes = sized, real, known, most_bytes

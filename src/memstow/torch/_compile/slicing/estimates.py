@@ -1,7 +1,7 @@
 """Predicts a chain's time and memory from its kernels' costs, without building it."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from memstow._errors import PlanError
 from memstow.torch._compile.ir.program import Value
 from memstow.torch._compile.ir.sized import Use
 from memstow.torch._compile.ir.sketch import Ref, Sketch
-from memstow.torch._compile.schedule.profiler import MADE_UP, Cost, Costs, real_values
+from memstow.torch._compile.schedule.profiler import MADE_UP, Cost, Costs, KnownCosts, real_values
 from memstow.torch._compile.slicing.bodies import Body
 from memstow.torch._compile.slicing.chains import Chain, Member
 from memstow.torch._compile.slicing.loop import NUMBER
@@ -129,7 +129,7 @@ def probed_cost(
     wiring: Wiring,
     node: Node,
     real: Mapping[Value, Any],
-    known: dict[Hashable, Costs],
+    known: KnownCosts,
     most_bytes: float,
 ) -> Cost | None:
     """Estimates the cost of a kernel that is too large for a trial, from that of one slice."""

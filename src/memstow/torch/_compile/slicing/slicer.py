@@ -3,21 +3,20 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from memstow.runtime._caches import make_room
 from memstow.torch._compile.ir.program import Program
 from memstow.torch._compile.ir.shapes import Shape
 from memstow.torch._compile.ir.sized import SizedProgram
-from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, real_roots
+from memstow.torch._compile.schedule.profiler import Costs, KernelProfiler, KnownCosts, real_roots
 from memstow.torch._compile.slicing.bodies import LoopMaker
 from memstow.torch._compile.slicing.estimates import probed_cost
 from memstow.torch._compile.slicing.search import ALIKE, Attempt, Recipe, Search, Sliced
 from memstow.torch._compile.slicing.wiring import Wiring
 
 _MOST_BUILT, _MOST_COMPARED = 5, 2
-_RECIPES_KEPT, _COSTS_KEPT = 4, 2**15
+_RECIPES_KEPT = 4
 # Leaving less room than this for the caller's loss is not worth a search of its own.
 _LEAST_HEADROOM = 2**12
 # With no budget, the slice that stands in for a large kernel may take this much.
@@ -27,7 +26,7 @@ _PROBE_BYTES = 2**26
 class Slicer:
     def __init__(self, program: Program, profiler: KernelProfiler) -> None:
         self._program, self._profiler = program, profiler
-        self._known: dict[Hashable, Costs] = {}
+        self._known: KnownCosts = {}
         self._recipes: deque[tuple[Recipe, float]] = deque(maxlen=_RECIPES_KEPT)
         """Each with its estimated time, as a multiple of the undivided program's."""
 
@@ -77,9 +76,6 @@ class Slicer:
         *,
         is_limit: bool = True,
     ) -> Search:
-        for known in self._known.values():
-            while len(known) > _COSTS_KEPT:
-                make_room(known, _COSTS_KEPT)
         wiring = Wiring(SizedProgram(self._program, shape))
         real = real_roots(self._program, inputs, shape)
         estimates = dict(costs)
