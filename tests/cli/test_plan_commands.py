@@ -63,6 +63,21 @@ def test_what_plan_writes_check_accepts(command, source, options, output):
         assert command(f"check {output} --capacity 100")[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("source", "option", "field"),
+    [
+        ("buffers.csv", "--alignment 256", "arena_bytes"),
+        ("graph-v1.json", "--reorder", "order"),
+        ("graph-v1.json", "--strategy slots", "slots"),
+        ("graph-v1.json", "--no-inplace", "offsets"),
+        ("heads.onnx --dim batch=2 --dim length=9", "--nest", "offsets"),
+    ],
+)
+def test_each_option_changes_the_plan(command, source, option, field):
+    plain, changed = (json.loads(command(f"plan {source} --json {o}")[1]) for o in ("", option))
+    assert changed[field] != plain.get(field)
+
+
 def test_several_values_or_files_share_an_arena(command):
     _, text, _ = command(
         "plan heads.onnx --dim batch=1,4 --dim batch=2 --dim length=8 --json -o b.json"
@@ -77,8 +92,9 @@ def test_several_values_or_files_share_an_arena(command):
         assert (
             "One arena for 2 buckets" in command(f"plan graph-v1.json buffers.csv -o {output}")[1]
         )
-        assert command(f"check buffers.csv {output}")[0] == 0
-        assert command(f"check graph-v1.json {output}")[0] == 0
+        for source, count in (("buffers.csv", 4), ("graph-v1.json", 5)):
+            status, text, _ = command(f"check {source} {output}")
+            assert (status, text[:16]) == (0, f"valid: {count} offsets")
     assert command("check both.csv")[0] == 0
 
 
@@ -115,7 +131,8 @@ def test_bad_input_exits_2_with_one_line(command, line, named):
 
 @pytest.mark.parametrize("name", ["plan-v1.json", "bucket-plan-v1.json", "plan.csv"])
 def test_stored_plans_of_every_version_still_open(command, name):
-    assert command(f"check graph-v1.json {name}")[0] == 0
+    status, text, _ = command(f"check graph-v1.json {name}")
+    assert (status, text[:16]) == (0, "valid: 5 offsets")
 
 
 @pytest.mark.parametrize("name", ["plan.json", "plan.csv"])

@@ -30,7 +30,8 @@ def test_onnx_s_node_tests(load_onnx):
             real = evaluated_bytes(model, feeds)
         except Exception:  # The evaluator lacks some ops, and fails in many ways.
             continue
-        compared += 1
+        # A tensor that the graph lacks would count as large enough.
+        compared += all(output.name in graph.tensors for output in model.graph.output)
         too_small += [(name, t) for t, size in real.items() if graph.tensors.get(t, size) < size]
     print(f"{count} tests, {count - len(refused)} planned, {compared} compared")
     assert not too_small
@@ -68,7 +69,8 @@ def test_resize_rounds_as_the_runtime_does(load_onnx, scale):
 def test_range_rounds_as_the_runtime_does(load_onnx, limit, step):
     text = f"""g () => (float[?] y)
         <float a = {{0}}, float b = {{{limit}}}, float c = {{{step}}}> {{ y = Range(a, b, c) }}"""
-    assert load_onnx(text).tensors["y"] >= run(text)[0].nbytes
+    [real] = run(text)
+    assert real.nbytes <= load_onnx(text).tensors["y"] <= real.nbytes + 4
 
 
 @pytest.mark.parametrize(("declared", "size"), [(3, 32), (20, 80)])

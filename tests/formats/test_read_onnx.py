@@ -38,6 +38,9 @@ def test_a_broadcast_view_of_the_input_rules_out_in_place(load_onnx):
     graph = load_onnx("""g (float[4, 1] x) => (float[4, 4] y) <int64[2] s = {1, 4}> {
         a = Neg(x)  row = Reshape(a, s)  y = Add(a, row) }""")
     assert not graph.ops[-1].inplace
+    graph = load_onnx("""g (float[4, 4] x, float[4] row) => (float[4, 4] y) {
+        a = Neg(x)  y = Add(a, row) }""")
+    assert list(graph.ops[-1].inplace) == [("a", "y")]
 
 
 @pytest.mark.parametrize("kind", sorted(sharing._ELEMENTWISE | sharing._NORMALISING))

@@ -47,7 +47,7 @@ def test_a_run_that_died_is_read_at_its_refused_request(path):
     trace = memstow.load(path)
     assert (trace.peak_live_bytes, trace.buffers[trace.refused].size) == (10 * 2**30, 4 * 2**30)
     replayed = memstow.replay(trace, capacity="8GiB")
-    assert not any(result.fits for result in replayed.allocators.values())
+    assert [result.fits for result in replayed.allocators.values()] == [False] * 5
     for part in ("this is cuda:0", "ran out of memory at a request for 4.0"):
         assert part in str(replayed)
     assert memstow.replay(trace, "heap", capacity="11GiB").allocators["heap"].fits

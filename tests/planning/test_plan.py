@@ -10,6 +10,10 @@ from memstow import Buffer, Graph, Op
 
 
 def assert_runs_right(graph, plan, arena_bytes=None):
+    # `execute` gives a tensor with no offset its own bytes, where nothing can go wrong.
+    aliases = {result for op in graph.ops for _, result in op.alias}
+    made = {name for op in graph.ops for name in op.outputs}
+    assert made - aliases - set(graph.external) <= plan.offsets.keys()
     expected = execute(graph, [op.name for op in graph.ops])
     assert execute(graph, plan.order, plan.offsets, arena_bytes or plan.arena_bytes) == expected
 
@@ -117,6 +121,7 @@ def test_slots_are_whole_buffers_and_never_larger_than_mxnet_s():
         best = min(mxnet_bytes(graph, match_range) for match_range in (1, 2, 4, 8, 16))
         assert plan.arena_bytes == sum(plan.slot_bytes) <= best
         gains += plan.arena_bytes < best
+        assert plan.slots.keys() == plan.offsets.keys()
         for name, slot in plan.slots.items():
             assert plan.offsets[name] == sum(plan.slot_bytes[:slot])
             assert graph.tensors[name] <= plan.slot_bytes[slot]
@@ -132,6 +137,7 @@ def test_buckets_share_one_arena_in_any_order(strategy):
     ]
     for buckets in results:
         assert buckets.arena_bytes == results[0].arena_bytes
+        assert buckets.plans.keys() == graphs.keys()
         for key, plan in buckets.plans.items():
             assert plan.offsets == results[0].plans[key].offsets
             assert_runs_right(graphs[key], plan, buckets.arena_bytes)

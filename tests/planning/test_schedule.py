@@ -76,6 +76,11 @@ def test_every_schedule_computes_the_same_and_every_budget_from_the_least_is_met
         assert execute(schedule.steps) == execute((op, None) for op in graph.ops)
 
 
+def test_reordering_alone_often_lowers_the_peak():
+    schedulers = [Scheduler(*random_training_graph(random.Random(seed))) for seed in range(40)]
+    assert sum(s.reordered().peak_bytes < s.as_listed().peak_bytes for s in schedulers) >= 10
+
+
 def test_a_chain_fits_in_twice_the_root_of_its_length_for_one_more_forward_pass():
     graph, rules = chain(100)
     schedule = Scheduler(graph, rules).within(20 * 100, {op.name: 1 for op in graph.ops})

@@ -114,7 +114,7 @@ def test_small_survivors_never_block_a_large_request(pool):
 
 def test_rounding_wastes_little(pool):
     with pool.alloc(257 * MiB):
-        assert pool.stats().reserved_bytes < 1.13 * 257 * MiB
+        assert 257 * MiB <= pool.stats().reserved_bytes < 1.13 * 257 * MiB
 
 
 @pytest.mark.parametrize("nbytes", [2**48, 2**62 + 1, 2**63 - 1])
@@ -124,6 +124,10 @@ def test_an_impossible_size_does_not_wrap(pool, nbytes):
 
 
 def test_idle_memory_goes_back_by_itself(pool):
+    memstow.allocator(pool.kind, pool.device, idle_seconds=None)
+    pool.alloc(4 * MiB).free()
+    assert usage(pool) == (0, 0 if pool.kind == "naive" else 4 * MiB)
+    pool.release()
     memstow.allocator(pool.kind, pool.device, idle_seconds=0.01)
     pool.alloc(4 * MiB).free()
     deadline = time.monotonic() + 30

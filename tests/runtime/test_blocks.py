@@ -116,7 +116,8 @@ def test_a_freed_block_is_an_error(kind):
                 use(freed)
     with pytest.raises(memstow.BlockError, match="freed already"):
         block.free()
-    assert "freed" in repr(block) + repr(view)
+    assert "freed" in repr(block)
+    assert "freed" in repr(view)
 
 
 def test_dlpack_s_options(pool):
@@ -171,6 +172,7 @@ def chain(rows):
 def test_buckets_run_in_one_block(pool):
     buckets = memstow.plan_buckets({rows: chain(rows) for rows in (10, 60)}, alignment=4096)
     bound = pool.bind(buckets)
+    assert list(bound) == [10, 60]
     assert pool.stats().live_bytes == buckets.arena_bytes
     for rows, views in bound.items():
         assert {name: view.offset for name, view in views.items()} == buckets.plans[rows].offsets

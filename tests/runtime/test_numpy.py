@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -55,7 +56,9 @@ def test_each_kind_zeroes_grows_and_holds_little():
 def test_tiny_arrays_take_little_and_can_grow():
     memstow.numpy.install()
     arrays = [np.full(1 + index % 4, index) for index in range(400_000)]
-    assert memstow.stats().reserved_bytes <= 24 * len(arrays) + 2 * MiB
+    stats = memstow.stats()
+    assert 20 * len(arrays) <= stats.live_bytes <= stats.reserved_bytes
+    assert stats.reserved_bytes <= 24 * len(arrays) + 2 * MiB
     assert all(each.ctypes.data % 16 == 0 for each in arrays[:99])
     del arrays[1::2]
     assert not np.zeros(2).any()
@@ -70,7 +73,10 @@ def test_untouched_zeros_take_no_memory():
     start = memstow.stats().rss_bytes
     arrays = [np.zeros(size * MiB, np.uint8) for size in [2000, 100] + [10] * 50]
     assert memstow.stats().rss_bytes < start + 20 * MiB
+    assert memstow.stats().live_bytes == 2600 * MiB
     assert not arrays[1].any()
+    arrays[0][: 200 * MiB] = 1
+    assert memstow.stats().rss_bytes > start + 90 * MiB
 
 
 @isolated
@@ -116,7 +122,8 @@ def test_run_covers_a_program_with_no_pytorch(tmp_path):
     result = run(MEMSTOW, "run", *words, "-c", program)
     assert "requested 64.0 MiB" in result.stderr
     assert "memstow: peak 40.0 MiB live, 48." in result.stderr
-    assert "string" in (tmp_path / "report.html").read_text()
+    # The page's JSON escapes angle brackets.
+    assert r"\u003cstring\u003e:1" in (tmp_path / "report.html").read_text()
     refused = run(MEMSTOW, "run", "-c", program, env={"MEMSTOW_IDLE_SECONDS": "soon"})
     assert (refused.returncode, "MEMSTOW_IDLE_SECONDS" in refused.stderr) == (2, True)
 
@@ -133,4 +140,6 @@ def test_numpy_s_own_tests_pass(tmp_path):
         cwd=tmp_path,
         env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
     )
-    assert "allocations" in result.stderr.splitlines()[-1]
+    # The summary's last line is about a child process.
+    [count] = re.findall(r"^memstow: peak .*; ([\d,]+) allocations", result.stderr, re.M)
+    assert int(count.replace(",", "")) > 10_000

@@ -45,7 +45,7 @@ def test_a_capacity_makes_pools_release_and_tells_who_fits():
     assert outcomes(None)["pooled"] == (110, None)
     fitting = dict.fromkeys(("naive", "pooled", "heap", "static"), (60, True))
     assert outcomes("60MiB") == {**fitting, "rounded": (112, False)}
-    assert not any(fits for _, fits in outcomes(60 * MiB - 1).values())
+    assert [fits for _, fits in outcomes(60 * MiB - 1).values()] == [False] * 5
     assert "does not fit: stops at buffer 1, 50.0 MiB" in str(
         memstow.replay(GROWING, "heap", 45 * MiB)
     )
