@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+import psutil
 
 from benchmarks.contest import library_path
 from benchmarks.terminal import MiB, describe_machine, table
@@ -27,22 +28,15 @@ class Outcome(NamedTuple):
     result: str
 
 
-def tree_of(pid: int) -> Iterator[int]:
-    yield pid
-    with contextlib.suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in listing.read_text().split():
-                yield from tree_of(int(child))
-
-
-def pss_of(pid: int) -> int:
+def pss_of_tree(pid: int) -> int:
     """Shared pages are divided among those that share them, so a tree's figures add up."""
-    with contextlib.suppress(OSError):
-        if found := re.search(
-            r"^Pss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M
-        ):
-            return int(found[1]) * 1024
-    return 0
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
 
 
 def run_once(program: str, allocator: str) -> Outcome:
@@ -59,7 +53,7 @@ def run_once(program: str, allocator: str) -> Outcome:
             command, stdout=log, stderr=log, env={**os.environ, "LD_PRELOAD": preload}
         )
         while process.poll() is None:
-            peak = max(peak, sum(map(pss_of, tree_of(process.pid))))
+            peak = max(peak, pss_of_tree(process.pid))
             time.sleep(_SAMPLE_SECONDS)
         seconds = time.perf_counter() - start
         log.seek(0)

@@ -10,7 +10,6 @@ import faulthandler
 import gc
 import os
 import random
-import re
 import signal
 import threading
 import time
@@ -21,6 +20,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 
@@ -184,7 +184,7 @@ def sample():
         "reserved, MiB": stats.reserved_bytes / MiB,
         "malloc, MiB": (info.used + info.mapped) / MiB,
         "mappings": Path("/proc/self/maps").read_text().count("\n"),
-        "threads": int(re.search(r"Threads:\s*(\d+)", Path("/proc/self/status").read_text())[1]),
+        "threads": psutil.Process().num_threads(),
     }
 
 
