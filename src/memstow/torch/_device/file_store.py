@@ -46,6 +46,7 @@ class FileStore(Store):
         super().__init__()
         self._folders = folders
         self._file: IO[bytes] | None = None
+        self._mappings: list[mmap.mmap] = []
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="memstow-offload")
         self._unsynced_bytes = 0
 
@@ -70,7 +71,7 @@ class FileStore(Store):
                 copy([(staging.copy_(tensor), home)])
         return Transfer()
 
-    def _map(self, offset: int, nbytes: int) -> mmap.mmap:
+    def _grow(self, offset: int, nbytes: int) -> memoryview:
         try:
             if self._file is None:
                 self._folders.sort(key=lambda folder: shutil.disk_usage(folder).free < nbytes)
@@ -79,7 +80,8 @@ class FileStore(Store):
                 weakref.finalize(self, self._file.close).atexit = False
             # The disk's blocks are taken now, so that no later write can fail for want of them.
             os.posix_fallocate(self._file.fileno(), offset, nbytes)
-            return mmap.mmap(self._file.fileno(), nbytes, offset=offset)
+            self._mappings.append(mmap.mmap(self._file.fileno(), nbytes, offset=offset))
+            return memoryview(self._mappings[-1])
         except OSError as error:
             if self._file is not None:
                 self._file.truncate(offset)

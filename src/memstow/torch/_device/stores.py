@@ -34,7 +34,6 @@ class Store(ABC):
     """Hands out homes: ordinary CPU tensors whose memory does not count against the device."""
 
     def __init__(self) -> None:
-        self._mappings: list[mmap.mmap] = []
         self._unused = memoryview(b"")
         self._capacity = 0
         self._spare: defaultdict[int, list[tuple[memoryview, int]]] = defaultdict(list)
@@ -50,7 +49,7 @@ class Store(ABC):
         """Starts to copy tensors to their homes, after the work that the device has been given."""
 
     @abstractmethod
-    def _map(self, offset: int, nbytes: int) -> mmap.mmap:
+    def _grow(self, offset: int, nbytes: int) -> memoryview:
         """Adds memory to the store, or raises an error and changes nothing."""
 
     @property
@@ -70,8 +69,7 @@ class Store(ABC):
             missing += size if spare[size] < 0 else 0
         if missing > len(self._unused):
             nbytes = round_up(max(missing, int(self._capacity * _LEAST_GROWTH)), mmap.PAGESIZE)
-            self._mappings.append(self._map(self._capacity, nbytes))
-            self._unused = memoryview(self._mappings[-1])
+            self._unused = self._grow(self._capacity, nbytes)
             self._capacity += nbytes
 
     def home_for(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -37,7 +37,7 @@ def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
             optimizer_hooks.adopt(fitting, optimizer_hooks.unwrapped(optimizer))
         device = device_of(model)
         # A model on the CPU may be about to move to the GPU, as it does under Trainer.
-        may_move = device == torch.device("cpu") and torch.cuda.is_available()
+        may_move = device == torch.device("cpu") and torch.accelerator.is_available()
         if device is not None and not (may_move and settings.budget == AUTO):
             job = fitting.job_on(device)
             fitting.assign_optimizers()

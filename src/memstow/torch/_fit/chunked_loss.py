@@ -20,7 +20,7 @@ _NO_REDUCTION, _IGNORED = 0, -100
 # A multiple of 16 rows keeps each row's alignment, by which a GPU's softmax chooses its path.
 _ROW_MULTIPLE = 16
 # A CPU's slice should fit its cache. A GPU's should be large enough to hide the kernel launches.
-_SLICE_BYTES = {"cpu": 4 * 2**20, "cuda": 128 * 2**20}
+_SLICE_BYTES_ON_CPU, _SLICE_BYTES = 4 * 2**20, 128 * 2**20
 # With fewer rows, the slices take as much memory as they save.
 _LEAST_ROWS = 3 * _ROW_MULTIPLE
 
@@ -71,7 +71,8 @@ def _find_precision(
 
 
 def rows_per_slice(logits: Tensor) -> int:
-    fitting = min(_SLICE_BYTES[logits.device.type] // (4 * logits.shape[1]), len(logits) // 16)
+    nbytes = _SLICE_BYTES_ON_CPU if logits.is_cpu else _SLICE_BYTES
+    fitting = min(nbytes // (4 * logits.shape[1]), len(logits) // 16)
     return max(1, fitting // _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memstow._errors import DeviceError
-from memstow.torch._device import interface_for
+from memstow.torch._device import interface_for, is_measurable
 from memstow.torch._fit.blocks import survey
 from memstow.torch._fit.compiled_blocks import restore_blocks
 from memstow.torch._fit.job import Job
@@ -117,7 +117,7 @@ class Fitting:
 
     def job_on(self, device: torch.device) -> Job:
         if device not in self.jobs:
-            if device.type not in ("cpu", "cuda"):
+            if not is_measurable(device):
                 raise DeviceError(f"fit can measure the CPU and CUDA devices, but not {device}")
             needs_hook = device.type == "cpu" and not hook.is_installed()
             if needs_hook:

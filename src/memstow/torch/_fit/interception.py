@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit._builtins import _register_builtin
 
+from memstow.torch._device import is_measurable
 from memstow.torch._fit import chunked_loss, compiled_blocks, lazy_floats, lazy_logits, routing
 from memstow.torch._fit.fitting import Fitting, device_of, fitting_of
 from memstow.torch._fit.job import Job
@@ -89,7 +90,7 @@ def _call_from_outside(module: nn.Module, args: Any, kwargs: Any) -> Any:
         with routing.handled_by(routing.INSIDE_BLOCK):
             return routing.plain_call(module, *args, **kwargs)
     device = device_of(module)
-    if device is None or (fitting is None and device.type not in ("cpu", "cuda")):
+    if device is None or (fitting is None and not is_measurable(device)):
         return routing.plain_call(module, *args, **kwargs)
     if fitting is None:
         assert adopting is not None

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from memstow.torch._device import is_measurable
 from memstow.torch._fit import interception
 from memstow.torch._fit.fitting import Fitting, device_of_optimizer, live_fittings
 from memstow.torch._fit.job import Job
@@ -77,7 +78,7 @@ def _find_owner(optimizer: Optimizer) -> Fitting | None:
 
 def _job_of(optimizer: Optimizer) -> Job | None:
     fitting, device = _owner(optimizer), device_of_optimizer(optimizer)
-    if fitting is None or device is None or device.type not in ("cpu", "cuda"):
+    if fitting is None or device is None or not is_measurable(device):
         return None
     return fitting.job_on(device)
 

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memstow.torch._device import interface_for
+from memstow.torch._device import interface_for, is_measurable
 from memstow.torch._fit.fingerprints import checksum
 from memstow.torch._fit.generators import Generators
 from memstow.torch._fit.tensors import exact_copy, is_plain, span, storage_key, version_of
@@ -114,7 +114,7 @@ class Snapshot:
         self._arguments = self._freeze(arguments, _MOST_DEPTH + 2, as_copy=True)
         del self._frozen, self._searched, self._known_variables
         for device in self._devices:
-            if device.type == "cuda":
+            if is_measurable(device):
                 self.generators.add(interface_for(device).default_generator())
         self._hook_count = self._count_hooks()
         watched = self._weights + self._shared if thorough else []

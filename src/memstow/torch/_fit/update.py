@@ -22,7 +22,7 @@ from memstow.torch._fit.step_cost import Group, narrowed, plain_step
 from memstow.torch._fit.tensors import local_part, span
 
 # A part should be large enough to make its calls cheap, and small enough to overlap with copies.
-_PART_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
+_PART_BYTES_ON_CPU, _PART_BYTES = 32 * 2**20, 256 * 2**20
 _PARTS_IN_FLIGHT = 3
 
 
@@ -108,7 +108,8 @@ class Update:
         self.copy_seconds = time.perf_counter() - start - step_seconds
 
     def _parts(self, room: int) -> list[_Part]:
-        most_bytes = min(_PART_BYTES[self._device.type], room // _PARTS_IN_FLIGHT)
+        usual_bytes = _PART_BYTES_ON_CPU if self._device.type == "cpu" else _PART_BYTES
+        most_bytes = min(usual_bytes, room // _PARTS_IN_FLIGHT)
         parts: list[_Part] = []
         indivisible = [
             each for each in self._optimizer.param_groups if not self._is_divisible(each)

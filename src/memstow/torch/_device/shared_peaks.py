@@ -1,8 +1,8 @@
-"""Lets memstow and its user each have a peak from PyTorch's one set of CUDA counters.
+"""Lets memstow and its user each have a peak from PyTorch's one set of a device's counters.
 
 The only way to learn the peak of a stretch of work is to reset the counters before it, and PyTorch
 cannot set them back afterwards. So memstow remembers the peaks that it resets, and wraps the
-functions behind `torch.cuda.max_memory_allocated` and its kin to include them.
+functions behind `torch.accelerator.max_memory_allocated` and its kin to include them.
 """
 
 import functools
@@ -14,25 +14,24 @@ import torch
 
 Stats = dict[str, Any]
 
-_READERS = "_cuda_memoryStats", "_accelerator_getDeviceStats"
-_RESETS = "_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"
-
 
 class SharedPeaks:
-    """Wraps the functions of `bindings`, which is `torch._C`, for the rest of the process."""
+    """Wraps PyTorch's functions for one type of device, for the rest of the process."""
 
-    def __init__(self, bindings: Any) -> None:
-        self._read, self._reset = getattr(bindings, _READERS[0]), getattr(bindings, _RESETS[0])
+    def __init__(self, kind: str) -> None:
+        # A device's own module may have a second pair, and before torch 2.9 it has the only one.
+        readers = _existing(f"_{kind}_memoryStats", "_accelerator_getDeviceStats")
+        resets = _existing(f"_{kind}_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+        self._read, self._reset = getattr(torch._C, readers[0]), getattr(torch._C, resets[0])
         self._lock = threading.RLock()
         self._owed_to_user: dict[int, Stats] = {}
         self._owed_to_memstow: dict[int, int] = {}
-        for names, wrapper in ((_READERS, self._read_for_user), (_RESETS, self._reset_for_user)):
+        for names, wrapper in ((readers, self._read_for_user), (resets, self._reset_for_user)):
             for name in names:
-                if hasattr(bindings, name):
-                    setattr(bindings, name, functools.partial(wrapper, getattr(bindings, name)))
+                setattr(torch._C, name, functools.partial(wrapper, getattr(torch._C, name)))
 
     def take(self, index: int) -> tuple[int, int]:
-        """A GPU's allocated bytes now, and their peak since the last call."""
+        """A device's allocated bytes now, and their peak since the last call."""
         with self._lock:
             stats = self._read(index)
             self._reset(index)
@@ -64,7 +63,12 @@ def _with_peaks_of(stats: Stats, earlier: Stats) -> Stats:
     return stats
 
 
+def _existing(*names: str) -> list[str]:
+    return [name for name in names if hasattr(torch._C, name)]
+
+
 @functools.cache
-def shared_peaks() -> SharedPeaks:
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    return SharedPeaks(torch._C)
+def shared_peaks(kind: str) -> SharedPeaks:
+    # The counters do not exist until the device has started.
+    torch.empty(0, device=kind)
+    return SharedPeaks(kind)
