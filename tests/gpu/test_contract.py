@@ -1,6 +1,6 @@
-"""The device interface's contract on a real GPU, under PyTorch's allocator or memstow's.
+"""The device interface's contract on a GPU, real or simulated.
 
-TEST_ALLOCATOR=memstow chooses the second. Each needs a process of its own.
+On CUDA, TEST_ALLOCATOR=memstow replaces PyTorch's allocator. That needs a process of its own.
 """
 
 import os
@@ -11,24 +11,30 @@ import torch
 
 import memstow
 from memstow.torch._device import interface_for
+from training import DEVICE, IS_GPU
 
 pytest.register_assert_rewrite("device_contract")
 from device_contract import *  # noqa: E402, F403
 
-pytestmark = pytest.mark.skipif(os.environ.get("TEST_DEVICE") == "cpu", reason="it needs a GPU")
+pytestmark = [
+    pytest.mark.hooked,
+    pytest.mark.devices("sim"),
+    pytest.mark.skipif(not IS_GPU, reason="it needs a GPU"),
+]
 
 
 @pytest.fixture
 def device():
     if os.environ.get("TEST_ALLOCATOR") == "memstow":
         memstow.install("cuda")
-    return interface_for(torch.device("cuda"))
+    return interface_for(torch.device(DEVICE))
 
 
 @pytest.fixture
 def user_peak(device):
+    counters = torch.cuda if DEVICE == "cuda" else torch.accelerator
     return SimpleNamespace(
-        read=torch.cuda.max_memory_allocated,
-        reset=torch.cuda.reset_peak_memory_stats,
-        reserved=torch.cuda.memory_reserved,
+        read=counters.max_memory_allocated,
+        reset=counters.reset_peak_memory_stats,
+        reserved=counters.memory_reserved,
     )

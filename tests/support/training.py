@@ -1,6 +1,6 @@
 """Trains a model with and without `fit`, and compares every bit and the peak of live bytes.
 
-With TEST_DEVICE=cuda it does so on a GPU, under PyTorch's own allocator.
+TEST_DEVICE chooses the device: cpu, sim for the simulated one, or cuda under PyTorch's allocator.
 """
 
 import functools
@@ -17,20 +17,24 @@ import torch
 from torch import nn
 
 import memstow
+import sim_device
 from bits import assert_same_bits
+from memstow.torch._device import interface_for
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
-IS_GPU = DEVICE == "cuda"
+IS_GPU = DEVICE != "cpu"
+if DEVICE == "sim":
+    sim_device.load()
 
 
 @pytest.fixture(autouse=True)
 def measured_device():
     """Import this into a test file. A warning about the budget fails a test that expects none."""
-    if IS_GPU:
+    if DEVICE == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False
-    else:
+    elif DEVICE == "cpu":
         memstow.install()
     # If threads race to make MKL's first vector call, one can get a less exact kernel.
     torch.ones(1).sqrt()
@@ -55,15 +59,15 @@ def collect_garbage():
 
 
 def live_bytes():
-    return torch.cuda.memory_allocated() if IS_GPU else memstow.stats().live_bytes
+    return torch.accelerator.memory_allocated() if IS_GPU else memstow.stats().live_bytes
 
 
 def peak_bytes():
-    return torch.cuda.max_memory_allocated() if IS_GPU else memstow.stats().peak_live_bytes
+    return torch.accelerator.max_memory_allocated() if IS_GPU else memstow.stats().peak_live_bytes
 
 
 def reset_peak():
-    (torch.cuda.reset_peak_memory_stats if IS_GPU else memstow.reset_peak)()
+    (torch.accelerator.reset_peak_memory_stats if IS_GPU else memstow.reset_peak)()
 
 
 def seed_everything(seed=0):
@@ -90,8 +94,12 @@ def frozen(value):
     return [frozen(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def device_generator():
+    return interface_for(torch.device(DEVICE)).default_generator()
+
+
 def everything_of(model, optimizer):
-    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if IS_GPU else [])]
+    generators = [torch.get_rng_state(), device_generator().get_state()]
     state = optimizer.state_dict()
     state["state"] = dict(sorted(state["state"].items()))
     return frozen([model.state_dict(), state, generators, random.random(), numpy.random.rand()])
@@ -145,17 +153,14 @@ class Program:
         finally:
             memstow.unfit(model)
 
-    def check(self, share, **options):
-        """Runs under a share of the plain peak, or "min". Asserts the same bits and the budget."""
+    def check(self, share, budget=None, **options):
+        """Asserts the plain run's bits within a share of its peak, which is the default budget."""
         plain = self.run()
         collect_garbage()
-        budget = share
-        if not isinstance(share, str):
-            budget = live_bytes() + int(share * (plain.peak_bytes - live_bytes()))
-        fitted = self.run(budget, **options)
+        most_bytes = live_bytes() + int(share * (plain.peak_bytes - live_bytes()))
+        fitted = self.run(budget or most_bytes, **options)
         assert_same_bits(fitted.bits, plain.bits)
-        assert fitted.peak_bytes <= (fitted.report.budget if share == "min" else budget)
-        assert share != "min" or fitted.peak_bytes < 1.1 * plain.peak_bytes
+        assert fitted.peak_bytes <= most_bytes
         return fitted
 
 

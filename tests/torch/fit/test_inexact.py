@@ -114,7 +114,11 @@ def changed_through_a_view(logits):
     ],
 )
 def test_logits_that_are_read_are_right(loss_of):
-    actual = outcome(head().double(), loss_of, budget="min", exact=False)[0]
+    def reading(logits):
+        assert type(logits) is not torch.Tensor, "the projection was not put off"
+        return loss_of(logits)
+
+    actual = outcome(head().double(), reading, budget="min", exact=False)[0]
     torch.testing.assert_close(actual, outcome(head().double(), loss_of)[0], rtol=1e-10, atol=1e-12)
 
 
@@ -124,6 +128,7 @@ def test_logits_keep_their_values_after_the_update():
     memstow.fit(model, budget="min", exact=False)
     logits = model(source)
     flat_loss(logits).backward()
+    assert memstow.explain().jobs[-1].sliced_rows == BATCH * LENGTH
     for parameter in model.parameters():
         parameter.data -= parameter.grad
     assert (logits.shape, logits.dtype) == (expected.shape, expected.dtype)
@@ -160,6 +165,7 @@ def test_a_refusal_says_how_low_a_language_model_goes(name):
 
 
 @pytest.mark.parametrize("name", ["Llama", "Gemma 2"])
+@pytest.mark.devices("cpu", "sim")
 def test_a_long_prompt_is_prefilled_in_pieces(name):
     torch.manual_seed(0)
     model = MODELS[name]().to(DEVICE).eval()

@@ -87,6 +87,7 @@ def test_other_forms_of_the_loss(loss):
     assert_same_bits(loss_and_gradient(compute, torch.float32, True), expected)
 
 
+@pytest.mark.devices("cpu", "sim")
 def test_a_loss_after_the_model_takes_two_copies_of_the_logits_not_three():
     def loss(model, _):
         return functional.cross_entropy(model(randn(4 * ROWS, 16)), targets().repeat(4))

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from training import DEVICE, IS_GPU, Program, Residual, mean_square, measured_device, randn, stack
+from training import DEVICE, Program, Residual, mean_square, measured_device, randn, stack
 
 pytestmark = pytest.mark.hooked
 __all__ = ["measured_device"]
@@ -148,6 +148,7 @@ def flat():
 
 
 @pytest.mark.parametrize("make", [Functional, flat])
+@pytest.mark.devices("cpu", "sim")
 def test_a_model_of_simple_layers_is_recomputed_in_runs(make):
     outcome = Program(make, mean_square).check(0.45)
     assert 1 <= sum(outcome.report.recomputed.values()) <= 3
@@ -171,6 +172,7 @@ def test_runs_of_blocks_go_below_their_inputs_alone():
     assert outcome.report.recomputed["Sequential"] >= 2
 
 
+@pytest.mark.devices("cpu", "sim")
 def test_pytorch_s_own_transformer():
     def make():
         return nn.Transformer(64, 4, 3, 3, 256, batch_first=True)
@@ -205,6 +207,7 @@ def test_skip_connections_in_a_list():
     assert "up.0" in Program(UNet, mean_square).check(0.5).reports[0].recomputed
 
 
+@pytest.mark.skipif(DEVICE == "sim", reason="the simulated device has no fused cells")
 def test_recurrent_layers():
     class Recurrent(nn.Module):
         def __init__(self):
@@ -217,10 +220,11 @@ def test_recurrent_layers():
             return x
 
     Program(Recurrent, lambda model, _: model(randn(24, 64, 64)).square().mean()).check(
-        "min" if IS_GPU else 0.6
+        *((1.0, "min") if DEVICE == "cuda" else (0.6,))
     )
 
 
+@pytest.mark.devices("cpu", "sim")
 def test_a_cache_that_blocks_append_to_is_left_as_forward_made_it():
     def step(model, optimizer, _):
         ids = tokens(0)

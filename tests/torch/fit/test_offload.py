@@ -1,38 +1,37 @@
 """Offloaded state is never lost or read too early, and leaves nothing behind."""
 
-import contextlib
-import ctypes
-import mmap
 import os
 import resource
 import signal
 import sys
-from collections import deque
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import memstow
+import sim_device
 from bits import assert_same_bits
 from memstow.torch._device import pinned_store
-from memstow.torch._device.cpu import CpuDevice
-from memstow.torch._fit import update
 from memstow.torch._offload_folders import usual_folders
 from processes import MiB, run
 from training import (
+    DEVICE,
     Program,
     collect_garbage,
     frozen,
     live_bytes,
     measured_device,
+    peak_bytes,
     plain_step,
     randn,
+    reset_peak,
 )
 
-pytestmark = pytest.mark.hooked
+pytestmark = [pytest.mark.hooked, pytest.mark.devices("cpu", "sim")]
 __all__ = ["measured_device"]
+on_sim = pytest.mark.skipif(DEVICE != "sim", reason="it needs the simulated device")
+on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it is about the CPU's file")
 
 
 def wide():
@@ -43,100 +42,46 @@ def loss_of(model, _=0):
     return model(randn(16, 300)).square().mean()
 
 
-class LazyStream:
-    """Its copies happen only when someone waits for them, so a missing wait gives wrong bytes."""
-
-    def __init__(self, _device=None):
-        self.pending, self.started, self.finished = deque(), 0, 0
-
-    def wait_stream(self, _):
-        """The program's own stream is the CPU, whose work is always finished."""
-
-    def record_event(self):
-        mark = self.started
-        return SimpleNamespace(synchronize=lambda: self.run_until(mark))
-
-    def enqueue(self, destination, source):
-        # A real stream holds addresses and no references, so memory that is freed early is lost.
-        self.pending.append((destination.data_ptr(), source.data_ptr(), source.nbytes))
-        self.started += 1
-        destination.fill_(torch.nan)
-
-    def run_until(self, mark):
-        while self.finished < mark:
-            ctypes.memmove(*self.pending.popleft())
-            self.finished += 1
-
-
-class LazyStore(pinned_store.PinnedStore):
-    """The store of a GPU, over streams that are as late as they may be."""
-
-    most_in_flight = 0
-
-    def __init__(self):
-        compute = SimpleNamespace(wait_event=lambda event: event.synchronize())
-        cuda = SimpleNamespace(
-            Stream=LazyStream, current_stream=lambda _: compute, stream=self.entered
-        )
-        super().__init__(torch.device("cpu"), cuda)
-
-    @contextlib.contextmanager
-    def entered(self, stream):
-        self.current = stream
-        yield
-        in_flight = bool(self._inward.pending) + bool(self._outward.pending)
-        LazyStore.most_in_flight = max(LazyStore.most_in_flight, in_flight)
-
-    def _enqueue_copy(self, destination, source):
-        self.current.enqueue(destination, source)
-
-    def _map(self, offset, nbytes):
-        return mmap.mmap(-1, nbytes)
-
-
-@pytest.fixture
-def lazy_device(monkeypatch):
-    monkeypatch.setattr(CpuDevice, "open_store", lambda _: LazyStore())
-
-
 def reading_state_at_once(model, optimizer, loss):
     plain_step(model, optimizer, loss)
-    assert all(
-        state["exp_avg"].isfinite().all() for state in optimizer.state_dict()["state"].values()
-    )
+    optimizer.seen = [*getattr(optimizer, "seen", []), hash(str(frozen(optimizer.state_dict())))]
+    model.register_buffer("seen", torch.tensor(optimizer.seen))
 
 
-@pytest.mark.parametrize("share", ["min", 0.6, 0.8])
-def test_copies_that_finish_only_when_waited_for(lazy_device, share):
-    assert (
-        Program(wide, loss_of, step=reading_state_at_once, steps=4)
-        .check(share)
-        .report.offloaded_bytes
-    )
+@pytest.mark.parametrize(("share", "budget"), [(0.6, "min"), (0.6, None), (0.8, None)])
+def test_state_can_be_read_right_after_each_step(share, budget):
+    program = Program(wide, loss_of, step=reading_state_at_once, steps=4)
+    assert program.check(share, budget).report.offloaded_bytes
 
 
-def test_copies_in_both_directions_overlap_the_work(lazy_device):
-    LazyStore.most_in_flight = 0
+@pytest.mark.devices("sim")
+@on_sim
+def test_copies_in_both_directions_overlap_the_work():
     fused = lambda parameters: torch.optim.AdamW(parameters, fused=True)  # noqa: E731
+    sim_device.take_counters()
     # The activations need the room that the update then has for its copies.
     Program(wide, lambda model, _: model(randn(3000, 300)).square().mean(), fused).check(0.4)
-    assert LazyStore.most_in_flight == 2
+    assert sim_device.take_counters().streams_copying == 2
 
 
-def test_the_lazy_device_does_show_a_missing_wait(lazy_device, monkeypatch):
-    def install_without_waiting(self, move):
-        held.append(move)
-        return install(self, update._Move(update.Transfer(), move.items))
-
-    held, install = [], update.Update._install
-    monkeypatch.setattr(update.Update, "_install", install_without_waiting)
-    program = Program(wide, loss_of)
-    assert program.run("min").bits != program.run().bits
+@pytest.mark.devices("sim")
+@on_sim
+@pytest.mark.parametrize(
+    ("wait", "error", "words"),
+    [("wait", RuntimeError, "did not wait for a copy"), ("finish", AssertionError, "result")],
+)
+def test_each_wait_is_needed(monkeypatch, wait, error, words):
+    monkeypatch.setattr(pinned_store._StreamTransfer, wait, lambda _: None)
+    try:
+        with pytest.raises(error, match=words):
+            Program(wide, loss_of, step=reading_state_at_once).check(0.6, "min")
+    finally:
+        torch.accelerator.synchronize()
 
 
 def started(**options):
     torch.manual_seed(0)
-    model = wide()
+    model = wide().to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())
     return memstow.fit(model, optimizer, budget="min", **options), optimizer
 
@@ -163,12 +108,16 @@ def test_a_full_disk_is_an_error_before_any_state_moves(tmp_path, has_state):
     assert memstow.explain().jobs[-1].offloaded_bytes > 16 * MiB
 
 
+@pytest.mark.devices("cpu")
+@on_cpu
 def test_a_folder_that_is_memory_is_not_chosen(monkeypatch):
     monkeypatch.setenv("TMPDIR", "/dev/shm")
     assert usual_folders()
     assert "/dev/shm" not in map(str, usual_folders())
 
 
+@pytest.mark.devices("cpu")
+@on_cpu
 def test_a_kill_leaves_no_file(tmp_path):
     program = f"""
 import memstow, os, torch
@@ -185,6 +134,8 @@ os.kill(os.getpid(), 9)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.devices("cpu")
+@on_cpu
 def test_the_file_needs_few_descriptors_and_does_not_grow():
     def mappings():
         lines = open("/proc/self/maps").read().splitlines()  # noqa: SIM115
@@ -199,6 +150,8 @@ def test_the_file_needs_few_descriptors_and_does_not_grow():
     assert len(os.listdir("/proc/self/fd")) <= descriptors < 64
 
 
+@pytest.mark.devices("cpu")
+@on_cpu
 def test_a_forked_child_that_trains_does_not_change_its_parent_s_state():
     model, optimizer = started()
     plain_step(model, optimizer, lambda: loss_of(model))
@@ -227,10 +180,10 @@ def test_loading_state_of_another_type_keeps_the_budget():
     plain.load_state_dict(saved)
     expected = frozen(plain.state_dict())
     del plain
-    memstow.reset_peak()
+    reset_peak()
     before = live_bytes()
     optimizer.load_state_dict(saved)
-    assert memstow.stats().peak_live_bytes < before + MiB
+    assert peak_bytes() < before + MiB
     assert_same_bits(frozen(optimizer.state_dict()), expected)
 
 

@@ -15,6 +15,7 @@ from training import (
     DEVICE,
     Program,
     Residual,
+    device_generator,
     everything_of,
     frozen,
     live_bytes,
@@ -69,11 +70,15 @@ def test_every_optimizer_in_torch_optim(kind, options, loss):
             [{"params": chosen[:5], "lr": 2e-3}, {"params": chosen[5:]}], lr=1e-3, **options
         )
 
-    outcome = Program(wide, loss, make, steps=4).check("min")
     is_stateless = kind.__name__ == "Adafactor" or (kind is optim.SGD and not options)
+    # Weights and gradients are two thirds of the peak with one tensor of state, and half with two.
+    has_one_tensor = kind.__name__ in ("ASGD", "SGD", "Muon", "Adagrad", "RMSprop")
+    share = 1.01 if is_stateless else 0.75 if has_one_tensor else 0.6
+    outcome = Program(wide, loss, make, steps=4).check(share, "min")
     assert is_stateless or outcome.report.offloaded_bytes > 2**20
 
 
+@pytest.mark.skipif(DEVICE == "sim", reason="the simulated device has only dense tensors")
 def test_sparse_adam():
     class Tables(nn.ModuleList):
         def __init__(self):
@@ -179,6 +184,7 @@ def test_the_usual_training_loops(step):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.devices("cpu", "sim")
 def test_a_gradient_scaler_that_skips_a_step(fused):
     def step(model, optimizer, loss):
         scaler = vars(optimizer).setdefault("scaler", torch.amp.GradScaler(DEVICE))
@@ -230,7 +236,7 @@ def test_group_settings_that_the_constructor_would_refuse():
         groups = [{"params": [first], "momentum": 0}, {"params": others}]
         return optim.SGD(groups, momentum=0.9, nesterov=True)
 
-    Program(wide, small_loss, make).check("min")
+    Program(wide, small_loss, make).check(0.75, "min")
 
 
 def test_stepping_during_the_backward_pass():
@@ -246,7 +252,7 @@ def test_stepping_during_the_backward_pass():
         return optimizers[parameter]
 
     Program(lambda: stack(depth=4), mean_square, make, lambda _, __, loss: loss().backward()).check(
-        "min"
+        0.55, "min"
     )
 
 
@@ -291,6 +297,7 @@ def expected():
 
 
 @pytest.mark.parametrize("with_optimizer", [True, False])
+@pytest.mark.devices("cpu", "sim")
 def test_saving_and_resuming_keep_the_bits_and_the_budget(expected, tmp_path, with_optimizer):
     budget = tight_budget()
     model, optimizer = started(budget, with_optimizer=with_optimizer)
@@ -326,7 +333,7 @@ def _other_generators():
     return (
         random.getstate(),
         numpy.random.get_state(),
-        torch.cuda.get_rng_state() if DEVICE == "cuda" else None,
+        device_generator().get_state(),
     )
 
 
@@ -337,8 +344,7 @@ def _set_other_generators(states):
 
     random.setstate(states[0])
     numpy.random.set_state(states[1])
-    if states[2] is not None:
-        torch.cuda.set_rng_state(states[2])
+    device_generator().set_state(states[2])
 
 
 def test_a_state_dict_that_is_loaded_back_or_kept(expected):
@@ -385,6 +391,7 @@ def test_changing_the_model_s_type_after_fit():
     assert Program(wide, None, step=step).check(0.7).report.offloaded_bytes
 
 
+@pytest.mark.devices("cpu", "sim")
 def test_unfit_restores_both_objects_and_pytorch(expected):
     def surroundings():
         functions = nn.Module.__call__, torch._C._nn.cross_entropy_loss, optim.Optimizer.__init__

@@ -25,7 +25,7 @@ from training import (
     stack,
 )
 
-pytestmark = pytest.mark.hooked
+pytestmark = [pytest.mark.hooked, pytest.mark.devices("cpu", "sim")]
 __all__ = ["measured_device"]
 
 CATEGORIES = {
@@ -151,6 +151,7 @@ def test_code_outside_the_model_gets_one_warning(is_kept):
         ({"offload": "/dev/shm"}, "in memory"),
     ],
 )
+@pytest.mark.devices("cpu")
 def test_bad_arguments(arguments, words):
     with pytest.raises(memstow.ArgumentError, match=words):
         memstow.fit(**{"model": Residual(), **arguments})
@@ -177,6 +178,7 @@ def test_the_user_s_peak_counter_is_left_alone():
     assert peak_bytes() == before > memstow.explain().jobs[-1].peak_bytes
 
 
+@pytest.mark.devices("cpu")
 def test_weights_that_are_older_than_the_hook_count():
     program = """
 import memstow, torch
@@ -209,6 +211,7 @@ def one_thread():
     torch.set_num_threads(count)
 
 
+@pytest.mark.devices("cpu")
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("seed", range(40))
 def test_random_models_and_budgets(seed):

@@ -234,7 +234,7 @@ def test_a_lazy_block_is_recomputed_once_it_has_its_parameters():
         # The first step keeps the block, so a step of that size would have room to keep one too.
         return mean_square(model, rows=2048 if number else 1024)
 
-    assert "1" in Program(with_odd_block(lazy), growing).check("min").report.recomputed
+    assert "1" in Program(with_odd_block(lazy), growing).check(0.25, "min").report.recomputed
 
 
 def test_the_caller_may_write_to_an_input_after_the_block_has_returned():
@@ -330,7 +330,7 @@ def test_second_derivatives():
         (slope,) = torch.autograd.grad(first, x, create_graph=True)
         return first + 1000 * slope.square().sum()
 
-    outcome = Program(stack, loss).check("min")
+    outcome = Program(stack, loss).check(0.85, "min")
     assert outcome.report.recomputed
     assert outcome.report.loss_rows == 512
 
@@ -346,7 +346,11 @@ def test_a_model_that_differentiates_its_own_blocks():
         loss().backward()
         optimizer.step()
 
-    assert Program(lambda: Forces(*stack()), mean_square, step=step).check("min").report.recomputed
+    assert (
+        Program(lambda: Forces(*stack()), mean_square, step=step)
+        .check(0.85, "min")
+        .report.recomputed
+    )
 
 
 @pytest.mark.parametrize("victim", ["output", "weight"])
