@@ -3,7 +3,6 @@
 import ast
 import re
 import shlex
-import sys
 
 import pytest
 
@@ -11,9 +10,10 @@ import memstow
 import public_api
 from memstow.cli import _parser
 from memstow.cli._run import mark_program
-from processes import ROOT, succeed
+from processes import DYNAMO, ROOT, TRANSFORMERS, python, succeed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OUR_WARNINGS = [name for name in memstow.__all__ if name.endswith("Warning")]
 
 
 def examples(*languages):
@@ -25,9 +25,18 @@ def examples(*languages):
     ]
 
 
+def preload_for(program):
+    """The README's example starts cold, as it does for a new user."""
+    if "import torch" not in program or program in PAGES[0].read_text():
+        return None
+    return TRANSFORMERS if re.search("transformers|lightning", program) else DYNAMO
+
+
 @pytest.mark.parametrize("program", examples("python"))
 def test_python(program, tmp_path):
-    assert succeed(sys.executable, "-c", program, cwd=tmp_path).stdout
+    result = python("-c", program, preload=preload_for(program), cwd=tmp_path)
+    assert result.stdout
+    assert not re.search("|".join(OUR_WARNINGS), result.stderr), result.stderr
 
 
 @pytest.mark.parametrize("content", examples("csv", "json"))

@@ -8,7 +8,7 @@ import pytest
 
 import memstow
 from benchmarks.programs import PROGRAMS
-from processes import MEMSTOW, ROOT, run, succeed
+from processes import MEMSTOW, ROOT, TRANSFORMERS, python, run, succeed
 
 TORCHRUN = (
     *("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"),
@@ -19,7 +19,7 @@ TORCHRUN = (
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_an_example_gives_the_same_result(program):
     words = ROOT / "examples" / f"{program}.py", "--short"
-    stock, ours = succeed(sys.executable, *words), succeed(MEMSTOW, "run", *words)
+    stock, ours = python(*words, preload=TRANSFORMERS), succeed(MEMSTOW, "run", *words)
     assert ours.stdout.splitlines()[-1] == stock.stdout.splitlines()[-1]
     assert re.search(r"memstow: .*peak [\d.]+ [KM]iB live", ours.stderr)
 

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from processes import IMPORT_PATH, ROOT, run, succeed
+from processes import DYNAMO, IMPORT_PATH, ROOT, TRANSFORMERS, python, run, succeed
 
 
 def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
@@ -23,7 +23,7 @@ def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
 def test_a_part_of_pytorch_s_own_samples():
     words = "--hook-every", 5, "--backend-every", 25
     script = ROOT / "tests" / "programs" / "opinfo.py"
-    output = succeed(sys.executable, script, *words, env={"PYTHONPATH": IMPORT_PATH}).stdout
+    output = python(script, *words, preload=DYNAMO, env={"PYTHONPATH": IMPORT_PATH}).stdout
     agreeing = dict(re.findall(r"samples under the (\w+): ([\d,]+) agree", output))
     # The exact counts depend on the version of torch.
     assert int(agreeing["hook"].replace(",", "")) >= 1000, output
@@ -33,7 +33,7 @@ def test_a_part_of_pytorch_s_own_samples():
 def test_a_part_of_the_sweep_of_budgets():
     words = "--every", 50, "--families", "ResNet"
     script = ROOT / "tests" / "programs" / "sweep.py"
-    output = succeed(sys.executable, script, *words, env={"PYTHONPATH": IMPORT_PATH}).stdout
+    output = python(script, *words, preload=TRANSFORMERS, env={"PYTHONPATH": IMPORT_PATH}).stdout
     kept = dict(re.findall(r"(\w+): .*?(\d+) keep their budget", output))
     assert int(kept["samples"]) >= 10, output
     assert int(kept["models"]) == 1, output

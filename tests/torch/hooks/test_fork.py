@@ -5,7 +5,7 @@ import time
 import traceback
 
 import memstow
-from processes import MiB, isolated
+from processes import MiB, isolated, isolated_with_torch
 
 
 def succeeds_in_child(body):
@@ -20,7 +20,7 @@ def succeeds_in_child(body):
     return os.waitpid(child, 0)[1] == 0
 
 
-@isolated
+@isolated_with_torch
 def test_fork_while_another_thread_allocates():
     import torch
 
@@ -70,7 +70,7 @@ def test_a_child_drops_idle_pages_and_releases_its_own():
     assert succeeds_in_child(child)
 
 
-@isolated
+@isolated_with_torch
 def test_data_loader_workers():
     import torch
     from torch.utils.data import DataLoader

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import memstow
-from processes import call_in_new_process
+from processes import TRANSFORMERS, call_in_new_process
 
 
 def models():
@@ -75,6 +75,9 @@ def print_digests(hooked, threads):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_training_is_bit_identical(threads):
-    stock = call_in_new_process(print_digests, False, threads).splitlines()
+    stock, ours = (
+        call_in_new_process(print_digests, hooked, threads, preload=TRANSFORMERS).splitlines()
+        for hooked in (False, True)
+    )
     assert len(set(stock)) == 24 + 22
-    assert call_in_new_process(print_digests, True, threads).splitlines() == stock
+    assert ours == stock

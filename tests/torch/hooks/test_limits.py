@@ -1,6 +1,7 @@
 """Running out of memory is an exception, after which the program can go on."""
 
 import contextlib
+import functools
 import os
 import resource
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 import memstow
 from benchmarks.cgroups import memory_cgroup
-from processes import GiB, MiB, call_in_new_process, isolated
+from processes import TRANSFORMERS, GiB, MiB, call_in_new_process, isolated, isolated_with_torch
 
 
 def filled(size):
@@ -18,7 +19,7 @@ def filled(size):
     return torch.ones(size, dtype=torch.uint8)
 
 
-@isolated
+@isolated_with_torch
 def test_the_error_has_the_numbers_and_leaves_counters_right():
     import torch
 
@@ -42,7 +43,7 @@ def test_the_error_has_the_numbers_and_leaves_counters_right():
     assert kept.all()
 
 
-@isolated
+@functools.partial(isolated, preload=TRANSFORMERS)
 def test_the_batch_size_finders_of_accelerate_and_lightning_settle():
     import tempfile
 
@@ -73,7 +74,7 @@ def test_the_batch_size_finders_of_accelerate_and_lightning_settle():
         assert 30 <= Tuner(trainer).scale_batch_size(Greedy(), steps_per_trial=1) < 60
 
 
-@isolated
+@isolated_with_torch
 def test_a_program_halves_its_batch_and_goes_on():
     import torch
     from torch import nn
@@ -96,7 +97,7 @@ def test_a_program_halves_its_batch_and_goes_on():
     assert memstow.stats().live_bytes < MiB
 
 
-@isolated
+@isolated_with_torch
 def test_small_survivors_do_not_block_a_big_tensor():
     memstow.install(limit="512MiB")
     for _ in range(50):
@@ -107,14 +108,14 @@ def test_small_survivors_do_not_block_a_big_tensor():
     assert memstow.stats().peak_reserved_bytes <= 344 * MiB
 
 
-@isolated
+@isolated_with_torch
 def test_cached_memory_does_not_count_against_a_larger_request():
     memstow.install(limit="128MiB")
     filled(64 * MiB)
     assert filled(96 * MiB).all()
 
 
-@isolated
+@isolated_with_torch
 def test_holes_between_survivors_are_given_up_for_a_request():
     memstow.install(limit="128MiB")
     survivors = [filled(100_000) for _ in range(1200)][::15]
@@ -123,7 +124,7 @@ def test_holes_between_survivors_are_given_up_for_a_request():
 
 
 @pytest.mark.parametrize("limit_comes_first", [True, False])
-@isolated
+@isolated_with_torch
 def test_under_ulimit_v_numpy_still_gets_its_share(limit_comes_first):
     import numpy as np
     import torch

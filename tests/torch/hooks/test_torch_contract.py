@@ -7,10 +7,18 @@ import sys
 import pytest
 
 import memstow
-from processes import GiB, MiB, call_in_new_process, isolated, succeed
+from processes import (
+    TRANSFORMERS,
+    GiB,
+    MiB,
+    call_in_new_process,
+    isolated,
+    isolated_with_torch,
+    succeed,
+)
 
 
-@isolated
+@isolated_with_torch
 def test_counters_follow_tensors():
     import torch
 
@@ -33,7 +41,7 @@ def test_counters_follow_tensors():
     assert memstow.stats().peak_reserved_bytes < MiB
 
 
-@isolated
+@isolated_with_torch
 def test_tensors_made_before_install():
     import torch
 
@@ -52,7 +60,7 @@ def test_tensors_made_before_install():
     assert memstow.stats().live_bytes == 0
 
 
-@isolated
+@isolated_with_torch
 def test_resize_share_and_copy_on_write():
     import torch
 
@@ -76,7 +84,7 @@ def test_resize_share_and_copy_on_write():
 
 
 @pytest.mark.skipif(memstow.memory_info()[0] < 6 * GiB, reason="needs 6 GiB of free memory")
-@isolated
+@isolated_with_torch
 def test_a_tensor_past_4_gib():
     import torch
 
@@ -91,7 +99,7 @@ def test_a_tensor_past_4_gib():
     assert memstow.stats().live_bytes == 4 * MiB
 
 
-@isolated
+@isolated_with_torch
 def test_the_profiler_sees_allocations():
     import torch
 
@@ -130,7 +138,9 @@ def train_a_model_with_many_kernels(kernel_cache):
 def test_the_cap_makes_a_fixed_shape_model_look_up_no_more_kernels():
     def lookups_when_warm(kernel_cache):
         verbose = {"ONEDNN_VERBOSE": "profile_create"}
-        log = call_in_new_process(train_a_model_with_many_kernels, kernel_cache, env=verbose)
+        log = call_in_new_process(
+            train_a_model_with_many_kernels, kernel_cache, env=verbose, preload=TRANSFORMERS
+        )
         warm = log.rpartition("next step")[2]
         return warm.count("cache_miss"), warm.count("cache_hit")
 
