@@ -62,6 +62,10 @@ def test_the_split_is_true_and_so_is_the_advice(name, tmp_path, show):
     assert split.get("other", 0) < 0.05 * trace.peak_live_bytes
     assert max(split, key=split.get) in ("activations", "temporaries")
     assert {trace.origins[index].partition(":")[0] for index in live} <= {"reported.py", ""}
+    # Small blocks and mapped weights have no line, and they are little of what a step makes.
+    made = [index for index in live if trace.categories[index] in ("activations", "temporaries")]
+    placed = sum(trace.buffers[index].size for index in made if trace.origins[index])
+    assert placed > 0.9 * sum(trace.buffers[index].size for index in made)
     assert re.search(r"at the peak: .* activations.* weights", result.stderr)
     page = show(tmp_path / "page.html")
     assert "layers.*" in page.text_content("#modules")

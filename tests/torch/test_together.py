@@ -9,18 +9,47 @@ from torch import nn
 
 import memstow
 from bits import assert_same_bits
+from processes import MiB
 
-pytestmark = pytest.mark.hooked(alone=True)
+pytestmark = [
+    pytest.mark.hooked(alone=True),
+    pytest.mark.filterwarnings("error::memstow.BudgetWarning"),
+]
 
 # What cannot be switched off again comes last.
-FEATURES = ("heap", "pools", "limit", "backend", "budget", "tuned", "numpy", "static")
+FEATURES = ("heap", "pools", "limit", "backend", "budget", "tuned", "fit", "numpy", "static")
 PAIRS = sorted(itertools.combinations(FEATURES, 2), key=lambda pair: FEATURES.index(pair[1]))
+ALL = FEATURES[2:]
+ALL_BUT_ONE = [tuple(each for each in ALL if each != name) for name in ("fit", "tuned")]
+KNOWN_FAULTS = {
+    ("tuned", "fit"): pytest.mark.xfail(
+        reason="in the first step, a block with a channels-last result is recomputed differently",
+        raises=memstow.RecomputeError,
+        strict=True,
+    ),
+    ALL: pytest.mark.xfail(
+        reason="a tuned model's first call breaks the graph of a block that is compiled apart",
+        raises=memstow.BudgetWarning,
+        strict=True,
+    ),
+}
+CASES = [
+    pytest.param(case, marks=KNOWN_FAULTS.get(case, ())) for case in (*PAIRS, *ALL_BUT_ONE, ALL)
+]
+
+
+class Block(nn.Sequential):
+    def forward(self, x):
+        """Under `Module.compile`, Dynamo passes over a `forward` that is PyTorch's own."""
+        return super().forward(x)
 
 
 def train(features):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 16, 3), nn.GELU(), nn.Conv2d(16, 8, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
-    model = forward = nn.Sequential(*layers)
+    # `fit` recomputes blocks, and cannot enter compiled code, so there each is compiled apart.
+    blocks = [Block(*layers[:2]), Block(*layers[2:])] if "fit" in features else []
+    model = forward = nn.Sequential(*(blocks or layers))
     if "heap" in features:
         # Its tensors stay on the heap whatever comes next.
         memstow.install()
@@ -33,7 +62,11 @@ def train(features):
         memstow.tune_convs(model, "1MiB", registry=REGISTRY)
     if {"backend", "budget"} & set(features):
         options = {"budget": "5MiB" if "budget" in features else None}
-        forward = torch.compile(model, backend="memstow", options=options)
+        for block in blocks:
+            block.compile(backend="memstow", options=options)
+        forward = model if blocks else torch.compile(model, backend="memstow", options=options)
+    if "fit" in features:
+        memstow.fit(model, budget="min")
 
     def step(number):
         images = torch.from_numpy(np.sin(np.arange(4 * 3 * 64 * 64, dtype=np.float32) * number))
@@ -41,6 +74,16 @@ def train(features):
 
     step = memstow.static(step) if "static" in features else step
     results = [step(number) for number in range(1, 5)]
+    if "fit" in features:
+        assert memstow.explain().jobs[-1].recomputed
+        memstow.unfit(model)
+    if {"backend", "budget"} & set(features):
+        assert memstow.explain().graphs[-1].budget == (5 * MiB if "budget" in features else None)
+    if "tuned" in features:
+        assert memstow.conv_choices(model)
+    if "numpy" in features:
+        before, array = memstow.allocator(kind).stats().live_bytes, np.ones(MiB, np.uint8)
+        assert memstow.allocator(kind).stats().live_bytes == before + array.nbytes
     if "limit" in features:
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**24)
@@ -53,7 +96,7 @@ def train(features):
 REGISTRY = memstow.Registry()
 
 
-@pytest.mark.parametrize("pair", [*PAIRS, FEATURES[2:]], ids="+".join)
+@pytest.mark.parametrize("pair", CASES, ids="+".join)
 def test_a_pair(pair):
     expected, actual = train(()), train(pair)
     if "tuned" in pair:
