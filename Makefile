@@ -9,14 +9,20 @@ CXX_FILES := $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
-.PHONY: demo test test-gpu opinfo sweep soak lint format check-install clean
+.PHONY: demo test test-quick test-gpu opinfo sweep soak lint format check-install clean
 .PHONY: bench bench-backend bench-convs bench-executorch bench-fit bench-gpu bench-heap bench-numpy bench-plan bench-programs bench-replay bench-report bench-static bench-startup
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
 
+# With worksteal, a worker mostly runs whole files, and one that is idle takes over from the others.
+PYTEST := $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: $(VENV)/.package $(VENV)/.dev
-	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(VENV)/.package $(VENV)/.dev
+	$(PYTEST) --quick $(ARGS)
 
 opinfo sweep soak: $(VENV)/.package $(VENV)/.dev
 	PYTHONPATH=tests/support $(VENV)/bin/python tests/programs/$@.py $(ARGS)

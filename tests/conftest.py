@@ -6,8 +6,11 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+import browser_notice
 import hooked_tests
 import memstow
+import quick_tests
+from memstow.torch._hooks import install as torch_hook
 
 # Tests run side by side, and OpenMP threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -24,8 +27,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only a quick part of each folder")
+
+
 def pytest_configure(config):
-    config.pluginmanager.register(hooked_tests)
+    for plugin in (browser_notice, hooked_tests, quick_tests):
+        config.pluginmanager.register(plugin)
     # The hook is built afresh, once for all of a run's processes. The user's cache is left alone.
     if not hasattr(config, "workerinput") and not config.pluginmanager.has_plugin("hooked_server"):
         folder = tempfile.TemporaryDirectory(prefix="memstow-tests-")
@@ -33,8 +41,27 @@ def pytest_configure(config):
         os.environ["MEMSTOW_CACHE_DIR"] = f"{folder.name}/cache"
 
 
-# These need a GPU, and have a make target of their own.
-collect_ignore = ["gpu"]
+# These need CUDA's driver, and have a make target of their own.
+collect_ignore = ["gpu/test_device.py"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """Every worker imports every file, so one that installs a hook would spoil the others."""
+    was_hooked = is_hooked()
+    report = yield
+    if is_hooked() and not was_hooked:
+        report.outcome, report.longrepr = "failed", "importing this file installs memstow's hook"
+    return report
+
+
+def is_hooked():
+    return torch_hook.is_installed() or memstow.numpy._is_installed()
+
+
+def pytest_collection_modifyitems(items):
+    """These take up to minutes each, so at the end they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cpp", "programs", "report"))
 
 
 def pytest_collection_finish():
@@ -49,3 +76,8 @@ def hook_and_fresh_compiler(request):
 
         memstow.install()
         torch.compiler.reset()
+        # The process lives long. What earlier tests left must not be freed during a measurement,
+        # nor be searched again by each collection.
+        while gc.collect():
+            pass
+        gc.freeze()

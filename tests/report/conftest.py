@@ -4,12 +4,14 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from browser_notice import NO_BROWSER
+
 
 @pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
+        pytest.skip(NO_BROWSER)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

@@ -17,7 +17,8 @@ from memstow import Algorithm, Registry
 from memstow.tune import _registry
 from processes import ROOT, MiB
 
-pytestmark = pytest.mark.hooked
+# Tuning a NumPy function hooks NumPy for good.
+pytestmark = pytest.mark.hooked(alone=True)
 
 SAMPLE = ROOT / "tests" / "samples" / "tuning-v1.json"
 

@@ -18,7 +18,8 @@ from bits import assert_same_bits
 from harness import compiled, state_of
 from processes import MiB, isolated
 
-pytestmark = pytest.mark.hooked
+# A static step hooks NumPy for good.
+pytestmark = pytest.mark.hooked(alone=True)
 
 
 def assert_as_plain(scenario):
@@ -40,10 +41,15 @@ def work(x):
     return ((x.sin() + x.cos()) * x.exp()).tanh()
 
 
-@memstow.static
-def decorated(x):
-    """Documented."""
-    return work(x)
+@pytest.fixture(scope="module", autouse=True)
+def _define_decorated():
+    """Decorating installs the hook, which importing this file must not do."""
+    global decorated
+
+    @memstow.static
+    def decorated(x):
+        """Documented."""
+        return work(x)
 
 
 class Residual(nn.Module):
