@@ -45,6 +45,14 @@ def pytest_configure(config):
 collect_ignore = ["gpu/test_device.py"]
 
 
+def pytest_collectstart(collector):
+    """Files in different folders may have one name, which pytest would take for a stale import."""
+    if isinstance(collector, pytest.Module):
+        namesake = sys.modules.get(collector.path.stem)
+        if namesake and namesake.__file__ != str(collector.path):
+            del sys.modules[collector.path.stem]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     """Every worker imports every file, so one that installs a hook would spoil the others."""

@@ -15,7 +15,7 @@ def everything(request):
 def test_every_folder_has_a_quick_test(everything):
     folders = {path.parent for path in quick_tests.TESTS.rglob("test_*.py")}
     quick, _ = quick_tests.split(everything)
-    assert folders - {item.path.parent for item in quick} == {quick_tests.TESTS / "gpu"}
+    assert {item.path.parent for item in quick} == folders
 
 
 def test_every_rule_matches_a_test(everything):

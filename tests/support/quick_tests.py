@@ -1,12 +1,10 @@
-"""A pytest plugin for `--quick`, which runs the first cases of each test that is not slow."""
+"""A pytest plugin for `--quick`, which runs the first case of each test that is not slow."""
 
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 TESTS = Path(__file__).parents[1]
-MOST_CASES = 2
 COLLECTED = pytest.StashKey[list]()
 """Every test, before any is deselected."""
 
@@ -27,13 +25,15 @@ def is_slow(item, rules):
 
 def split(items):
     """Returns the tests that are quick, and the others."""
-    rules, cases, kept, dropped = read_rules(), Counter(), [], []
+    rules, seen, kept, dropped = read_rules(), set(), [], []
     for item in items:
         device = item.callspec.params.get("named_device") if hasattr(item, "callspec") else None
         test = item.path, item.originalname, device
-        is_kept = cases[test] < MOST_CASES and not is_slow(item, rules)
-        cases[test] += is_kept
-        (kept if is_kept else dropped).append(item)
+        if test in seen or is_slow(item, rules):
+            dropped.append(item)
+        else:
+            seen.add(test)
+            kept.append(item)
     return kept, dropped
 
 
