@@ -10,6 +10,9 @@ add_executable(core_tests
   test_placement_policy.cpp
   test_planning.cpp
   test_steps.cpp
-  test_usage.cpp)
+  test_tape.cpp
+  test_usage.cpp
+  ../../csrc/tape/eviction.cpp
+  ../../csrc/tape/tape.cpp)
 target_link_libraries(core_tests PRIVATE memstow_core)
 memstow_warnings(core_tests)

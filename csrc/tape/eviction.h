@@ -1,0 +1,56 @@
+#pragma once
+
+#include <limits>
+
+#include "tape/tape.h"
+
+// Chooses what to drop. A *segment* is a set of dropped values that are made from one another, and
+// so come back together. While each segment has room, every op runs again at most once, and a drop
+// costs only the ops that make the value itself. So the cheapest seconds for each byte go first,
+// as long as a segment stays within the square root of (the pass's bytes x the value's bytes).
+// Beyond that, a larger segment would take more than the drop saves.
+//
+// If that is not enough, recomputing may be *nested*: parts of a segment are dropped again while it
+// comes back. Then a drop is charged for its whole segment, as in Dynamic Tensor Rematerialization
+// (Kirisame et al., ICLR 2021).
+namespace memstow::tape {
+
+// A smaller storage takes about as much memory as its record does.
+inline constexpr std::size_t kLeastDroppedBytes = 512;
+
+struct Demand {
+  std::size_t bytes = 0;
+  // More that it may free if that is as cheap, so that the next allocations find room.
+  std::size_t spare_bytes = 0;
+  double most_seconds_per_byte = std::numeric_limits<double>::infinity();
+  bool is_nested = false;
+  std::size_t least_bytes = kLeastDroppedBytes;
+};
+
+bool can_drop(const Storage& storage);
+
+class Evictor {
+ public:
+  // A drop also takes two checksums, which cost these seconds for each byte and for each storage.
+  Evictor(Tape& tape, double check_seconds_per_byte, double check_seconds)
+      : tape_(tape),
+        check_seconds_per_byte_(check_seconds_per_byte),
+        check_seconds_(check_seconds) {}
+
+  // Returns the bytes that it has freed, which may be too few.
+  std::size_t evict(const Demand& demand);
+  void begin_pass() { largest_segment_bytes_ = 0, has_nested_ = false; }
+
+ private:
+  void measure(Storage& storage);
+  double seconds_per_byte(const Storage& storage, bool is_nested) const;
+  bool suits_one_level(const Storage& storage) const;
+
+  Tape& tape_;
+  const double check_seconds_per_byte_, check_seconds_;
+  std::size_t largest_segment_bytes_ = 0;
+  bool has_nested_ = false;
+  std::vector<Value*> open_;
+};
+
+}  // namespace memstow::tape
