@@ -107,4 +107,7 @@ set_source_files_properties(csrc/bindings/python_origin.cpp PROPERTIES SKIP_UNIT
 install(TARGETS _core LIBRARY DESTINATION memstow)
 install(FILES csrc/hooks/hook_api.h csrc/hooks/torch_cpu_hook.cpp csrc/hooks/torch_cuda_hook.cpp
         DESTINATION memstow/_hooks)
+install(DIRECTORY csrc/tape DESTINATION memstow/_recorder)
+install(DIRECTORY csrc/hooks/recorder DESTINATION memstow/_recorder/hooks)
+install(FILES csrc/hooks/hook_api.h DESTINATION memstow/_recorder/hooks)
 install(FILES src/startup/memstow.pth src/startup/_memstow_startup.py DESTINATION .)

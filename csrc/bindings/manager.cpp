@@ -150,6 +150,14 @@ void bind_manager(nb::module_& module) {
              const LiveUsage usage = self.take_usage();
              return std::pair(usage.live_bytes, usage.peak_bytes);
            })
+      .def("live_bytes_reader",
+           [](DeviceAllocator& self) {
+             const auto read = +[](void* allocator) {
+               return static_cast<DeviceAllocator*>(allocator)->live_bytes();
+             };
+             return std::pair(reinterpret_cast<std::uintptr_t>(read),
+                              reinterpret_cast<std::uintptr_t>(&self));
+           })
       .def("size_of",
            [](DeviceAllocator& self, std::uintptr_t block) {
              return self.size_of(reinterpret_cast<void*>(block));

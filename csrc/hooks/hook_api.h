@@ -14,6 +14,9 @@ struct MemstowHookApi {
   const char* (*last_error)();
 };
 
+// Stands before the allocator of PyTorch's CPU tensors, so that it can make room first.
+using MemstowGate = void* (*)(size_t bytes, void* (*allocate)(size_t bytes));
+
 enum MemstowOutcome { kMemstowDone, kMemstowOutOfMemory, kMemstowFailed };
 
 struct MemstowCudaHookApi {

@@ -3,6 +3,7 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -12,6 +13,7 @@
 namespace {
 
 MemstowHookApi core;
+std::atomic<MemstowGate> gate;
 c10::DeleterFnPtr previous_deleter;
 c10::ProfiledCPUMemoryReporter* profiler;
 
@@ -39,7 +41,8 @@ struct HeapAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = nullptr;
     if (bytes > 0) {
-      data = core.allocate(bytes);
+      const MemstowGate through = gate.load(std::memory_order_acquire);
+      data = through ? through(bytes, core.allocate) : core.allocate(bytes);
       if (!data) throw_out_of_memory(bytes);
       if (is_profiling()) profiler->New(data, bytes);
     }
@@ -69,4 +72,8 @@ extern "C" __attribute__((visibility("default"))) const char* memstow_install(
   // The top priority, so that nothing can replace it and then be handed our pointers.
   c10::SetCPUAllocator(allocator, UINT8_MAX);
   return c10::GetCPUAllocator() == allocator ? nullptr : "PyTorch kept its current CPU allocator";
+}
+
+extern "C" __attribute__((visibility("default"))) void memstow_set_gate(MemstowGate function) {
+  gate = function;
 }

@@ -233,6 +233,12 @@ LiveUsage DeviceAllocator::take_usage() {
   return total;
 }
 
+std::size_t DeviceAllocator::live_bytes() {
+  std::size_t total = heap_.live_bytes();
+  for (Pool& each : pools_) total += each.stats().live_bytes;
+  return total;
+}
+
 std::size_t DeviceAllocator::size_of(void* block) noexcept {
   if (const std::size_t bytes = heap_.checked_size_of(block)) return bytes;
   for (Pool& each : pools_) {

@@ -78,6 +78,8 @@ class DeviceAllocator {
   AllocatorStats stats();
   void reset_peak();
   LiveUsage take_usage();
+  // See Heap::live_bytes().
+  std::size_t live_bytes();
   // The requested size of the live block that starts at `block`, or else 0. Any address is safe. A
   // freed block counts as live while it waits for other streams.
   std::size_t size_of(void* block) noexcept;

@@ -372,6 +372,12 @@ LiveUsage Heap::take_usage() {
   return {live_bytes, live_peak_.take(restart_peak())};
 }
 
+std::size_t Heap::live_bytes() {
+  const std::lock_guard lock(mutex_);
+  if (ThreadCache* const cache = own_cache()) merge_tally(*cache);
+  return static_cast<std::size_t>(std::max<std::int64_t>(tally_.live_bytes, 0));
+}
+
 std::size_t Heap::restart_peak() {
   return static_cast<std::size_t>(std::exchange(tally_.peak_live_bytes, tally_.live_bytes));
 }

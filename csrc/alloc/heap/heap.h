@@ -98,6 +98,8 @@ class Heap final : public Allocator, private ForkAware {
   AllocatorStats stats() override;
   void reset_peak() override;
   LiveUsage take_usage() override;
+  // Quick, since it stops no other thread. So it leaves out their latest small blocks.
+  std::size_t live_bytes();
 
  private:
   // Marks a thread's cache as in use for one operation. The owner sets `busy` and then reads

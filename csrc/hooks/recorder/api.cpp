@@ -1,0 +1,157 @@
+// What Python calls, through ctypes. It holds Python's lock meanwhile, and nothing may be thrown.
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <cstring>
+
+#include "hooks/hook_api.h"
+#include "hooks/recorder/dispatch.h"
+#include "hooks/recorder/recorder.h"
+#include "hooks/recorder/slot.h"
+#include "hooks/recorder/trial.h"
+
+#define MEMSTOW_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace memstow::recorder {
+namespace {
+
+using Handle = std::shared_ptr<Job>;
+
+Recorder* host_recorder = nullptr;
+
+template <typename Body>
+const char* error_of(Body body) {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+
+void* allocate_on_host(std::size_t bytes, void* (*allocate)(std::size_t)) {
+  host_recorder->before_allocation(bytes);
+  void* block = allocate(bytes);
+  while (!block && host_recorder->free_after_failure(bytes)) block = allocate(bytes);
+  if (block && garbage_byte() >= 0) std::memset(block, garbage_byte(), bytes);
+  return block;
+}
+
+}  // namespace
+
+MEMSTOW_EXPORT void memstow_add_rule(const char* op_name, std::uint32_t rules) {
+  add_rule(op_name, rules);
+}
+
+// Returns null, or the reason for failure.
+MEMSTOW_EXPORT const char* memstow_install_recorder() {
+  return error_of([] { install_dispatch(), install_slots(); });
+}
+
+MEMSTOW_EXPORT bool memstow_has_write_barrier() { return MEMSTOW_WRITE_BARRIER; }
+
+// `set_gate` is the hook's, for the CPU.
+MEMSTOW_EXPORT Handle* memstow_open_job(const char* device, Recorder::ReadLiveBytes read,
+                                        void* allocator, void (*set_gate)(MemstowGate)) {
+  Recorder& recorder = Recorder::open(c10::Device(device), read, allocator);
+  if (set_gate) host_recorder = &recorder, set_gate(&allocate_on_host);
+  return new Handle(std::make_shared<Job>(recorder));
+}
+
+MEMSTOW_EXPORT Panel* memstow_panel(Handle* job) { return job->get(); }
+
+MEMSTOW_EXPORT void memstow_set_offload(Handle* job, void* callable) { (*job)->offload = callable; }
+
+MEMSTOW_EXPORT void memstow_close_job(Handle* job) {
+  (*job)->mode = kIdle;
+  (*job)->offload = nullptr;
+  delete job;
+}
+
+// Makes the job this thread's, and sends the thread's ops through the recorder or past it.
+MEMSTOW_EXPORT void memstow_enter(Handle* job, bool sees_ops) {
+  Recorder& recorder = (*job)->recorder;
+  recorder.enter(*job);
+  const Recorder::Lock lock(recorder);
+  if (!recorder.tape.has_saves() && !recorder.device.is_cpu()) {
+    recorder.stream =
+        c10::impl::VirtualGuardImpl(recorder.device.type()).getStream(recorder.device);
+  }
+  // Writes must be seen for as long as anything could be recomputed.
+  c10::impl::tls_set_dispatch_key_included(kKey, sees_ops || recorder.tape.has_saves());
+}
+
+// Forgets what no backward pass can need. Call it before and after one, and before a new pass.
+MEMSTOW_EXPORT void memstow_trim(Handle* job, bool begins_pass) {
+  Recorder& recorder = (*job)->recorder;
+  const Recorder::Lock lock(recorder);
+  (*job)->recomputed_seconds = 0;
+  recorder.tape.trim();
+  if (begins_pass) recorder.tape.begin_pass(), recorder.evictor.begin_pass();
+}
+
+MEMSTOW_EXPORT void memstow_cut(Handle* job) {
+  const Recorder::Lock lock((*job)->recorder);
+  (*job)->recorder.tape.cut();
+}
+
+MEMSTOW_EXPORT const char* memstow_finish_checks(Handle* job) {
+  return error_of([&] { (*job)->recorder.finish_checks(**job); });
+}
+
+MEMSTOW_EXPORT std::size_t memstow_droppable_bytes(Handle* job) {
+  const Recorder::Lock lock((*job)->recorder);
+  std::size_t bytes = 0;
+  for (const auto& storage : (*job)->recorder.tape.storages()) {
+    if (tape::can_drop(*storage)) bytes += storage->value->bytes;
+  }
+  return bytes;
+}
+
+MEMSTOW_EXPORT void memstow_note_weight(Handle* job, c10::TensorImpl* weight, bool is_borrowed) {
+  Recorder& recorder = (*job)->recorder;
+  const Recorder::Lock lock(recorder);
+  (is_borrowed ? recorder.borrowed : recorder.weights).add(weight->storage());
+}
+
+// For the writes that no barrier sees, which Python reports.
+MEMSTOW_EXPORT const char* memstow_before_raw_write(c10::StorageImpl* storage) {
+  return error_of([&] { Recorder::before_raw_write(storage); });
+}
+
+// If only this tensor and its snapshot slot hold a storage, lets the caller write over it.
+MEMSTOW_EXPORT bool memstow_take_snapshot(Handle* job, c10::TensorImpl* tensor) {
+  Recorder& recorder = (*job)->recorder;
+  const Recorder::Lock lock(recorder);
+  TensorStorage* const storage = recorder.find(tensor->storage().unsafeGetStorageImpl());
+  const bool is_alone = storage && storage->snapshots.size() == 1 && storage->saves.size() == 1 &&
+                        storage->other_holders() == 1;
+  if (is_alone) storage->snapshots.clear();
+  return is_alone;
+}
+
+// Fills rows with a module's number, how often it was recomputed, and why a tensor of it was kept.
+// Returns how many there are. If they all fitted, it forgets them.
+MEMSTOW_EXPORT std::size_t memstow_take_notes(Handle* job, std::int32_t (*rows)[3],
+                                              std::size_t capacity) {
+  const Recorder::Lock lock((*job)->recorder);
+  std::map<std::int32_t, std::pair<std::int32_t, std::int32_t>> notes;
+  for (const auto& [place, times] : (*job)->recomputed) notes[module_of(place)].first += times;
+  for (const auto& [module, reason] : (*job)->kept) notes[module].second = std::int32_t(reason);
+  for (const std::int32_t module : (*job)->distrusted) {
+    notes[module].second = std::int32_t(tape::Reason::kFailedCheck);
+  }
+  if (notes.size() > capacity) return notes.size();
+  (*job)->recomputed.clear();
+  (*job)->kept.clear();
+  for (const auto& [module, note] : notes) {
+    (*rows)[0] = module, (*rows)[1] = note.first, (*rows)[2] = note.second;
+    ++rows;
+  }
+  return notes.size();
+}
+
+}  // namespace memstow::recorder
