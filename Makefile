@@ -96,7 +96,7 @@ test-gpu: $(GPU_ENV)/.package
 
 bench-gpu: $(GPU_ENV)/.package
 	$(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
-	$(GPU_PYTHON) -m benchmarks.fit --device $(DEVICE) --brief --workloads SmolLM2-135M Hand-written
+	$(GPU_PYTHON) -m benchmarks.fit --device $(DEVICE) --backend --brief --workloads SmolLM2-135M Hand-written
 
 $(GPU_ENV)/.package: $(PACKAGE_INPUTS) $(shell find src -name '*.py')
 	PATH="$(OWN_PATH)" bash .ci/install-offline $(PYTHON) $(GPU_ENV)

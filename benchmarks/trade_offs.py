@@ -23,7 +23,9 @@ def draw_trade_offs(
         for family, (label, colour, marker) in styles.items():
             points = [point for name, point in by_name.items() if name.partition(",")[0] == family]
             if points:
-                (lines[label],) = axes.plot(*zip(*points, strict=True), color=colour, marker=marker)
+                (lines[label],) = axes.plot(
+                    *zip(*sorted(points), strict=True), color=colour, marker=marker
+                )
         axes.set_title(workload, loc="left")
         axes.set(xlabel="Peak live tensors, MiB", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)

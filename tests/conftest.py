@@ -1,7 +1,9 @@
 import gc
 import os
+import shutil
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -34,23 +36,26 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for plugin in (browser_notice, hooked_tests, quick_tests):
         config.pluginmanager.register(plugin)
-    # The hook is built afresh, once for all of a run's processes. The user's cache is left alone.
+    # A run has a cache of its own, so the user's is left alone.
     if not hasattr(config, "workerinput") and not config.pluginmanager.has_plugin("hooked_server"):
         folder = tempfile.TemporaryDirectory(prefix="memstow-tests-")
         config.add_cleanup(folder.cleanup)
-        os.environ["MEMSTOW_CACHE_DIR"] = f"{folder.name}/cache"
+        cache = Path(folder.name, "cache")
+        os.environ["MEMSTOW_CACHE_DIR"] = str(cache)
+        # Compiled libraries are named by their sources' contents, so they can serve later runs.
+        libraries = config.rootpath / "build" / "libraries"
+        copy_libraries(libraries, cache)
+        config.add_cleanup(lambda: copy_libraries(cache, libraries))
+
+
+def copy_libraries(source, destination):
+    destination.mkdir(parents=True, exist_ok=True)
+    for library in source.glob("*.so"):
+        shutil.copy(library, destination)
 
 
 # These need CUDA's driver, and have a make target of their own.
 collect_ignore = ["gpu/test_device.py"]
-
-
-def pytest_collectstart(collector):
-    """Files in different folders may have one name, which pytest would take for a stale import."""
-    if isinstance(collector, pytest.Module):
-        namesake = sys.modules.get(collector.path.stem)
-        if namesake and namesake.__file__ != str(collector.path):
-            del sys.modules[collector.path.stem]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -36,7 +36,7 @@ def summarize(results: Mapping[str, Contest]) -> str:
         [
             workload,
             method,
-            f"{peak_mib(contest, method):,.0f}",
+            f"{(peak := peak_mib(contest, method)):,.{0 if peak > 20 else 1}f}",
             f"{record.turns[-1]['peak'] / MiB:,.0f}",
             with_interval([times(contest, method)]),
             f"{record.turns[0]['first_seconds'] / contest[PLAIN].turns[0]['first_seconds']:.2f}",

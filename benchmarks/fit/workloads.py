@@ -47,6 +47,19 @@ def _smollm2() -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
+def _narrow() -> Any:
+    """Its ops are so small that the host's time is all that counts, as it is on a fast GPU."""
+    config = transformers.LlamaConfig(
+        vocab_size=128,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=32,
+        num_attention_heads=2,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
 def _experts() -> Any:
     config = transformers.MixtralConfig(
         vocab_size=8000,
@@ -115,7 +128,7 @@ def _tagging_loss(model: Any, length: int, device: str) -> Tensor:
     return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
 
-SMOLLM2 = "SmolLM2-135M"
+SMOLLM2, TINY_OPS = "SmolLM2-135M", "Tiny ops"
 WORKLOADS = {
     SMOLLM2: Workload(_smollm2, partial(_language_loss, 2), (512,)),
     "Mixture of experts": Workload(_experts, partial(_language_loss, 4), (256, 160, 384)),
@@ -127,14 +140,19 @@ WORKLOADS = {
         lambda model: [layer for stage in model.resnet.encoder.stages for layer in stage.layers],
     ),
     "Hand-written": Workload(_Tagger, _tagging_loss, (256, 160, 384), _Tagger.blocks),
+    TINY_OPS: Workload(_narrow, partial(_language_loss, 2), (32,) * 20),
 }
 
 
 def _apply(method: str, workload: Workload, model: Any, optimizer: torch.optim.Optimizer) -> Any:
-    """`method` is one of the four names above, which may be followed by a comma and a budget."""
+    """`method` is one of the four names above, which may be followed by a comma and a budget.
+
+    For `fit`, any words after another comma turn off offloading.
+    """
     kind, _, budget = method.partition(", ")
     if kind == FIT:
-        return memstow.fit(model, optimizer, budget=budget)
+        budget, _, is_alone = budget.partition(", ")
+        return memstow.fit(model, optimizer, budget=budget, offload=None if is_alone else "auto")
     if kind == BACKEND:
         options: dict[str, Any] = {"budget": budget, "cache": False}
         return torch.compile(model, backend="memstow", dynamic=False, options=options)

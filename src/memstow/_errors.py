@@ -93,7 +93,7 @@ class BudgetError(Error, ValueError, RuntimeError):
 
 
 class RecomputeError(Error, RuntimeError):
-    """A block that `fit` recomputed did not repeat its forward pass, so the gradients are wrong."""
+    """A tensor that `fit` dropped could not be brought back as it was. Discard the gradients."""
 
 
 class TuningError(Error, RuntimeError, ValueError):

@@ -32,15 +32,15 @@ def fit(
 
     The training loop stays as it is. As far as the budget needs, the optimizer steps a few
     parameters at a time, cross-entropy is computed by rows, optimizer state is kept off the device,
-    and blocks are recomputed in the backward pass. A budget that cannot be met raises
-    `BudgetError`.
+    and saved tensors are dropped and recomputed in the backward pass. A budget that cannot be met
+    raises `BudgetError`.
 
     Args:
         model: Any `nn.Module`, on the CPU or a CUDA device.
         optimizer: Its optimizer, or a list of them. One that is made later is found by itself.
         budget: The most bytes that all live tensors on the model's device may take, weights
             included. It is a number, text such as "2GiB", "auto" for what the GPU or the container
-            has room for, or "min" for the least that can be reached.
+            has room for, or "min" for the least that about one more forward pass can reach.
         exact: False permits two savings that change the rounding of results, where the budget needs
             them: the last projection is sliced together with its cross-entropy, and a long prompt
             is prefilled in pieces.

@@ -1,4 +1,4 @@
-"""Runs PyTorch's own OpInfo samples, and their gradients, under the hook and under the backend.
+"""Runs PyTorch's OpInfo samples and their gradients under the hook, the recorder and the backend.
 
 Each must give the bits that it gives without memstow. For the few ops whose bits `torch.compile`
 itself changes, the backend must give those of PyTorch's aot_eager. A sample that raises in stock
@@ -10,14 +10,17 @@ import hashlib
 import logging
 import sys
 import warnings
+from functools import partial
 from itertools import islice
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import memstow
 from bits import bytes_of
+from memstow.torch._device import interface_for
+from memstow.torch._fit.recompute.recorder import IDLE, RECORD, Recorder
 
 # Their results hold bytes that were never written.
 UNDEFINED = ("empty", "resize_", "resize_as_")
@@ -101,6 +104,62 @@ def check_hook(every):
     return outcomes
 
 
+class Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, anchor, *tensors):
+        ctx.save_for_backward(*tensors)
+        return anchor.clone()
+
+
+def dropping(recorder, notes, function):
+    """Drops all that a function saves and returns, and then has its results brought back."""
+
+    def call(*operands):
+        leaves, layout = tree_flatten(function(*operands))
+        saved = Saving.apply(torch.ones(1, requires_grad=True), *filter(torch.is_tensor, leaves))
+        leaves = [torch.Tensor if torch.is_tensor(each) else each for each in leaves]
+        recorder.panel.limit = 0
+        recorder.enter(sees_ops=True)
+        torch.empty(1)
+        recorder.panel.limit = 2**62
+        tensors = iter(saved.grad_fn.saved_tensors)
+        notes[:] = recorder.take_notes()
+        return tree_unflatten([next(tensors) if x is torch.Tensor else x for x in leaves], layout)
+
+    return call
+
+
+def check_recorder(every):
+    """A result is kept if it is a view of an input, has no bytes, or has no recipe."""
+    recorder = Recorder(interface_for(torch.device("cpu")), lambda _: None)
+    recorder.panel.least_dropped_bytes = 1
+    names = "agree", "differ", "are kept", "raise in stock PyTorch too"
+    outcomes = {name: [] for name in names}
+    for op in op_db[::every]:
+        for sample in samples_of(op, 20):
+            if torch.is_tensor(sample.input) and not sample.input.numel():
+                continue
+            expected = digest(op, sample)
+            recorder.panel.mode, recorder.panel.limit = RECORD, 2**62
+            # Each sample has a number of its own, so that one's failure does not hide another's.
+            recorder.panel.place += 1
+            recorder.trim(begins_pass=True)
+            recorder.enter(sees_ops=True)
+            found = digest(op, sample, partial(dropping, recorder, notes := []))
+            recorder.panel.mode = IDLE
+            recorder.enter(sees_ops=False)
+            was_recomputed = any(times for _, times, _ in notes)
+            recorder.take_notes()
+            if found != expected:
+                outcome = "differ"
+            elif not isinstance(expected, bytes):
+                outcome = "raise in stock PyTorch too"
+            else:
+                outcome = "agree" if was_recomputed else "are kept"
+            outcomes[outcome].append(op.full_name)
+    return outcomes
+
+
 def backend_outcome(op, sample):
     if not isinstance(expected := digest(op, sample), bytes):
         return "raise in eager"
@@ -133,17 +192,21 @@ def summarize(title, outcomes):
     return bool(outcomes["agree"]) and not outcomes["differ"]
 
 
-def main(hook_every, backend_every):
+def main(hook_every, recorder_every, backend_every):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    hook_passes = summarize("samples under the hook", check_hook(hook_every))
-    backend_passes = summarize("samples under the backend", check_backend(backend_every))
-    sys.exit(0 if hook_passes and backend_passes else "some samples differ, or none agree")
+    passes = [
+        summarize("samples under the hook", check_hook(hook_every)),
+        summarize("samples under the recorder", check_recorder(recorder_every)),
+        summarize("samples under the backend", check_backend(backend_every)),
+    ]
+    sys.exit(0 if all(passes) else "some samples differ, or none agree")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hook-every", type=int, default=1, metavar="N", help="take every Nth op")
+    parser.add_argument("--recorder-every", type=int, default=1, metavar="N")
     parser.add_argument("--backend-every", type=int, default=1, metavar="N")
     main(**vars(parser.parse_args()))

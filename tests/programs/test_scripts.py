@@ -21,12 +21,13 @@ def test_what_is_meant_for_a_gpu_still_runs_on_the_cpu():
 
 
 def test_a_part_of_pytorch_s_own_samples():
-    words = "--hook-every", 5, "--backend-every", 25
+    words = "--hook-every", 5, "--recorder-every", 5, "--backend-every", 25
     script = ROOT / "tests" / "programs" / "opinfo.py"
     output = python(script, *words, preload=DYNAMO, env={"PYTHONPATH": IMPORT_PATH}).stdout
     agreeing = dict(re.findall(r"samples under the (\w+): ([\d,]+) agree", output))
     # The exact counts depend on the version of torch.
     assert int(agreeing["hook"].replace(",", "")) >= 1000, output
+    assert int(agreeing["recorder"].replace(",", "")) >= 800, output
     assert int(agreeing["backend"]) >= 20, output
 
 

@@ -23,6 +23,8 @@ from memstow.torch._device import interface_for
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 IS_GPU = DEVICE != "cpu"
+HAS_WRITE_BARRIER = torch.__version__ >= "2.13"
+"""Without one, another thread's write to a recorded tensor is an error."""
 if DEVICE == "sim":
     sim_device.load()
 

@@ -20,7 +20,7 @@ import memstow
 from memstow import _pickles
 from processes import ROOT, succeed
 
-pytestmark = pytest.mark.hooked
+pytestmark = pytest.mark.hooked(alone=True)
 
 SAMPLES = ROOT / "tests" / "samples"
 TUNED = [f"tuned-model-{version}.pt" for version in ("v1", "v1b", "v2")]

@@ -22,11 +22,6 @@ PAIRS = sorted(itertools.combinations(FEATURES, 2), key=lambda pair: FEATURES.in
 ALL = FEATURES[2:]
 ALL_BUT_ONE = [tuple(each for each in ALL if each != name) for name in ("fit", "tuned")]
 KNOWN_FAULTS = {
-    ("tuned", "fit"): pytest.mark.xfail(
-        reason="in the first step, a block with a channels-last result is recomputed differently",
-        raises=memstow.RecomputeError,
-        strict=True,
-    ),
     ALL: pytest.mark.xfail(
         reason="a tuned model's first call breaks the graph of a block that is compiled apart",
         raises=memstow.BudgetWarning,
@@ -47,9 +42,11 @@ class Block(nn.Sequential):
 def train(features):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 16, 3), nn.GELU(), nn.Conv2d(16, 8, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
-    # `fit` recomputes blocks, and cannot enter compiled code, so there each is compiled apart.
-    blocks = [Block(*layers[:2]), Block(*layers[2:])] if "fit" in features else []
-    model = forward = nn.Sequential(*(blocks or layers))
+    # `fit` leaves a model alone that is compiled whole, so there each block is compiled apart.
+    middle = [Block(nn.Conv2d(16, 16, 1), nn.Tanh()) for _ in range(4)]
+    every = [Block(*layers[:2]), *middle, Block(*layers[2:])]
+    blocks = every if "fit" in features else []
+    model = forward = nn.Sequential(*every)
     if "heap" in features:
         # Its tensors stay on the heap whatever comes next.
         memstow.install()

@@ -1,9 +1,10 @@
 """How `memstow run --budget` reaches every Python process of a run: through its environment."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 
-from memstow._errors import ArgumentError
+from memstow._errors import ArgumentError, HookError
 from memstow._text import quoted
 from memstow.torch._fit.settings import AUTO, Settings, parse_settings
 
@@ -56,6 +57,15 @@ def _expandable_segments() -> dict[str, str]:
     if "expandable_segments" in chosen or "backend" in chosen:
         return {}
     return {name: ",".join(filter(None, (chosen, "expandable_segments:True")))}
+
+
+def build_ahead() -> None:
+    """Compiles the recorder while the program does not yet take up the container's memory."""
+    from memstow.torch._hooks.build import build_recorder, find_torch
+
+    # If this cannot work, the program says why when it first needs the recorder.
+    with contextlib.suppress(HookError):
+        build_recorder(find_torch(), must_cache=True)
 
 
 def apply_budget() -> None:

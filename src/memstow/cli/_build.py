@@ -1,4 +1,4 @@
-"""Compile the PyTorch hook now, for an image that ships no compiler."""
+"""Compile the PyTorch hook and fit's recorder now, for an image that ships no compiler."""
 
 import argparse
 
@@ -8,9 +8,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from memstow.torch._hooks.build import build_hook, check_version, find_torch
+    from memstow.torch._hooks.build import build_hook, build_recorder, check_version, find_torch
 
     torch = find_torch()
     check_version(torch)
-    print(build_hook(torch, must_cache=True))
+    hook = build_hook(torch, must_cache=True)
+    build_recorder(torch, must_cache=True)
+    print(hook)
     return 0

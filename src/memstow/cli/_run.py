@@ -13,7 +13,7 @@ from typing import NoReturn
 from memstow import _core
 from memstow._errors import ArgumentError, HookError
 from memstow._text import words
-from memstow.cli._budget import budget_variables
+from memstow.cli._budget import budget_variables, build_ahead, read_budget
 from memstow.cli._options import check_output
 from memstow.cli._recording import Request
 from memstow.cli._session import open_session
@@ -98,6 +98,8 @@ def execute(options: argparse.Namespace) -> NoReturn:
         _core.load_cuda_driver()
     budget = budget_variables(options.budget, options.inexact, options.offload, options.device)
     _require_startup_file()
+    if read_budget({**os.environ, **budget}):
+        build_ahead()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
     environment = open_session(options.limit, options.allocator, options.device, report)
     command = [sys.executable, _find_script(program[0]), *program[1:]]

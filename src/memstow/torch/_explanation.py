@@ -106,9 +106,10 @@ class JobReport:
     """That peak, split into weights, gradients, optimizer state, inputs, activations, temporaries
     and other."""
     recomputed: Mapping[str, int]
-    """How many times each module, by its name in the model, was recomputed in the latest step."""
+    """How many times ops of each layer, by its name in the model, were recomputed in the latest
+    step. Ops outside any layer go under the name of the model's class."""
     kept: Mapping[str, str]
-    """The modules that cannot be recomputed, each with the reason."""
+    """The layers that have a tensor which cannot be dropped, each with the reason."""
     offloaded_bytes: int
     """The optimizer state that is off the device between updates."""
     loss_rows: int

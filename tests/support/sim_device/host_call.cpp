@@ -63,7 +63,12 @@ class HostCall {
         timeline.count(&Counters::bytes_across_bus, operand.range.size);
       }
     }
-    op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    {
+      // A GPU's kernels draw under their generator's lock, which others may rely on.
+      std::unique_lock<std::mutex> drawing;
+      if (generator_.defined()) drawing = std::unique_lock(generator_.mutex());
+      op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    }
     take_over_resizes();
     for (auto result = stack.end() - op_.schema().returns().size(); result != stack.end();) {
       *result = to_device(*result), ++result;
@@ -99,7 +104,7 @@ class HostCall {
       return value;
     }
     note_device(tensor.device());
-    operands_.push_back({range_of(tensor), is_written});
+    operands_.push_back({is_written ? range_to_write(tensor) : range_of(tensor), is_written});
     for (const auto& pair : tensors_) {
       if (pair.device.is_same(tensor)) return pair.host;
     }
@@ -119,11 +124,12 @@ class HostCall {
     device_ = device;
   }
 
-  static at::Generator generator(const c10::IValue& given, c10::Device device) {
+  at::Generator generator(const c10::IValue& given, c10::Device device) {
     const bool is_given = given.isGenerator() && given.toGenerator().defined();
     const at::Generator chosen = is_given ? given.toGenerator() : default_generator(device.index());
     TORCH_CHECK(chosen.device().type() == kType, "Expected a 'sim' device type for generator but ",
                 "found '", chosen.device(), "'");
+    generator_ = chosen;
     return chosen.get<Generator>()->host();
   }
 
@@ -175,6 +181,7 @@ class HostCall {
   const c10::OperatorHandle& op_;
   const char* name_;
   std::optional<c10::Device> device_;
+  at::Generator generator_;
   bool has_host_tensor_ = false;
   std::vector<Operand> operands_;
   std::vector<Pair<c10::Storage>> storages_;
@@ -189,6 +196,11 @@ Range range_of(const at::Tensor& tensor) {
   TORCH_CHECK(base, "a kernel was given a tensor whose storage has been freed");
   return {base + tensor.storage_offset() * tensor.itemsize(),
           at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
+}
+
+Range range_to_write(const at::Tensor& tensor) {
+  tensor.storage().mutable_data();
+  return range_of(tensor);
 }
 
 at::Tensor host_alias(const at::Tensor& tensor) {

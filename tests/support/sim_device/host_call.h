@@ -8,6 +8,8 @@ namespace sim {
 
 // The bytes from a tensor's first element to its last.
 Range range_of(const at::Tensor& tensor);
+// The same, asked for as a kernel that writes does, so that a write barrier sees it.
+Range range_to_write(const at::Tensor& tensor);
 
 // A CPU tensor over the same memory.
 at::Tensor host_alias(const at::Tensor& tensor);

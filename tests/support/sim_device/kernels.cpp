@@ -44,7 +44,7 @@ at::Tensor copy_from(const at::Tensor& source, const at::Tensor& destination, bo
   Timeline& timeline = Timeline::get();
   const bool is_inward = source.is_cpu(), is_outward = destination.is_cpu();
   const c10::Stream stream = current_stream((is_inward ? destination : source).device().index());
-  const Range from = range_of(source), to = range_of(destination);
+  const Range from = range_of(source), to = range_to_write(destination);
   if (is_inward) timeline.count(&Counters::bytes_to_device, destination.nbytes());
   if (is_outward) timeline.count(&Counters::bytes_to_host, destination.nbytes());
   const bool is_pinned =

@@ -88,12 +88,12 @@ def test_other_forms_of_the_loss(loss):
 
 
 @pytest.mark.devices("cpu", "sim")
-def test_a_loss_after_the_model_takes_two_copies_of_the_logits_not_three():
+def test_a_loss_after_the_model_takes_one_copy_of_the_logits_not_three():
     def loss(model, _):
         return functional.cross_entropy(model(randn(4 * ROWS, 16)), targets().repeat(4))
 
-    Program(head, loss).check(0.78)
-    Program(lambda: head()[1], loss).check(0.78)
+    Program(head, loss).check(0.45)
+    Program(lambda: head()[1], loss).check(0.45)
 
 
 def test_batched_gradients():

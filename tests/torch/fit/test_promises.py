@@ -39,33 +39,68 @@ CATEGORIES = {
 }
 
 
-def test_the_first_step_is_frugal_and_later_ones_spend_the_slack():
-    program = Program(stack, mean_square, steps=4)
-    counts = {}
-    for share in (0.4, 0.7, 1.3):
-        reports = program.check(share, offload=None).reports
-        assert reports[0].recomputed.keys() >= set("01234567")
-        counts[share] = len(reports[-1].recomputed)
-    assert counts[0.4] > counts[0.7] > counts[1.3] == 0
+def test_no_more_is_dropped_than_the_budget_needs_from_the_first_step_on():
+    program, counts = Program(stack, mean_square, steps=4), {}
+    for share in (0.35, 0.8, 1.3):
+        outcome = program.check(share, offload=None)
+        used = (outcome.peak_bytes - outcome.base_bytes) / (
+            outcome.report.budget - outcome.base_bytes
+        )
+        assert used > 0.95 or share > 1
+        counts[share] = [sum(each.recomputed.values()) for each in outcome.reports]
+    assert min(counts[0.35]) > max(counts[0.8]) >= min(counts[0.8]) > max(counts[1.3]) == 0
 
 
 def test_a_job_that_fits_is_left_alone():
     def step(model, optimizer, loss):
-        saving_hooks.clear()
+        recorded.clear()
         plain_step(model, optimizer, loss)
 
     class Watching(Residual):
         def forward(self, x):
-            saving_hooks.append(torch._C._autograd._top_saved_tensors_default_hooks(True))
+            recorded.append("Fake" in str(torch._C._dispatch_tls_local_include_set()))
             return super().forward(x)
 
-    saving_hooks = []
-    for share, steps in (("auto", 2), (1.4, 6)):
+    recorded = []
+    for share, steps in (("auto", 1), (1.1, 3), (0.8, 3)):
         program = Program(lambda: stack(Watching), mean_square, step=step, steps=steps)
         outcome = program.run("auto") if share == "auto" else program.check(share)
-        assert saving_hooks == [None] * 8
-        assert (outcome.report.offloaded_bytes, outcome.report.extra_seconds) == (0, 0)
-        assert share != "auto" or not outcome.reports[0].recomputed
+        assert recorded == [share == 0.8] * 8
+        assert (outcome.report.offloaded_bytes + outcome.report.extra_seconds > 0) == (share == 0.8)
+
+
+def test_layers_that_are_unfrozen_late_in_a_run():
+    def loss(model, number):
+        model[:-1].requires_grad_(number >= 6)
+        return mean_square(model)
+
+    reports = Program(lambda: stack(depth=12), loss, steps=8).check(0.4, offload=None).reports
+    assert (bool(reports[5].recomputed), bool(reports[6].recomputed)) == (False, True)
+
+
+def test_a_loop_that_goes_on_for_longer_than_before():
+    def loss(model, number):
+        x = randn(256, 64)
+        for _ in range(60 if number == 4 else 2):
+            x = model(x)
+        return x.square().mean()
+
+    assert Program(Residual, loss, steps=5).check(0.4).report.recomputed
+
+
+def test_a_workspace_that_is_taken_once_is_forgotten():
+    def loss(model, number):
+        value = mean_square(model)
+        torch.empty(0 if number else 20 * MiB, dtype=torch.uint8, device=DEVICE)
+        return value
+
+    reports = Program(stack, loss).check(0.85, offload=None).reports
+    assert (bool(reports[0].recomputed), bool(reports[2].recomputed)) == (True, False)
+
+
+def test_min_recomputes_each_op_at_most_once():
+    report = Program(lambda: stack(depth=24), mean_square).check(0.25, "min").report
+    assert set(report.recomputed.values()) == {1}
 
 
 def test_one_long_batch_late_in_a_run():

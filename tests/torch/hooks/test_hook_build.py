@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from memstow.torch._hooks.build import find_torch
+from memstow.torch._hooks.build import RECORDER, build_hook, find_torch
 from processes import MEMSTOW, run, succeed
 
 USE = (
@@ -22,14 +22,31 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "a cache"
 
 
+@pytest.fixture(scope="module")
+def recorder():
+    return build_hook(find_torch(), RECORDER)
+
+
+@pytest.fixture
+def cache_with_recorder(recorder, cache):
+    """The recorder takes long to build, and one test of that is enough."""
+    cache.mkdir()
+    shutil.copy(recorder, cache)
+    return cache
+
+
 def test_a_built_cache_serves_an_image_with_no_compiler(cache, tmp_path):
     assert json.loads(succeed(MEMSTOW, "info", "--json").stdout)["hook"] is None
-    hook = Path(succeed(MEMSTOW, "build").stdout.strip())
+    built = succeed(MEMSTOW, "build")
+    hook = Path(built.stdout.strip())
     assert hook.parent == cache
+    assert "compiling the recorder" in built.stderr
     assert str(hook) in succeed(MEMSTOW, "info").stdout
     shutil.move(cache, tmp_path / "image")
     image = {"MEMSTOW_CACHE_DIR": str(tmp_path / "image"), "PATH": "", "CXX": ""}
     assert succeed(sys.executable, "-c", USE, env=image).stdout == "20\n"
+    fitting = "import memstow, torch; memstow.fit(torch.nn.Linear(2, 2))(torch.ones(2))"
+    assert "compiling" not in succeed(sys.executable, "-c", fitting, env=image).stderr
 
 
 @pytest.mark.parametrize("command", [["build"], ["run", "-c", "import torch; print('ran')"]])
@@ -58,13 +75,13 @@ def test_an_unwritable_cache(cache):
     assert "set MEMSTOW_CACHE_DIR" in warned.stderr
 
 
-def test_a_cut_off_hook_is_rebuilt(cache):
+def test_a_cut_off_hook_is_rebuilt(cache_with_recorder):
     hook = Path(succeed(MEMSTOW, "build").stdout.strip())
     hook.write_bytes(hook.read_bytes()[:5000])
     assert succeed(sys.executable, "-c", USE).stdout == "20\n"
 
 
-def test_racing_processes_compile_once(cache, tmp_path, monkeypatch):
+def test_racing_processes_compile_once(cache_with_recorder, tmp_path, monkeypatch):
     compiler = tmp_path / "counting-compiler"
     compiler.write_text(f'#!/bin/sh\necho >> "{tmp_path}/count"\nexec c++ "$@"\n')
     compiler.chmod(0o755)

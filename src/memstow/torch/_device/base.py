@@ -70,6 +70,10 @@ class TorchDevice(DeviceInterface):
         """Makes a backward pass that is run inside use the kernels that the forward pass chose."""
         return nullcontext()
 
+    def live_bytes_reader(self) -> tuple[int, int]:
+        """A C function that gives the live bytes, and its argument. Zeros mean: ask PyTorch."""
+        return 0, 0
+
     def is_capturing(self) -> bool:
         """Whether work is being recorded into a graph, which must not be measured or changed."""
         return False

@@ -28,6 +28,9 @@ class MeteredTorchDevice(MeteredDevice, TorchDevice):
         MeteredDevice.__init__(self, find_device(metered), None if device.type == "cpu" else wait)
         TorchDevice.__init__(self, device)
 
+    def live_bytes_reader(self) -> tuple[int, int]:
+        return self._metered.device_allocator.live_bytes_reader()
+
     def _take_usage(self) -> Usage:
         return Usage(*self._metered.device_allocator.take_usage())
 

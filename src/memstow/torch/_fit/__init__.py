@@ -1,5 +1,5 @@
 """`memstow.fit`: holds an eager training step to a budget, with the same bits.
 
-A step is cut at the boundaries between module calls. At each boundary, the job looks up how far
-memory grew before the next one, and evicts activations or optimizer state until that much is free.
+`fitter` hears the program and finds each event's `job`. A job sets the limit, and wires together
+the levers, which are the packages here. The levers do not know one another.
 """

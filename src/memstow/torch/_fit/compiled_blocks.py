@@ -6,14 +6,13 @@ import sys
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from memstow.torch._fit.blocks import Role, is_compiled
-from memstow.torch._fit.routing import known_modules
+from memstow.torch._layers import find_layers, is_compiled, is_simple
 
 
 class _CompiledCall:
@@ -32,7 +31,7 @@ class _CompiledCall:
 
 
 def compile_blocks(model: nn.Module) -> None:
-    blocks = list(dict.fromkeys(_blocks(model, set())))
+    blocks = [each for each in find_layers(model) if not is_simple(each)]
     counts = Counter(map(type, blocks))
     for block in blocks:
         if counts[type(block)] > 1 and not is_compiled(block):
@@ -60,16 +59,6 @@ def without_unasked_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -
 def _has_cache(arguments: Iterable[object]) -> bool:
     cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
     return any(isinstance(each, cache_type) for each in arguments)
-
-
-def _blocks(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
-    seen.add(module)
-    for child in module.children():
-        is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if known_modules[child].role is Role.BLOCK and not is_list:
-            yield child
-        elif child not in seen:
-            yield from _blocks(child, seen)
 
 
 @functools.cache

@@ -1,243 +1,332 @@
 """Holds the work on one device to its budget: calls of models, backward passes and updates.
 
-A pass lasts from a call of a model to the end of the next backward pass. If earlier passes show
-that it has ample room, it runs as it would without `fit`. Otherwise it is recorded, so that its
-activations can be evicted when a boundary needs their memory.
+A *pass* lasts from a call of a model through its backward pass. Its ops are recorded unless earlier
+passes show that it will fit. The recorder then evicts whenever an op needs room.
 """
 
-import contextlib
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from memstow.planning._growth import Estimate, Forecast, Profiles
+from memstow._errors import RecomputeError
 from memstow.torch._device import TorchDevice
-from memstow.torch._fit import routing
-from memstow.torch._fit.accounts import Accounts
-from memstow.torch._fit.backward import Backward
-from memstow.torch._fit.blocks import ModuleFacts
-from memstow.torch._fit.budget import Budget
-from memstow.torch._fit.inexact import InexactSavings
-from memstow.torch._fit.meter import Meter
-from memstow.torch._fit.modes import innermost_pack_hook, is_in_backward
-from memstow.torch._fit.offload import Offloader
-from memstow.torch._fit.recomputer import Recomputer
-from memstow.torch._fit.recorder import Recorder
-from memstow.torch._fit.room import AMPLE_ROOM, RoomKeeper
-from memstow.torch._fit.settings import Settings
-from memstow.torch._fit.shapes import shapes_of
-from memstow.torch._fit.tape import Tape
-from memstow.torch._fit.tensors import tensors_in, total_bytes
-from memstow.torch._fit.updater import Updater
+from memstow.torch._fit.budget.ledger import Cause
+from memstow.torch._fit.inexact.savings import InexactSavings
+from memstow.torch._fit.recompute.history import AMPLE_ROOM, History
+from memstow.torch._fit.recompute.recorder import DIFFERS, IDLE, LOST, NO_TRIPWIRE, RECORD, WATCH
+from memstow.torch._fit.recompute.sharding import ShardedModules
+from memstow.torch._fit.settings import AUTO, Settings
+from memstow.torch._fit.survey import Survey
+from memstow.torch._fit.updates import Updates
+from memstow.torch._fit.usage import Usage
+from memstow.torch._internals import is_in_backward
+from memstow.torch._tensors import is_plain, tensors_in, total_bytes
 
-# Once several passes in a row have made the same calls, this much room is enough to run unrecorded.
-_ROOM_WHEN_STEADY, _PASSES_UNTIL_STEADY = 1.1, 3
-_UNKNOWN = Estimate(0, math.inf)
-
-
-@dataclass
-class _History:
-    """The passes that began with a call of one module."""
-
-    profiles: Profiles = field(default_factory=Profiles)
-    trace: int | None = None
-    """A hash of the calls that the last recorded pass made."""
-    repeats: float = 0
-    """How many passes made those same calls. One that differs rules out steadiness for good."""
+_FAULTS = {
+    DIFFERS: (
+        "a tensor that fit dropped came back with other bits, so this pass's gradients are not to "
+        "be used. Something wrote to it or to its inputs through a pointer that it had kept. Later "
+        "passes will keep the tensors of the modules in memstow.explain().jobs[-1].kept"
+    ),
+    LOST: (
+        "this backward pass needs a tensor that fit dropped, and that was made from a weight which "
+        "an optimizer has changed since. The budget had no room for the old weight. Run the "
+        "backward pass before the step, or raise the budget"
+    ),
+}
+# A backward pass works on about this many tensors of the largest size that a layer saves.
+_TENSORS_IN_FLIGHT = 3
 
 
 @dataclass
 class _Pass:
-    history: _History
-    trace: int = 0
-    recorders: list[Recorder] = field(default_factory=list)
+    kind: Hashable
+    start_bytes: int
+    is_recorded: bool
+    """Whether it has been from its start, so that all that it saves can be dropped."""
+    peak_bytes: int = 0
+    calls: int = 0
+    has_run_backward: bool = False
 
 
 class Job:
-    def __init__(
-        self, settings: Settings, device: TorchDevice, modules: Callable[[], Iterable[nn.Module]]
-    ) -> None:
-        self.device = device
+    def __init__(self, settings: Settings, device: TorchDevice, survey: Survey) -> None:
+        self.device, self.survey = device, survey
         self.lock = threading.RLock()
         """Held by the thread whose step is being followed. Other threads run untouched."""
-        self.meter, self._tape = Meter(device), Tape()
-        self.offloader = Offloader(device, self.meter, settings.offload)
-        budget, recomputer = (
-            Budget(settings.budget, device, self.meter),
-            Recomputer(self._tape, device),
+        usage = self.usage = Usage(settings, device, survey.modules)
+        self.panel, self.recorder, self.offloader = usage.panel, usage.recorder, usage.offloader
+        self.sharded = ShardedModules(usage.recorder)
+        self.inexact = InexactSavings(not settings.exact, usage, usage.accounts)
+        self.updates = Updates(usage)
+        self._history = History(is_hopeful=settings.budget == AUTO)
+        self._known_kinds: weakref.WeakKeyDictionary[nn.Module, set[Hashable]] = (
+            weakref.WeakKeyDictionary()
         )
-        self.accounts = Accounts(settings, budget, self.meter, self.offloader, recomputer, modules)
-        self._ledger = self.accounts.ledger
-        self._keeper = RoomKeeper(
-            budget, self.meter, self._ledger, self._tape, recomputer, self.offloader
-        )
-        self._backward = Backward(self._tape, self._keeper, recomputer)
-        self.updater = Updater(self._keeper, self.offloader, self.accounts, self._backward)
-        self.inexact = InexactSavings(
-            not settings.exact,
-            self._keeper,
-            self.accounts,
-            self.computing_loss,
-            lambda: self.wants_loss_by_rows,
-        )
-        self._thread = 0
-        self.has_run = False
-        self.wants_loss_by_rows = False
-        self._histories: dict[ModuleFacts, _History] = {}
+        self._serials = itertools.count(1)
         self._pass: _Pass | None = None
+        self.has_run = self.is_tight = False
+        self._layer_bytes = 0
+
+    def place_for(self, number: int) -> int:
+        """A name for one call of the layer with this number."""
+        return (next(self._serials) & 0x7FFFFFFF) << 32 | number
+
+    def needs_loss_by_rows(self, logits_bytes: int) -> bool:
+        """PyTorch's own loss takes two more copies of the logits."""
+        panel = self.panel
+        if panel.mode == RECORD or self._pass is None:
+            return panel.mode == RECORD or self.is_tight
+        return self.is_tight and 2 * logits_bytes > panel.limit - panel.tripwire
+
+    def note_head(self) -> None:
+        """Call this before the last projection, while the largest saved tensor is a layer's."""
+        self._layer_bytes = self.panel.largest_saved_bytes
 
     def call_model(
-        self, module: nn.Module, args: Any, kwargs: Any, refresh: Callable[[], None]
+        self,
+        module: nn.Module,
+        run: Callable[[Any, Any], Any],
+        refresh: Callable[[], None],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         """Runs a call from outside any fitted model. `refresh` looks for new modules."""
-        self._thread = threading.get_ident()
-        history = self._histories.setdefault(routing.known_modules[module], _History())
-        shapes = shapes_of(module, args, kwargs, self.device.device)
-        forecast = history.profiles.forecast(shapes)
-        if (peaks := forecast.peaks()) is None:
-            refresh()
-            self.accounts.take_stock()
-        self.accounts.input_bytes = total_bytes(tensors_in((args, kwargs)), self.device.device)
-        live_bytes = self._begin_call()
-        room = self._keeper.limit() - live_bytes
-        demand, floor = peaks or (_UNKNOWN, _UNKNOWN)
-        self.wants_loss_by_rows = demand.safe * AMPLE_ROOM > room
-        if torch.is_grad_enabled():
-            self.accounts.begin_step()
-        if self.wants_loss_by_rows and not self._tape.calls:
-            self._ledger.begin_pass(live_bytes)
-        with self.accounts.refusing_when_out_of_memory():
-            if not torch.is_grad_enabled() or innermost_pack_hook():
-                return self._run_without_saving(module, args, kwargs, forecast, floor, live_bytes)
-            is_steady = history.repeats >= _PASSES_UNTIL_STEADY and self._pass is None
-            if self._pass is None:
-                self._pass = _Pass(history)
-            else:
-                self._pass.trace = hash((self._pass.trace, shapes))
-            self._keeper.start_measuring(forecast)
-            if demand.safe * (_ROOM_WHEN_STEADY if is_steady else AMPLE_ROOM) <= room:
-                self._keeper.begin_stretch(Estimate(0, 0), live_bytes)
-                with routing.handled_by(routing.UNRECORDED):
-                    return routing.plain_call(module, *args, **kwargs)
-            allows_runs = floor.safe * _ROOM_WHEN_STEADY > room + self._keeper.evictable_bytes()
-            is_tight = demand.safe * _ROOM_WHEN_STEADY > room
-            recorder = Recorder(
-                self._tape,
-                self._keeper,
-                forecast,
-                self.device.device,
-                is_tight=is_tight,
-                allows_runs=allows_runs,
-            )
-            self._pass.recorders.append(recorder)
-            return recorder.record(module, args, kwargs, self._backward.unpack)
-
-    def _begin_call(self) -> int:
-        """Closes the stretch outside the model, and returns the live bytes."""
         if not self.has_run:
-            self.accounts.check_floor()
+            self.updates.check_floor()
+            if (excess := self.usage.live_bytes() - self.usage.limit()) > 0:
+                self.offloader.evict(excess)
             # Whatever the program did between `fit` and its first step is not part of the job.
-            self.meter.take()
+            self.usage.meter.take()
             self.has_run = True
-        live_bytes = self._keeper.end_stretch()
-        self._backward.leave()
-        if not self._tape.calls:
-            if self._pass is not None and self._pass.recorders:
-                # The last pass's graph died without a backward pass.
-                self._end_pass()
-            self._ledger.settle()
-        return live_bytes
+        if self._pass is not None and self._is_over(self._pass):
+            self._end_pass()
+        if not torch.is_grad_enabled():
+            return self._run_without_saving(module, run, refresh, args, kwargs)
+        current = self._pass = self._pass or self._begin_pass(module, refresh, args, kwargs)
+        current.calls += 1
+        self.panel.place = self.place_for(self.survey.number_of(type(module).__name__))
+        self.enter()
+        try:
+            with self.usage.refusing_when_out_of_memory():
+                return run(args, kwargs)
+        except BaseException:
+            self._abandon_pass()
+            raise
+
+    def _abandon_pass(self) -> None:
+        """A pass that an error has cut short says nothing of what a step needs."""
+        self._pass = None
+        self.usage.meter.take()
+        self.panel.mode, self.panel.is_exhausted = WATCH, False
+        self.enter()
+
+    def _is_over(self, current: _Pass) -> bool:
+        """A pass also ends if its graph dies with no backward pass."""
+        if current.has_run_backward:
+            return True
+        if self.panel.mode == RECORD:
+            return not self.panel.slots
+        return current.calls == 1 and self.usage.live_bytes() <= current.start_bytes
+
+    def _begin_pass(
+        self, module: nn.Module, refresh: Callable[[], None], args: Any, kwargs: Any
+    ) -> _Pass:
+        usage, panel = self.usage, self.panel
+        usage.accounts.begin_step()
+        kind, live_bytes = self._begin_call(module, refresh, args, kwargs)
+        kind = kind, self.survey.training_state()
+        self.recorder.trim(begins_pass=True)
+        unrecorded_bytes, is_ample = self._history.expect(kind, usage.limit() - live_bytes)
+        if self.offloader.offloaded_bytes:
+            # Dropping may be cheaper than what is being done.
+            unrecorded_bytes, is_ample = 0, False
+        self.is_tight = not is_ample
+        if not unrecorded_bytes or not usage.accounts.steps:
+            usage.count_holdings(live_bytes)
+        panel.mode = WATCH if unrecorded_bytes else RECORD
+        panel.tripwire = live_bytes - usage.meter.foreign_bytes + unrecorded_bytes
+        return _Pass(kind, live_bytes, is_recorded=not unrecorded_bytes)
+
+    def _begin_call(
+        self, module: nn.Module, refresh: Callable[[], None], args: Any, kwargs: Any
+    ) -> tuple[Hashable, int]:
+        """Accounts for the code outside the model. Returns the call's kind and the live bytes."""
+        usage, panel, device = self.usage, self.panel, self.device.device
+        inputs = list(tensors_in((args, kwargs)))
+        shapes = tuple((each.shape, each.dtype) for each in inputs if is_plain(each))
+        kind = id(module), module.training, torch.is_autocast_enabled(device.type), tuple(kwargs)
+        if (kind, torch.is_grad_enabled()) not in self._known_kinds.setdefault(module, set()):
+            self._known_kinds[module].add((kind, torch.is_grad_enabled()))
+            refresh()
+            usage.take_stock()
+            self.sharded.watch(self.survey.modules())
+        usage.input_bytes = total_bytes(inputs, device)
+        live_bytes, _ = usage.measure(Cause.OUTSIDE)
+        usage.ledger.settle()
+        usage.set_limit()
+        # An error may have cut a step short.
+        panel.is_in_update = False
+        panel.is_exhausted = panel.dropped_bytes = panel.largest_saved_bytes = panel.unpacks = 0
+        panel.peak_bytes = panel.activations_at_peak = panel.snapshot = self._layer_bytes = 0
+        return (kind, shapes), live_bytes
+
+    def enter(self) -> None:
+        panel = self.panel
+        # An accelerator's allocator cannot ask for room, so that is done before each op.
+        is_sure_to_fit = not self.is_tight or (self._pass and not self._pass.is_recorded)
+        makes_room = self.device.is_asynchronous and panel.movable_bytes and not is_sure_to_fit
+        # Compiled code would be compiled again each time that the recorder came or went.
+        is_needed = panel.mode == RECORD or makes_room or self.survey.has_compiled
+        self.recorder.enter(sees_ops=bool(panel.mode and is_needed))
 
     def _run_without_saving(
         self,
         module: nn.Module,
+        run: Callable[[Any, Any], Any],
+        refresh: Callable[[], None],
         args: Any,
         kwargs: Any,
-        forecast: Forecast,
-        growth: Estimate,
-        live_bytes: int,
     ) -> Any:
-        """Runs a call that has no activations to evict, such as an evaluation."""
-        self._keeper.begin_stretch(growth, live_bytes)
-        self._keeper.start_measuring(forecast)
+        """Runs a call that has no activations of its own, such as an evaluation or a teacher's."""
+        usage, panel, is_alone = self.usage, self.panel, self._pass is None
+        if is_alone:
+            _, live_bytes = self._begin_call(module, refresh, args, kwargs)
+            self.is_tight = not usage.ledger.peak_bytes * AMPLE_ROOM < usage.limit() - live_bytes
+            self.is_tight |= not usage.ledger.peak_bytes or bool(panel.movable_bytes)
+        earlier = panel.mode, panel.tripwire
         try:
-            with routing.handled_by(routing.UNRECORDED):
-                result = routing.plain_call(module, *args, **kwargs)
-            self._keeper.expect(0, is_outside=True)
+            panel.mode, panel.tripwire = WATCH, NO_TRIPWIRE
+            self.enter()
+            with usage.refusing_when_out_of_memory():
+                result = run(args, kwargs)
         finally:
-            self._keeper.stop_measuring(forecast)
-        self.accounts.publish(is_training=False)
-        if not self._tape.calls and not torch.is_grad_enabled():
-            self._ledger.settle()
+            panel.mode, panel.tripwire = earlier
+            self.enter()
+        if is_alone:
+            usage.measure(Cause.EXHAUSTED, has_activations=True)
+            usage.publish(is_training=False)
+            self._settle()
         return result
-
-    @contextlib.contextmanager
-    def computing_loss(self, growth: int) -> Iterator[None]:
-        """Surrounds work on the logits that `fit` does itself, inside a model or after it."""
-        recorder = self._last_recorder()
-        # Logits that were put off can be read at any time, and by any thread.
-        is_followed = routing.thread_state.handler in (None, recorder) and not is_in_backward()
-        if recorder is None or not is_followed or threading.get_ident() != self._thread:
-            yield
-        else:
-            recorder.before_loss(growth)
-            yield
-            recorder.after_loss()
-
-    def _last_recorder(self) -> Recorder | None:
-        return self._pass.recorders[-1] if self._pass and self._pass.recorders else None
 
     @property
     def expects_backward(self) -> bool:
-        return self._pass is not None or bool(self._tape.calls)
+        return self._pass is not None or bool(self.panel.slots)
 
-    def run_backward(self, backward: Callable[[], Any]) -> Any:
-        if (recorder := self._last_recorder()) is not None:
-            recorder.before_backward()
+    def run_backward(self, backward: Callable[[], Any], *, is_inside_model: bool) -> Any:
+        usage, panel = self.usage, self.panel
+        if panel.mode == RECORD or panel.slots:
+            self.recorder.trim()
+        if not panel.is_exhausted:
+            usage.set_limit()
+        panel.mode = panel.mode or WATCH
+        self.enter()
         try:
-            sharing = (
-                self.device.sharing_kernel_choices if self._tape.calls else contextlib.nullcontext
-            )
-            with self.accounts.refusing_when_out_of_memory(), sharing():
+            panel.is_in_backward = True
+            with usage.refusing_when_out_of_memory(), self.device.sharing_kernel_choices():
                 result = backward()
+        except BaseException:
+            self._abandon_pass()
+            self._raise_if_faulty()
+            raise
         finally:
-            self._backward.leave()
-            self._keeper.expect(0, is_outside=True)
-            self._end_pass()
-        self._backward.check_replays()
-        self.updater.note_backward()
-        self.accounts.publish()
-        self._ledger.settle()
+            panel.is_in_backward = False
+        self._raise_if_faulty()
+        if not is_inside_model:
+            self._end_backward()
         return result
 
-    def run_backward_in_forward(self, backward: Callable[[], Any], *, accumulates: bool) -> Any:
-        """Runs a backward pass that a model's own `forward` has asked for."""
-        if not self.lock.acquire(blocking=False):
-            return backward()
-        try:
-            if (recorder := self._last_recorder()) is not None:
-                recorder.mark_unrepeatable(blocks_too=accumulates)
-            with self._backward.inside_forward():
-                return backward()
-        finally:
-            self.lock.release()
+    def _raise_if_faulty(self) -> None:
+        if self.device.is_asynchronous:
+            self.recorder.finish_checks()
+        fault, self.panel.fault = self.panel.fault, 0
+        if fault or not is_in_backward():
+            self._take_notes()
+        if fault:
+            self.usage.publish()
+            raise RecomputeError(_FAULTS[fault]) from None
+
+    def _end_backward(self) -> None:
+        self._measure_pass()
+        if self._pass is not None:
+            self._pass.has_run_backward = True
+        if not self.panel.slots:
+            # What follows is the program's own, such as clipping, and saves nothing.
+            self.panel.mode, self.panel.tripwire = WATCH, NO_TRIPWIRE
+            self.recorder.trim()
+            self.enter()
+        is_recorded = self._pass is None or self._pass.is_recorded
+        self.updates.note_backward(is_tight=self.is_tight and is_recorded)
+        self.usage.publish()
+        self._settle()
+
+    def _measure_pass(self) -> None:
+        current = self._pass
+        is_exhausted = self.panel.is_exhausted and (current is None or current.is_recorded)
+        cause = Cause.EXHAUSTED if is_exhausted else Cause.SURPRISE
+        _, peak_bytes = self.usage.measure(cause, has_activations=True)
+        if current is not None:
+            current.peak_bytes = max(current.peak_bytes, peak_bytes)
 
     def _end_pass(self) -> None:
-        self._keeper.stop_measuring()
-        ended, self._pass = self._pass, None
-        if ended is None or not ended.recorders:
-            return
-        for recorder in ended.recorders:
-            recorder.end_probation()
-        history, trace = (
-            ended.history,
-            hash((ended.trace, *(each.trace for each in ended.recorders))),
-        )
-        # A graph that outlives its pass holds memory that the pass's peaks do not show.
-        is_same = history.trace in (None, trace) and not self._tape.calls
-        history.trace, history.repeats = trace, history.repeats + 1 if is_same else -math.inf
+        current, panel = self._pass, self.panel
+        assert current is not None
+        if not current.has_run_backward:
+            self._measure_pass()
+        self._pass = None
+        self.updates.note_pass(current.peak_bytes)
+        # A graph that outlives its pass holds memory that a later pass will need to drop.
+        has_evicted = panel.dropped_bytes or panel.is_exhausted or self.offloader.evict_seconds
+        is_known = current.has_run_backward and not has_evicted and not panel.slots
+        growth = current.peak_bytes - current.start_bytes if is_known else math.inf
+        if current.has_run_backward or has_evicted:
+            self._history.note(current.kind, growth, current.calls)
+        self._take_notes()
+        panel.mode, panel.tripwire = WATCH if panel.slots else IDLE, NO_TRIPWIRE
+        self.enter()
+
+    def _take_notes(self) -> None:
+        accounts, panel, names = self.usage.accounts, self.panel, self.survey.names
+        if panel.mode == RECORD or panel.extra_seconds or panel.unpacks:
+            for number, times, reason in self.recorder.take_notes():
+                if times:
+                    accounts.work.recomputed[names[number]] += times
+                if reason:
+                    accounts.kept[names[number]] = reason
+            accounts.work.extra_seconds += panel.extra_seconds
+            panel.extra_seconds = 0
+
+    def _settle(self) -> None:
+        ledger = self.usage.ledger
+        working_bytes = _TENSORS_IN_FLIGHT * self._layer_bytes + self.offloader.promised_bytes
+        ledger.settle(self.inexact.least_bytes(working_bytes) if ledger.is_over else 0)
+
+    def update(self, optimizer: Optimizer) -> bool:
+        """Makes room for an optimizer's step. Returns True if it has run the step, in parts."""
+        # The backward pass may be under way, or have run on a thread that the job did not hear.
+        self._raise_if_faulty()
+        self._end_pass_before_update()
+        return self.updates.begin(optimizer)
+
+    def finish_update(self, optimizer: Optimizer) -> None:
+        # A step may run passes of its own, as that of LBFGS does.
+        self._end_pass_before_update()
+        self.updates.finish(optimizer)
+
+    def _end_pass_before_update(self) -> None:
+        if self._pass is not None and self._pass.has_run_backward and not is_in_backward():
+            self._end_pass()
+
+    def stop(self) -> None:
+        """Call this when the job has no model left."""
+        self._pass, self.panel.mode = None, IDLE
+        self.recorder.trim()
+        self.enter()

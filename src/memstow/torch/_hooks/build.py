@@ -1,4 +1,4 @@
-"""Compiles the hook against the installed PyTorch, and keeps the result in a cache."""
+"""Compiles the hook and the recorder against the installed PyTorch, and keeps them in a cache."""
 
 import atexit
 import hashlib
@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -15,13 +16,40 @@ from pathlib import Path
 
 from memstow import _core
 from memstow._errors import HookError, HookWarning
+from memstow.runtime._devices import memory_info
+from memstow.torch._hooks.library import OLDEST_TORCH_FOR_FIT
 
 # c10::Allocator has the same declaration in this whole range of releases.
 OLDEST_TORCH = (2, 5)
 NEWEST_TORCH = (2, 16)
 
-_SOURCES = Path(_core.__file__).parent / "_hooks"
 _COMPILE_SECONDS = 600
+# What compiling one unit of the recorder takes.
+_COMPILER_BYTES = 900 * 2**20
+_NEEDS_MEMORY = "It needs 900 MiB of memory: run `memstow build` where there is that much"
+_NEEDS_COMPILER = "Name a C++20 compiler in CXX, or upgrade memstow"
+
+
+@dataclass(frozen=True)
+class Library:
+    """C++ sources that ship with memstow. Each unit lists patterns of files to compile as one."""
+
+    title: str
+    prefix: str
+    folder: Path
+    units: tuple[tuple[str, ...], ...]
+    flags: tuple[str, ...] = ()
+
+
+HOOK = Library("hook", "torch", Path(_core.__file__).parent / "_hooks", (("*.cpp",),))
+# Most of the time goes on PyTorch's headers. The units need different ones, and compile at once.
+RECORDER = Library(
+    "recorder",
+    "recorder",
+    Path(_core.__file__).parent / "_recorder",
+    (("hooks/recorder/engine.cpp", "tape/*.cpp"), ("hooks/recorder/*.cpp",)),
+    ("-O1", "-ltorch_cpu"),
+)
 
 
 @dataclass(frozen=True)
@@ -70,18 +98,19 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("memstow")
 
 
-def cached_hook_path(torch: TorchInstallation) -> Path:
-    """Where the hook for this PyTorch is cached.
+def cached_hook_path(torch: TorchInstallation, library: Library = HOOK) -> Path:
+    """Where a library for this PyTorch is cached.
 
     The name depends only on file contents, so that a cache can be copied between images.
     """
     digest = hashlib.sha256(os.uname().machine.encode())
     try:
-        for path in (*sorted(_SOURCES.iterdir()), torch.folder / "version.py", torch.c10_library):
+        sources = sorted(each for each in library.folder.rglob("*") if each.is_file())
+        for path in (*sources, torch.folder / "version.py", torch.c10_library):
             digest.update(path.read_bytes())
     except OSError as error:
         raise HookError(f"cannot read {error.filename}; reinstall torch and memstow") from error
-    return cache_folder() / f"torch-{torch.version}-{digest.hexdigest()[:16]}.so"
+    return cache_folder() / f"{library.prefix}-{torch.version}-{digest.hexdigest()[:16]}.so"
 
 
 def check_version(torch: TorchInstallation) -> None:
@@ -97,13 +126,15 @@ def check_version(torch: TorchInstallation) -> None:
         )
 
 
-def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
-    """Compiles the hook unless it is cached, and returns its path.
+def build_hook(
+    torch: TorchInstallation, library: Library = HOOK, *, must_cache: bool = False
+) -> Path:
+    """Compiles a library unless it is cached, and returns its path.
 
     Any number of processes may call this at once. If the cache cannot be written, it builds in a
     temporary folder, unless `must_cache` is set.
     """
-    path = cached_hook_path(torch)
+    path = cached_hook_path(torch, library)
     if is_intact(path):
         return path
     from filelock import FileLock
@@ -112,7 +143,7 @@ def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not is_intact(path):
-                _compile(torch, path)
+                _compile(torch, library, path)
     except OSError as error:
         problem = (
             f"cannot write to the cache {path.parent} ({error.strerror or error}); "
@@ -122,11 +153,16 @@ def build_hook(torch: TorchInstallation, *, must_cache: bool = False) -> Path:
             raise HookError(problem) from error
         try:
             path = _temporary_folder() / path.name
-            _compile(torch, path)
+            _compile(torch, library, path)
         except OSError:
             raise HookError(problem) from error
         warnings.warn(f"{problem}. Until then each run compiles anew", HookWarning, stacklevel=2)
     return path
+
+
+def build_recorder(torch: TorchInstallation, *, must_cache: bool = False) -> None:
+    if torch.release >= OLDEST_TORCH_FOR_FIT:
+        build_hook(torch, RECORDER, must_cache=must_cache)
 
 
 def is_intact(path: Path) -> bool:
@@ -147,21 +183,56 @@ def _temporary_folder() -> Path:
     return folder
 
 
-def _compile(torch: TorchInstallation, destination: Path) -> None:
+def _compile(torch: TorchInstallation, library: Library, destination: Path) -> None:
     compiler = find_compiler()
     if compiler is None:
         where = f"CXX={os.environ['CXX']} was not found" if os.environ.get("CXX") else "none found"
         raise HookError(
-            f"the PyTorch hook needs a C++ compiler, once ({where}). Install one "
+            f"the PyTorch {library.title} needs a C++ compiler, once ({where}). Install one "
             "(`apt install g++`) or name it in CXX; or run `memstow build` where there is one, "
             f"and copy its cache to {cache_folder()}"
         )
+    release = "{}{:02}".format(*torch.release)
+    flags = [*compiler_flags(torch), *library.flags, f"-DMEMSTOW_TORCH={release}"]
+    flags += ["-I", str(library.folder)]
+    what = f"the {library.title} for torch {torch.version}"
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        output = Path(scratch) / destination.name
-        command = [*compiler, *map(str, sorted(_SOURCES.glob("*.cpp"))), *compiler_flags(torch)]
+        output, units = Path(scratch) / destination.name, _write_units(library, Path(scratch))
+        if len(units) > 1:
+            objects = [f"{unit}.o" for unit in units]
+            _run([[*compiler, "-c", unit, *flags, "-o", f"{unit}.o"] for unit in units], what)
+            units = objects
+        _run([[*compiler, *units, *flags, "-o", str(output)]], what)
+        if not output.exists():
+            raise HookError(f"{compiler[0]} made nothing of {what}. Name a C++20 compiler in CXX")
+        digest = hashlib.sha256(output.read_bytes()).digest()
+        with output.open("ab") as file:
+            file.write(digest)
+        output.replace(destination)
+
+
+def _write_units(library: Library, folder: Path) -> list[str]:
+    """Writes a source file for each unit, which includes the files that no earlier one has."""
+    units, taken = [], set[Path]()
+    for number, patterns in enumerate(library.units):
+        files = sorted({file for each in patterns for file in library.folder.glob(each)} - taken)
+        taken.update(files)
+        units.append(str(folder / f"unit{number}.cpp"))
+        names = (file.relative_to(library.folder) for file in files)
+        Path(units[-1]).write_text("".join(f'#include "{name}"\n' for name in names))
+    return units
+
+
+def _run(commands: list[list[str]], what: str) -> None:
+    """Runs a compiler's commands side by side. Several take long, so they show their time."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    from tqdm import tqdm
+
+    def run(command: list[str]) -> None:
         try:
             result = subprocess.run(
-                [*command, "-o", str(output)],
+                command,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -169,20 +240,28 @@ def _compile(torch: TorchInstallation, destination: Path) -> None:
                 timeout=_COMPILE_SECONDS,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise HookError(
-                f"could not run {compiler[0]} ({error}); name another in CXX"
-            ) from error
-        if result.returncode != 0 or not output.exists():
+            raise HookError(f"could not run {command[0]} ({error}); name another in CXX") from error
+        if result.returncode != 0:
             errors = [line for line in result.stderr.splitlines() if "error" in line]
             raise HookError(
-                f"{compiler[0]} could not build the hook for torch {torch.version} "
+                f"{command[0]} could not build {what} "
                 f"({errors[0] if errors else f'exit status {result.returncode}'}). "
-                "Name a C++20 compiler in CXX, or upgrade memstow"
+                + (_NEEDS_MEMORY if "Killed" in result.stderr else _NEEDS_COMPILER)
             )
-        digest = hashlib.sha256(output.read_bytes()).digest()
-        with output.open("ab") as library:
-            library.write(digest)
-        output.replace(destination)
+
+    has_room = memory_info("cpu")[0] >= len(commands) * _COMPILER_BYTES
+    shown = f"memstow: compiling {what}, once: {{elapsed}}"
+    # A log gets a line for each update, where a terminal shows only the last.
+    is_long, interval = len(commands) > 1, 1 if sys.stderr.isatty() else 10
+    with (
+        ThreadPoolExecutor(len(commands) if has_room else 1) as threads,
+        tqdm(bar_format=shown, disable=not is_long, mininterval=interval, miniters=0) as progress,
+    ):
+        runs = [threads.submit(run, command) for command in commands]
+        while wait(runs, timeout=0.5).not_done:
+            progress.update(0)
+        for each in runs:
+            each.result()
 
 
 def compiler_flags(torch: TorchInstallation) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from memstow._errors import HookError
 
-_OLDEST_TORCH = "2.9"
+OLDEST_TORCH_FOR_FIT = (2, 9)
 
 
 def import_torch() -> None:
@@ -19,28 +19,30 @@ def require_torch(feature: str) -> None:
     """Raises `HookError` if PyTorch is too old for `fit` and the compile backend."""
     import torch
 
-    if torch.__version__ < _OLDEST_TORCH:
+    oldest = "{}.{}".format(*OLDEST_TORCH_FOR_FIT)
+    if torch.__version__ < oldest:
         raise HookError(
-            f"{feature} needs torch {_OLDEST_TORCH} or later, and this is {torch.__version__}. "
+            f"{feature} needs torch {oldest} or later, and this is {torch.__version__}. "
             "Upgrade torch, or use memstow's heap alone, which works with older ones"
         )
 
 
 @functools.cache
-def load_library() -> Any:
-    """Builds the hook if need be, and loads it as a `ctypes.PyDLL`. Import PyTorch first."""
+def load_library(*, is_recorder: bool = False) -> Any:
+    """Builds the hook or the recorder if need be, and loads it. Import PyTorch first."""
     # Imported late, to keep `import memstow` quick.
     import ctypes
 
-    from memstow.torch._hooks.build import build_hook, check_version, find_torch
+    from memstow.torch._hooks.build import HOOK, RECORDER, build_hook, check_version, find_torch
 
     torch = find_torch()
     check_version(torch)
-    path = build_hook(torch)
+    library = RECORDER if is_recorder else HOOK
+    path = build_hook(torch, library)
     try:
         return ctypes.PyDLL(str(path))
     except OSError as error:
         raise HookError(
-            f"cannot load the hook ({error}). Delete that file to rebuild it, or set "
+            f"cannot load the {library.title} ({error}). Delete that file to rebuild it, or set "
             "MEMSTOW_CACHE_DIR to a folder from which programs may run"
         ) from error

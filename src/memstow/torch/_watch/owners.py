@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memstow import _core
 from memstow._categories import GRADIENTS, STATE, WEIGHTS
 from memstow.runtime._labels import Journal, Mark
-from memstow.torch._fit.tensors import is_plain, local_part, tensors_in
+from memstow.torch._internals import address_of
+from memstow.torch._tensors import is_plain, parts_of, tensors_in
 
 GpuMarker = Callable[[Sequence[tuple[int, int]], bool], None]
 """Takes pairs of an address and a mark, and whether they replace earlier marks."""
@@ -38,7 +38,11 @@ class Owners:
     def mark_weights(self) -> None:
         elsewhere = self.mark(WEIGHTS, self._weights())
         # A weight that is mapped from a file takes memory too, though no allocator has seen it.
-        mapped = {each.data_ptr(): (each, path) for each, path in elsewhere if each.numel()}
+        mapped = {
+            address_of(each) + int(each.storage_offset()) * each.itemsize: (each, path)
+            for each, path in elsewhere
+            if each.numel()
+        }
         for address in self._mapped.keys() - mapped.keys():
             self._mapped.pop(address)()
         for address, (tensor, path) in mapped.items():
@@ -74,12 +78,12 @@ class Owners:
             if whole is None:
                 continue
             number = self._number_of(category, path)
-            for tensor in (whole,) if is_plain(whole) else _parts(whole):
+            for tensor in (whole,) if is_plain(whole) else parts_of(whole):
                 if tensor.is_cpu:
                     on_cpu.append((tensor, path))
-                    entries.append((tensor.untyped_storage().data_ptr(), number))
+                    entries.append((address_of(tensor), number))
                 elif tensor.is_cuda:
-                    on_gpu.append((tensor.untyped_storage().data_ptr(), number))
+                    on_gpu.append((address_of(tensor), number))
         if on_gpu:
             self._mark_on_gpu(on_gpu, replaces)
         return [on_cpu[index] for index in _core.mark_blocks(entries, replaces)]
@@ -93,20 +97,3 @@ class Owners:
             for each in table.values()
             if each is not None
         ]
-
-
-def _parts(tensor: Tensor | None) -> list[Tensor]:
-    """The ordinary tensors that hold this one's bytes."""
-    if tensor is None or is_plain(tensor := local_part(tensor)):
-        return [] if tensor is None else [tensor]
-    if type(tensor) is Tensor and tensor.layout is torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
-    if hasattr(tensor, "__tensor_flatten__"):
-        return [
-            part
-            for name in tensor.__tensor_flatten__()[0]
-            for part in _parts(getattr(tensor, name))
-        ]
-    # A subclass of Parameter, as quantizing libraries make, may be ordinary in all but its name.
-    is_stored = isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor)
-    return _parts(tensor.data) if is_stored and type(tensor.data) is Tensor else []

@@ -1,0 +1,1 @@
+"""The limit, the usage by category, and every message about them."""

@@ -1,0 +1,174 @@
+"""Keeps a job's peak and its split by category, and refuses or warns when the budget is passed."""
+
+import enum
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from memstow._categories import TEMPORARIES, format_categories
+from memstow._errors import BudgetError, BudgetWarning
+from memstow._sizes import format_enough, format_size
+from memstow.torch._fit.budget.limit import Budget
+from memstow.torch._fit.settings import AUTO, MIN
+
+# The split of the peak walks over all parameters, so it is redone only for a rise of this much.
+_SPLIT_AGAIN_AT = 1.01
+# The least with exact=False is an estimate, which should err on the side of a budget that works.
+_INEXACT_MARGIN = 1.05
+
+
+class Cause(enum.Enum):
+    """Why a peak was no lower."""
+
+    OUTSIDE = enum.auto()
+    """The program's own code ran, between steps."""
+    SURPRISE = enum.auto()
+    """Memory grew before room had been made."""
+    EXHAUSTED = enum.auto()
+    """Nothing was left to evict."""
+
+
+class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
+    """The device itself ran out. Handlers of either error catch this."""
+
+
+class Ledger:
+    def __init__(self, budget: Budget, advice: Callable[[], str]) -> None:
+        self._budget, self._advice = budget, advice
+        self.peak_bytes = 0
+        self._split: dict[str, int] = {}
+        self._split_at = 0
+        self.added_outside_bytes = 0
+        """How much more the program holds between steps than it did before the first."""
+        self._least_bytes = 0
+        self._is_refused = False
+        self._overshoot: tuple[int, bool] | None = None
+        self._has_warned = False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether `settle` has anything to say."""
+        return self._is_refused or self._overshoot is not None
+
+    def by_category(self) -> dict[str, int]:
+        """The split of `peak_bytes`. Temporaries are whatever the other categories leave."""
+        return {**self._split, TEMPORARIES: self.peak_bytes - sum(self._split.values())}
+
+    def note(
+        self,
+        peak_bytes: int,
+        cause: Cause,
+        split: Callable[[], dict[str, int]],
+        promised_bytes: int = 0,
+        margin_bytes: int = 0,
+    ) -> None:
+        """Takes in the peak of some work that has ended.
+
+        `promised_bytes` is state that is yet to be made. `margin_bytes` is how much more that work
+        might take under a larger budget, which leads to other choices.
+        """
+        if peak_bytes > self.peak_bytes:
+            if peak_bytes > _SPLIT_AGAIN_AT * self._split_at:
+                self._split, self._split_at, left = {}, peak_bytes, peak_bytes
+                for category, nbytes in split().items():
+                    self._split[category] = max(0, min(nbytes, left))
+                    left -= self._split[category]
+            self.peak_bytes = peak_bytes
+        needed = peak_bytes + promised_bytes
+        if needed <= self._budget.bytes:
+            return
+        if cause is Cause.EXHAUSTED:
+            self.require(needed, margin_bytes)
+        elif cause is Cause.SURPRISE:
+            self._budget.note_least(needed)
+        if peak_bytes > self._budget.bytes and self._budget.setting != MIN:
+            excess = peak_bytes - self._budget.bytes
+            is_outside = cause is Cause.OUTSIDE or self.added_outside_bytes >= excess
+            self._overshoot = max(self._overshoot or (0, False), (peak_bytes, is_outside))
+
+    def require(self, needed: int, margin_bytes: int = 0) -> None:
+        """Notes that the step takes this many bytes, whatever is evicted."""
+        self._least_bytes = max(self._least_bytes, needed + margin_bytes)
+        self._budget.note_least(needed)
+        # "auto" has a margin, so a step that passed it and lived goes on.
+        if isinstance(self._budget.setting, int):
+            self._is_refused |= needed - self.added_outside_bytes > self._budget.bytes
+
+    def settle(self, inexact_bytes: int = 0) -> None:
+        """Raises or warns for whatever has passed the budget since the last call.
+
+        `inexact_bytes` is an estimate of the least with `exact=False`, if that could go lower.
+        """
+        is_refused, least, overshoot = self._is_refused, self._least_bytes, self._overshoot
+        self._is_refused, self._least_bytes, self._overshoot = False, 0, None
+        if is_refused:
+            # A run with that budget makes other choices, whose small tensors differ a little.
+            least += least // 100 + 2**14
+            inexact = int(inexact_bytes * _INEXACT_MARGIN)
+            is_lower = 0 < inexact < least
+            lower = (
+                " With exact=False (--inexact), which changes rounding, it would need about "
+                f"{format_enough(inexact)}."
+            )
+            raise BudgetError(
+                f"this step cannot be held to {self._describe_budget()}: it needs "
+                f"{format_enough(least)}. {self._describe_peak()}{lower * is_lower}"
+                f"{self._advice()}",
+                least,
+                inexact if is_lower else None,
+            )
+        if overshoot and not self._has_warned:
+            self._has_warned = True
+            peak_bytes, is_outside = overshoot
+            cause = (
+                "Code outside the model took the memory, and fit cannot lower that."
+                if is_outside
+                else "The step took more than earlier ones. Later steps will allow for it."
+            )
+            warnings.warn(
+                f"live tensors reached {format_size(peak_bytes)}, which passes "
+                f"{self._describe_budget()}. {cause} {self._describe_peak()}",
+                BudgetWarning,
+                stacklevel=_user_s_stack_level(),
+            )
+
+    def refusal_before_running(self, parts: dict[str, int]) -> BudgetError:
+        """The error for a budget that is too small even without activations."""
+        least = sum(parts.values())
+        return BudgetError(
+            f"this model cannot be held to {self._describe_budget()}: it needs "
+            f"{format_enough(least)} before any activation ({format_categories(parts)})."
+            f"{self._advice()}",
+            least,
+        )
+
+    def refusal_for(self, error: BaseException, peak_bytes: int) -> BudgetError:
+        """The error for a step in which the device itself ran out of memory."""
+        self._is_refused, self._least_bytes, self._overshoot = False, 0, None
+        self.peak_bytes = max(self.peak_bytes, peak_bytes)
+        least = self.peak_bytes + 1
+        return OutOfMemoryBudgetError(
+            f"this step cannot be held to {self._describe_budget()}: it ran out of memory, and "
+            f"needs more than {format_size(least)}. {self._describe_peak()}{self._advice()} "
+            f"The allocator said: {error}",
+            least,
+        )
+
+    def _describe_budget(self) -> str:
+        source = " (what the device has room for)" if self._budget.setting == AUTO else ""
+        return f"a budget of {format_size(self._budget.bytes)}{source}"
+
+    def _describe_peak(self) -> str:
+        split = format_categories(self.by_category())
+        return f"The peak of {format_size(self.peak_bytes)} was {split}."
+
+
+def _user_s_stack_level() -> int:
+    """Points a warning at the innermost line that is neither memstow's nor PyTorch's."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("memstow", "torch"):
+            return level
+    return 1

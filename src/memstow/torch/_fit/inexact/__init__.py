@@ -1,0 +1,1 @@
+"""The levers of `exact=False`: the sliced projection, and prefill in pieces."""

@@ -1,0 +1,1 @@
+"""The lever that computes cross-entropy by rows."""

@@ -1,0 +1,1 @@
+"""The lever that keeps optimizer state off the device."""

@@ -1,0 +1,160 @@
+"""One job's memory: what the budget allows, what is in use, and what could be evicted."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import nn
+
+from memstow._categories import ACTIVATIONS, GRADIENTS, INPUTS, OTHER, STATE, WEIGHTS
+from memstow._errors import BudgetError
+from memstow.torch._device import TorchDevice
+from memstow.torch._fit.budget.accounts import Accounts
+from memstow.torch._fit.budget.ledger import Cause, Ledger
+from memstow.torch._fit.budget.limit import Budget
+from memstow.torch._fit.budget.meter import Meter
+from memstow.torch._fit.offload.offloader import Offloader
+from memstow.torch._fit.optimizer_state import StepCosts
+from memstow.torch._fit.recompute.recorder import Recorder
+from memstow.torch._fit.settings import MIN, Settings
+from memstow.torch._optimizers import base_class_of
+from memstow.torch._tensors import parts_of
+
+# On an accelerator, room is made from what each op took last time, which may be a little off.
+_SHARE_IN_RESERVE = 1 / 128
+
+
+class Usage:
+    """It implements `Room`."""
+
+    def __init__(
+        self, settings: Settings, device: TorchDevice, modules: Callable[[], Iterable[nn.Module]]
+    ) -> None:
+        self._settings, self._device = settings, device
+        self.meter, self.costs = Meter(device), StepCosts(device)
+        self.budget = Budget(settings.budget, device, self.meter)
+        self.offloader = Offloader(device, settings.offload, self.costs, self.meter.include)
+        self.accounts = Accounts(device.device, modules)
+        # Weak references let a job, and with it the store, be freed as soon as its model is.
+        this = weakref.proxy(self)
+        self.ledger = Ledger(self.budget, lambda: str(this._advice()))
+        self.recorder = Recorder(device, _weakly(self._offload))
+        self.panel = self.recorder.panel
+        self.panel.is_soft = settings.budget == MIN
+        self.input_bytes = self._other_bytes = self._first_gradient_bytes = 0
+        self._first_other_bytes: int | None = None
+
+    def limit(self) -> int:
+        return self.budget.bytes - self.offloader.promised_bytes
+
+    def live_bytes(self) -> int:
+        return self.meter.live_bytes()
+
+    def evictable_bytes(self) -> int:
+        return self.recorder.droppable_bytes() + self.offloader.movable_bytes
+
+    def require(self, nbytes: int) -> None:
+        self.ledger.require(nbytes, self._reserve_bytes())
+
+    def set_limit(self) -> None:
+        """Tells the recorder how much the allocator may hand out, and what offloading offers."""
+        panel, offloader = self.panel, self.offloader
+        panel.limit = self.limit() - self.meter.foreign_bytes - self._reserve_bytes()
+        panel.movable_bytes = offloader.movable_bytes
+        panel.offload_seconds_per_byte = offloader.seconds_per_byte
+
+    def _reserve_bytes(self) -> int:
+        return int(self.budget.bytes * _SHARE_IN_RESERVE) if self._device.is_asynchronous else 0
+
+    def _offload(self, nbytes: int) -> None:
+        # If this fails, it must not be asked again at every allocation.
+        self.panel.movable_bytes = 0
+        self.offloader.evict(nbytes)
+        self.panel.movable_bytes = self.offloader.movable_bytes
+
+    def take_stock(self) -> None:
+        """Counts the weights and state again, after the program may have replaced some."""
+        weights = list(self.accounts.weights())
+        self.meter.include([*weights, *(each.grad for each in weights if each.is_leaf)])
+        self.recorder.note_weights(part for each in weights for part in parts_of(each))
+        self.offloader.recount_all()
+
+    def count_holdings(self, live_bytes: int) -> None:
+        """Notes how much the program holds besides the model, its state and its inputs."""
+        offloader = self.offloader
+        self._first_gradient_bytes = self.accounts.gradient_bytes()
+        known = self.accounts.weight_bytes() + self._first_gradient_bytes + self.input_bytes
+        known += offloader.movable_bytes + offloader.fixed_bytes
+        self._other_bytes = max(0, live_bytes - known - self.panel.activations_at_peak)
+        if self._first_other_bytes is None:
+            self._first_other_bytes = self._other_bytes
+        added = self._other_bytes - self._first_other_bytes
+        # A little is the job's own, such as an optimizer's step counts.
+        self.ledger.added_outside_bytes = added if added > self.budget.bytes // 100 else 0
+
+    def measure(self, cause: Cause, *, has_activations: bool = False) -> tuple[int, int]:
+        """Enters the peak since the last call in the ledger. Returns the live bytes and that."""
+        live_bytes, peak_bytes = self.meter.take()
+        panel = self.panel
+        # Under a larger budget, some other tensor may be the one that is being recomputed.
+        margin = self._reserve_bytes() + min(panel.largest_saved_bytes, peak_bytes // 16)
+        promised = self.offloader.promised_bytes * (cause is not Cause.OUTSIDE)
+        self.ledger.note(
+            peak_bytes, cause, lambda: self._split(peak_bytes, has_activations), promised, margin
+        )
+        return live_bytes, peak_bytes
+
+    def _split(self, peak_bytes: int, has_activations: bool) -> dict[str, int]:
+        panel, offloader = self.panel, self.offloader
+        gradients, movable = self.accounts.gradient_bytes(), offloader.movable_bytes
+        if has_activations and panel.activations_at_peak:
+            # The gradients appear as the backward pass goes along.
+            first = min(self._first_gradient_bytes, gradients)
+            gradients = first + int((gradients - first) * panel.progress_at_peak)
+            movable = panel.movable_at_peak
+        split = {
+            WEIGHTS: self.accounts.weight_bytes(),
+            GRADIENTS: gradients,
+            STATE: movable + offloader.fixed_bytes,
+            INPUTS: self.input_bytes,
+            OTHER: self._other_bytes,
+        }
+        # The recorder knows of activations only while it records.
+        activations = panel.activations_at_peak or peak_bytes - sum(split.values())
+        return {**split, ACTIVATIONS: activations * has_activations}
+
+    @contextlib.contextmanager
+    def refusing_when_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if isinstance(error, BudgetError):
+                raise
+            refusal = self.ledger.refusal_for(error, self.meter.take().peak_bytes)
+            self.publish()
+            raise refusal from None
+
+    def publish(self, *, is_training: bool = True) -> None:
+        budget = max(self.budget.bytes, self.ledger.peak_bytes * (self.budget.setting == MIN))
+        offloaded_bytes = self.offloader.offloaded_bytes
+        self.accounts.publish(self.ledger, budget, offloaded_bytes, is_training=is_training)
+
+    def _advice(self) -> str:
+        optimizers = self.offloader.optimizers
+        unknown = (type(each).__name__ for each in optimizers if not base_class_of(each))
+        wanted = None
+        if optimizers and self.offloader.store is None:
+            is_off = self._settings.offload is None
+            wanted = 'offload="auto"' if is_off else "a folder on a disk for offload"
+        return self.accounts.advice(next(unknown, None), wanted)
+
+
+def _weakly(method: Callable[[int], None]) -> Callable[[int], None]:
+    reference = weakref.WeakMethod(method)
+
+    def call(nbytes: int) -> None:
+        if (alive := reference()) is not None:
+            alive(nbytes)
+
+    return call

@@ -1,0 +1,57 @@
+"""The private names of PyTorch's that `fit` and the report need. Each has a test."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+plain_cross_entropy: Any = _C._nn.cross_entropy_loss
+is_compiler_on: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+"""Whether `torch.compile` would compile a function that was called now."""
+
+
+def is_transformed() -> bool:
+    """Whether PyTorch is tracing or transforming the code, so that its tensors may not be real."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
+    )
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether the program saves autograd's tensors in its own way, as a checkpoint does."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where a tensor's storage begins. Unlike `data_ptr`, this does not count as a raw write."""
+    if hasattr(Tensor, "const_data_ptr") and tensor.numel():
+        start: int = _C.TensorBase.const_data_ptr(tensor)
+        return start - int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.untyped_storage().data_ptr()
+
+
+def never_compile(function: Callable[..., Any], *, nor_its_callees: bool = True) -> None:
+    """Stops `torch.compile` from compiling a function that runs at a graph break.
+
+    `torch.compiler.disable` does the same, but importing the compiler takes seconds.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    callees = skip if nor_its_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))

@@ -1,0 +1,54 @@
+"""The private names of PyTorch's that `fit` and the report rely on still mean what they did."""
+
+import ctypes
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from memstow.torch import _internals
+
+
+def test_transforms_are_noticed():
+    seen = [_internals.is_transformed()]
+    torch.func.grad(lambda x: seen.append(_internals.is_transformed()) or x)(torch.ones(()))
+    with FlopCounterMode(display=False):
+        seen.append(_internals.is_transformed())
+    assert seen == [False, True, True]
+
+
+def test_the_program_s_own_hooks_are_noticed():
+    with torch.autograd.graph.save_on_cpu():
+        assert _internals.has_saved_tensor_hooks()
+    assert not _internals.has_saved_tensor_hooks()
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_a_backward_pass_is_noticed(retains):
+    seen, leaf = [], torch.ones((), requires_grad=True)
+    leaf.register_hook(
+        lambda _: seen.append((_internals.is_in_backward(), _internals.keeps_graph()))
+    )
+    leaf.sin().backward(retain_graph=retains)
+    assert (seen, _internals.is_in_backward()) == ([(True, retains)], False)
+
+
+def test_the_address_of_a_view_is_its_storage_s():
+    tensor = torch.arange(7.0, 17.0)
+    assert ctypes.c_float.from_address(_internals.address_of(tensor[3:])).value == 7
+
+
+def test_a_function_that_is_never_compiled_sees_that_the_compiler_is_on():
+    def inner():
+        seen.append(bool(_internals.is_compiler_on()))
+
+    def outer(x):
+        torch._dynamo.graph_break()
+        inner()
+        return x + 1
+
+    seen = []
+    _internals.never_compile(inner, nor_its_callees=False)
+    inner()
+    torch.compile(outer, backend="eager")(torch.ones(1))
+    assert seen == [False, True]
