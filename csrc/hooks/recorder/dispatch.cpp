@@ -199,7 +199,8 @@ class Dispatch {
                       has_other_tensors || has_own_generator;
     reason_ = facts_.is_communication                                    ? Reason::kCommunication
               : has_own_generator                                        ? Reason::kOwnGenerator
-              : !facts_.is_known || facts_.has(kFillsNothing)            ? Reason::kRawKernel
+              : !facts_.is_known                                         ? Reason::kRawKernel
+              : facts_.has(kFillsNothing)                                ? Reason::kUnfilled
               : is_see_through_ || facts_.has(kNeverAgain)               ? Reason::kUnrecordable
               : facts_.is_nondeterministic(arguments_, recorder_.device) ? Reason::kNondeterministic
                                                                          : Reason::kNotWorthIt;

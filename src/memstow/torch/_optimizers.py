@@ -35,7 +35,8 @@ def base_class_of(optimizer: Optimizer) -> type[Optimizer] | None:
     """
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return None
-    return _base_class(type(optimizer))
+    subclass: type = type(optimizer)
+    return _base_class(subclass)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from memstow.torch._fit.inexact import lazy_logits
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.loss import by_rows, lazy_floats
 from memstow.torch._fit.recompute import compiled_graphs, raw_pointers, saved_objects
-from memstow.torch._fit.recompute.recorder import RECORD, WATCH
+from memstow.torch._fit.recompute.recorder import RECORD
 from memstow.torch._fit.registry import Registry
 from memstow.torch._internals import (
     has_saved_tensor_hooks,
@@ -57,11 +57,9 @@ class Fitter(Listener):
         try:
             thread.is_in_layer, panel.place = True, job.place_for(number)
             call = partial(self._events.call_unheard, proceed, module, args, kwargs)
-            return (
-                self._call_head(job, module, call, args, kwargs)
-                if id(module) in job.survey.heads
-                else call()
-            )
+            if id(module) in job.survey.heads:
+                return self._call_head(job, module, call, args, kwargs)
+            return call()
         finally:
             thread.is_in_layer, panel.place = False, outer
 
@@ -100,16 +98,12 @@ class Fitter(Listener):
             return self._events.call_unheard(proceed, module, args, kwargs)
 
         def run(args: Any, kwargs: Any) -> Any:
-            # Layers are heard only to name what is recomputed, and to find the logits.
-            if job.panel.mode == RECORD or job.is_tight:
+            is_recorded = job.panel.mode == RECORD
+            if is_recorded or job.is_tight:
                 self._patch_libraries(job)
-            # A pass that fits has no use for either.
-            is_watched = job.panel.mode == WATCH and torch.is_grad_enabled()
-            if (
-                (job.is_tight and not is_watched)
-                or job.panel.mode == RECORD
-                or not fitting.settings.exact
-            ):
+            # Layers are heard only to name what is recomputed, and to find the logits.
+            may_be_refused = is_recorded or (job.is_tight and not torch.is_grad_enabled())
+            if may_be_refused or not fitting.settings.exact:
                 return self.call_module(proceed, module, args, kwargs)
             return self._events.call_unheard(proceed, module, args, kwargs)
 

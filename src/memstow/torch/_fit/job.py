@@ -297,9 +297,10 @@ class Job:
         accounts, panel, names = self.usage.accounts, self.panel, self.survey.names
         if panel.mode == RECORD or panel.extra_seconds or panel.unpacks:
             for number, times, reason in self.recorder.take_notes():
-                if times:
+                # A tensor may have been recomputed through the ops of another job's model.
+                if times and number in names:
                     accounts.work.recomputed[names[number]] += times
-                if reason:
+                if reason and number in names:
                     accounts.kept[names[number]] = reason
             accounts.work.extra_seconds += panel.extra_seconds
             panel.extra_seconds = 0

@@ -1,6 +1,7 @@
 """What a fitting knows of its models' modules. It keeps none of them alive."""
 
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator
 
 from torch import nn
@@ -14,8 +15,7 @@ class Survey:
         self._parameters: list[weakref.ref[nn.Parameter]] = []
         self.numbers: dict[int, int] = {}
         """By a layer's `id`, the number under which the recorder knows it."""
-        self._number_of_name: dict[str, int] = {}
-        self.names: list[str] = []
+        self.names: dict[int, str] = {}
         self.heads: set[int] = set()
         """The `id` of each projection that makes a model's logits."""
         self.has_compiled = False
@@ -37,10 +37,10 @@ class Survey:
         self.has_compiled = any(map(is_compiled, modules))
 
     def number_of(self, name: str) -> int:
-        if name not in self._number_of_name:
-            self._number_of_name[name] = len(self.names)
-            self.names.append(name)
-        return self._number_of_name[name]
+        """Jobs share a device's recorder, so a number must mean the same to all of them."""
+        number = zlib.crc32(name.encode(errors="replace")) >> 1
+        self.names[number] = name
+        return number
 
     def modules(self) -> Iterator[nn.Module]:
         return (module for each in self._modules if (module := each()) is not None)

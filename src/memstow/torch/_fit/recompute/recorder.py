@@ -28,6 +28,7 @@ REASONS = (
     "NumPy or another process can write to its input",
     "it once came back with other bits",
     "its op cannot be recorded",
+    "it was filled by a raw kernel, or in pieces",
 )
 """Why a tensor is kept, by the numbers of `Reason` in csrc/tape/tape.h."""
 
