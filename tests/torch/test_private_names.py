@@ -38,6 +38,15 @@ def test_the_address_of_a_view_is_its_storage_s():
     assert ctypes.c_float.from_address(_internals.address_of(tensor[3:])).value == 7
 
 
+def test_views_are_noticed():
+    tensor = torch.ones(4)
+    for view in (tensor.detach, tensor.numpy, lambda: tensor[1:]):
+        assert not _internals.shares_storage(tensor)
+        held = view()
+        assert _internals.shares_storage(tensor)
+        del held
+
+
 def test_a_function_that_is_never_compiled_sees_that_the_compiler_is_on():
     def inner():
         seen.append(bool(_internals.is_compiler_on()))

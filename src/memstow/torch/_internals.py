@@ -1,5 +1,6 @@
 """The private names of PyTorch's that `fit` and the report need. Each has a test."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,21 @@ def address_of(tensor: Tensor) -> int:
         start: int = _C.TensorBase.const_data_ptr(tensor)
         return start - int(tensor.storage_offset()) * tensor.element_size()
     return tensor.untyped_storage().data_ptr()
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor, such as a view or NumPy's, is over the same storage."""
+    return _use_count(tensor) > _lone_use_count()
+
+
+def _use_count(tensor: Tensor) -> int:
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+@functools.cache
+def _lone_use_count() -> int:
+    """A storage's Python object may count as a user. That depends on the version of PyTorch."""
+    return _use_count(torch.empty(1, device="cpu"))
 
 
 def never_compile(function: Callable[..., Any], *, nor_its_callees: bool = True) -> None:

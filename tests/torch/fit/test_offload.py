@@ -168,6 +168,53 @@ def test_a_forked_child_that_trains_does_not_change_its_parent_s_state():
     assert_same_bits(frozen(optimizer.state_dict()), before)
 
 
+@pytest.mark.devices("cpu")
+@on_cpu
+def test_a_forked_child_sees_the_state_of_that_moment():
+    model, optimizer = started()
+    plain_step(model, optimizer, lambda: loss_of(model))
+    before, (wait, go) = frozen(optimizer.state_dict()), os.pipe()
+    if (child := os.fork()) == 0:
+        torch.set_num_threads(1)
+        os.read(wait, 1)
+        os._exit(frozen(optimizer.state_dict()) != before)
+    for state in optimizer.state.values():
+        state["exp_avg"].fill_(1)
+    plain_step(model, optimizer, lambda: loss_of(model))
+    os.write(go, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    assert all(state["exp_avg"].min() > 0.8 for state in optimizer.state.values())
+    assert memstow.explain().jobs[-1].offloaded_bytes > 16 * MiB
+
+
+@pytest.mark.parametrize("refer", [lambda tensor: tensor, torch.Tensor.t], ids=["object", "view"])
+def test_writes_through_references_to_the_state_are_not_lost(refer):
+    def step(model, optimizer, loss):
+        plain_step(model, optimizer, loss)
+        if not hasattr(optimizer, "momenta"):
+            optimizer.momenta = [refer(each["exp_avg"]) for each in optimizer.state.values()][::6]
+        for each in optimizer.momenta:
+            each.mul_(0.5)
+
+    def loss(model, number):
+        return model(randn(1500 if number % 2 else 16, 300)).square().mean()
+
+    assert Program(wide, loss, step=step, steps=4).check(0.45).report.offloaded_bytes
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("offload", ["auto", None])
+def test_state_that_was_mapped_from_a_file_survives_saving_to_it(tmp_path, offload):
+    path, (model, optimizer) = tmp_path / "state.pt", started(offload=offload)
+    plain_step(model, optimizer, lambda: loss_of(model))
+    torch.save(optimizer.state_dict(), path)
+    optimizer.load_state_dict(torch.load(path, mmap=True, map_location="cpu"))
+    plain_step(model, optimizer, lambda: loss_of(model))
+    expected = frozen(optimizer.state_dict())
+    torch.save(optimizer.state_dict(), path)
+    assert_same_bits(frozen(torch.load(path)), expected)
+
+
 def test_loading_state_of_another_type_keeps_the_budget():
     model, optimizer = started()
     plain_step(model, optimizer, lambda: loss_of(model))

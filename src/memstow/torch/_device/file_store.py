@@ -2,9 +2,13 @@
 
 A home is a mapping of the file, which lets `state_dict` and `torch.save` read it. Copies go through
 `pread` and `pwrite` instead, which take no page faults and add nothing to the process's RSS.
+
+A forked child must see the homes as they were, as it does all other memory. So a fork freezes the
+file: both processes map it privately, and each moves to a file of its own before it saves again.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import shutil
@@ -24,6 +28,7 @@ from memstow.runtime._devices import memory_info
 from memstow.torch._device.stores import Pairs, Store, Transfer
 
 _PIECE_BYTES = 16 * 2**20
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
 class _FileTransfer(Transfer):
@@ -49,13 +54,26 @@ class FileStore(Store):
         self._mappings: list[mmap.mmap] = []
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="memstow-offload")
         self._unsynced_bytes = 0
+        self._has_forked = False
+        _open_stores().add(self)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._has_forked
+
+    def freeze(self) -> None:
+        offset, was_frozen, self._has_forked = 0, self._has_forked, True
+        for mapping in () if was_frozen else self._mappings:
+            assert self._file is not None
+            _map_privately(mapping, self._file.fileno(), offset)
+            offset += len(mapping)
 
     def load(self, pairs: Pairs) -> Transfer:
         return self._start(self._read, pairs)
 
     def save(self, pairs: Pairs) -> Transfer:
         # Reading the homes, as `torch.save` does, maps their pages. This takes them out of RSS.
-        for mapping in self._mappings:
+        for mapping in () if self._has_forked else self._mappings:
             mapping.madvise(mmap.MADV_DONTNEED)
         return self._start(self._write, pairs)
 
@@ -127,6 +145,24 @@ class FileStore(Store):
             data, offset = _bytes_of(tensor), self._offsets[home.data_ptr()]
             for start in range(0, len(data), _PIECE_BYTES):
                 yield self._file.fileno(), data[start : start + _PIECE_BYTES], offset + start
+
+
+@functools.cache
+def _open_stores() -> weakref.WeakSet[FileStore]:
+    stores: weakref.WeakSet[FileStore] = weakref.WeakSet()
+    os.register_at_fork(before=lambda: [store.freeze() for store in list(stores)])  # type: ignore[func-returns-value]
+    return stores
+
+
+def _map_privately(mapping: mmap.mmap, descriptor: int, offset: int) -> None:
+    """Maps the same part of the file at the same address, so that writes no longer reach it."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+    if libc.mmap(address, len(mapping), access, flags, descriptor, offset) != address:
+        raise FileError(ctypes.get_errno(), "cannot keep offloaded state apart from a forked child")
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

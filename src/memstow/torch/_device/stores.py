@@ -53,8 +53,8 @@ class Store(ABC):
         """Adds memory to the store, or raises an error and changes nothing."""
 
     @property
-    def is_inherited(self) -> bool:
-        """A forked child shares its parent's mappings, so it must not write to them."""
+    def is_frozen(self) -> bool:
+        """Whether another process may be reading the homes, so that nothing may be saved here."""
         return self._pid != os.getpid()
 
     def holds(self, tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from memstow.torch._device import TorchDevice
+from memstow.torch._internals import shares_storage
 from memstow.torch._optimizers import Group, StepCost, base_class_of, measure_step
 from memstow.torch._tensors import is_distributed, is_plain, local_part, span
 
@@ -25,8 +26,14 @@ class Entry(NamedTuple):
     def tensor(self) -> Tensor:
         return local_part(self.state[self.key])
 
+    @property
+    def has_views(self) -> bool:
+        """If it has, it must stay at its address, or they would go stale."""
+        return shares_storage(self.tensor)
+
     def replace(self, tensor: Tensor) -> None:
-        self.state[self.key] = in_place_of(self.state[self.key], tensor)
+        """The object stays the same, so that the program's references to it stay right."""
+        self.tensor.data = tensor
 
 
 def in_place_of(value: Tensor, local: Tensor) -> Tensor:

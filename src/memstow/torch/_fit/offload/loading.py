@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from memstow.torch._fit.offload.offloader import Offloader
 from memstow.torch._fit.optimizer_state import in_place_of, is_movable, parameters_of
-from memstow.torch._tensors import local_part
+from memstow.torch._tensors import is_plain, local_part
 
 
 class _NotYetCast:
@@ -54,4 +54,18 @@ def after_load(offloader: Offloader, optimizer: Optimizer) -> None:
         store.reserve([local_part(value).numel() * dtype.itemsize for _, _, value, dtype in hidden])
         for state, key, value, dtype in hidden:
             state[key] = in_place_of(value, store.home_with(local_part(value), dtype))
+    _copy_mapped(offloader, optimizer)
     offloader.recount(optimizer)
+
+
+def _copy_mapped(offloader: Offloader, optimizer: Optimizer) -> None:
+    """State from `torch.load(mmap=True)` would be destroyed by the next save to that file."""
+    store = offloader.store_for(optimizer)
+    for state in optimizer.state.values():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            is_mapped = is_plain(value) and not value.untyped_storage().resizable()
+            if is_mapped and not (store and store.holds(value)):
+                can_move = store is not None and is_movable(value)
+                state[key] = (
+                    store.home_with(value, value.dtype) if store and can_move else value.clone()
+                )

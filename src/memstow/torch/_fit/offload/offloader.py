@@ -70,7 +70,8 @@ class Offloader:
         """Puts all of an optimizer's state where it would be without `fit`."""
         for _, parameter in parameters_of(optimizer):
             for entry in entries_of(optimizer, parameter):
-                if self._store and self._store.holds(entry.tensor):
+                can_stay = parameter.is_cpu and entry.has_views
+                if self._store and self._store.holds(entry.tensor) and not can_stay:
                     entry.replace(entry.tensor.to(parameter.device, copy=True))
         self._add_up(self._counts.pop(optimizer, _Counts()), -1)
 
@@ -78,14 +79,19 @@ class Offloader:
     def store(self) -> Store | None:
         """None if state must stay on the device."""
         earlier = self._store
-        if self._open_store and (earlier is None or earlier.is_inherited):
+        if self._open_store and (earlier is None or earlier.is_frozen):
             store = self._store = self._open_store()
             self._open_store = self._open_store if store else None
-            # A forked child takes copies, since writing to its parent's homes would change both.
-            for entry in self._entries() if earlier and store else ():
-                if earlier and store and earlier.holds(entry.tensor):
-                    entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
+            if earlier and store:
+                self._move_homes(earlier, store)
         return self._store
+
+    def _move_homes(self, frozen: Store, store: Store) -> None:
+        """What has views stays in the frozen store, where it is ordinary memory now."""
+        for entry in self._entries():
+            if frozen.holds(entry.tensor) and not entry.has_views:
+                entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
+        self.recount_all()
 
     def _entries(self) -> Iterator[Entry]:
         for optimizer in self.optimizers:
@@ -125,14 +131,15 @@ class Offloader:
             for entry in entries_of(optimizer, parameter) if is_here else ():
                 if not self.is_away(entry):
                     here.append(entry.tensor)
+                    is_fixed = not store or entry.has_views
+                    counts.fixed += entry.tensor.nbytes * is_fixed
+                    counts.movable += entry.tensor.nbytes * (not is_fixed)
                     continue
                 if store and not store.holds(entry.tensor):
                     # A copy of an optimizer has its offloaded state as plain CPU tensors.
                     entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
                 counts.offloaded += entry.tensor.nbytes
         self._count_in(here)
-        nbytes = sum(tensor.nbytes for tensor in here)
-        counts.movable, counts.fixed = (nbytes, 0) if store else (0, nbytes)
         if not store and optimizer not in self._stepped:
             needs = self._costs.of(optimizer)
             counts.promised = sum(n for _, each, n, _ in needs if not optimizer.state.get(each))
@@ -176,9 +183,8 @@ class Offloader:
         for optimizer in filter(self.store_for, self.optimizers):
             for _, parameter in reversed(list(parameters_of(optimizer))):
                 if total < nbytes and parameter.device == self.device.device:
-                    here = [
-                        each for each in entries_of(optimizer, parameter) if not self.is_away(each)
-                    ]
+                    entries = entries_of(optimizer, parameter)
+                    here = [each for each in entries if not (self.is_away(each) or each.has_views)]
                     chosen += [(optimizer, entry) for entry in here]
                     total += sum(entry.tensor.nbytes for entry in here)
         store.reserve([entry.tensor.nbytes for _, entry in chosen])

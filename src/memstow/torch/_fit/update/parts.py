@@ -53,6 +53,8 @@ class Update:
         self._store = homes.store_for(optimizer)
         self._leaving: _Move | None = None
         self._last_save = Transfer()
+        self._viewed_homes: set[int] = set()
+        """The addresses of homes that the program has views of. Their state must go back there."""
         self.loaded_bytes = 0
         self.copy_seconds = 0.0
         self._singles = []
@@ -189,17 +191,14 @@ class Update:
         entries = [
             each for parameter in part.parameters for each in entries_of(self._optimizer, parameter)
         ]
-        items = [
-            (
-                entry,
-                torch.empty_strided(
-                    home.shape, home.stride(), dtype=home.dtype, device=self._device
-                ),
-                home,
-            )
-            for entry in entries
-            if self._store and self._store.holds(home := entry.tensor)
-        ]
+        items = []
+        for entry in (each for each in entries if self._store and self._store.holds(each.tensor)):
+            if entry.has_views:
+                self._viewed_homes.add(entry.tensor.data_ptr())
+            home = entry.tensor.detach()
+            layout = home.shape, home.stride()
+            tensor = torch.empty_strided(*layout, dtype=home.dtype, device=self._device)
+            items.append((entry, tensor, home))
         transfer = (
             self._store.load([item[1:] for item in items]) if items and self._store else Transfer()
         )
@@ -234,8 +233,10 @@ class Update:
         # Those with a home go first, so that the store need not grow.
         for entry in sorted(entries, key=lambda each: each.tensor.data_ptr() not in homes):
             tensor = entry.tensor
-            if excess > 0 and tensor.device == self._device:
-                home = homes.get(tensor.data_ptr())
+            home = homes.get(tensor.data_ptr())
+            must_go = home is not None and home.data_ptr() in self._viewed_homes
+            may_go = tensor.device == self._device and not entry.has_views
+            if must_go or (excess > 0 and may_go):
                 items.append((entry, tensor, store.home_for(tensor) if home is None else home))
                 excess -= tensor.nbytes
         if items:
