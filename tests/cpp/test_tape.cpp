@@ -178,7 +178,8 @@ TEST(a_large_input_that_only_the_tape_holds_is_let_go) {
 
 TEST(what_the_program_still_holds_does_not_keep_the_pass_alive) {
   Program program;
-  const Handle loss = program.run({program.saved(program.run({program.input(1)}))});
+  const Handle input = program.input(1), loss = program.run({program.saved(program.run({input}))});
+  input->is_in_program = false;
   const Handle gradient = program.run({loss});
   program.backward();
   CHECK(program.tape.storages().empty());

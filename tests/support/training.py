@@ -7,6 +7,7 @@ import functools
 import gc
 import os
 import random
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,16 +42,16 @@ def measured_device():
     # If threads race to make MKL's first vector call, one can get a less exact kernel.
     torch.ones(1).sqrt()
     # The runs collect garbage often, which is quick once the imported libraries are set aside.
-    _freeze_libraries()
+    _freeze_libraries(len(sys.modules))
     with warnings.catch_warnings():
         warnings.simplefilter("error", memstow.BudgetWarning)
         yield
 
 
 @functools.cache
-def _freeze_libraries():
+def _freeze_libraries(_module_count):
     torch.optim.SGD([nn.Parameter(torch.ones(1))])
-    gc.collect()
+    collect_garbage()
     gc.freeze()
 
 

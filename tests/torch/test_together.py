@@ -70,7 +70,7 @@ def train(features):
         return torch.autograd.grad(forward(images.view(4, 3, 64, 64)).sum(), [*model.parameters()])
 
     step = memstow.static(step) if "static" in features else step
-    results = [step(number) for number in range(1, 5)]
+    results = [step(number) for number in range(1, 8)]
     if "fit" in features:
         assert memstow.explain().jobs[-1].recomputed
         memstow.unfit(model)

@@ -20,6 +20,8 @@ using Use = Call::Operand::Use;
 // An input this small is copied if its bytes could change unseen.
 constexpr std::size_t kMostCopiedBytes = 16 * 1024;
 constexpr std::size_t kMostCosts = 1 << 16;
+// An op's time is revised only for a clear change, so that steps come to make the same choices.
+constexpr double kFasterBy = 0.6;
 
 // The accelerator that an op names or has a tensor on, or else the CPU.
 c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
@@ -357,8 +359,9 @@ class Dispatch {
     const double seconds = seconds_now() - Recorder::seconds_making_room() - start;
     // Page faults and other threads only ever add time.
     const Recorder::Lock lock(recorder_);
-    cost_->seconds =
-        std::exchange(cost_->is_timed, true) ? std::min(cost_->seconds, seconds) : seconds;
+    if (!std::exchange(cost_->is_timed, true) || seconds < kFasterBy * cost_->seconds) {
+      cost_->seconds = seconds;
+    }
   }
 
   void call_on_accelerator() {

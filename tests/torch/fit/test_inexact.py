@@ -14,7 +14,8 @@ from bits import assert_same_bits
 from slices import assert_as_accurate
 from training import DEVICE, Program, live_bytes, measured_device, peak_bytes, randn, reset_peak
 
-pytestmark = pytest.mark.hooked
+# Its budgets are small, so what other files' tests leave behind would pass them.
+pytestmark = pytest.mark.hooked(alone=True)
 __all__ = ["measured_device"]
 
 BATCH, LENGTH, CLASSES = 3, 401, 4099

@@ -25,7 +25,8 @@ from training import (
     stack,
 )
 
-pytestmark = [pytest.mark.hooked, pytest.mark.devices("cpu", "sim")]
+# A refusal's margin is a share of all live bytes, so other files' tensors would widen it.
+pytestmark = [pytest.mark.hooked(alone=True), pytest.mark.devices("cpu", "sim")]
 __all__ = ["measured_device"]
 
 CATEGORIES = {
