@@ -16,9 +16,7 @@ demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
 
 # With worksteal, a worker mostly runs whole files, and one that is idle takes over from the others.
-# Many tests wait for a disk or a process, so there is one more worker than there are cores.
-WORKERS ?= $(shell nproc | awk '{ print $$1 + 1 }')
-PYTEST := $(VENV)/bin/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist worksteal
+PYTEST := $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test: $(VENV)/.package $(VENV)/.dev
 	$(PYTEST) $(ARGS)
