@@ -188,8 +188,9 @@ class Dispatcher:
         item.session._setupstate.teardown_exact(nextitem)
         if nextitem is None:
             self.stop(*self.servers)
-        elif (place := place_of(item)).own_file and not self.follows(item, nextitem):
-            self.stop(place)
+        elif nextitem.path != item.path or self.positions[nextitem] < self.positions[item]:
+            # A file's cases may alternate between devices, so each device's process stays till now.
+            self.stop(*(place for place in self.servers if place.own_file))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, nextitem):

@@ -156,3 +156,16 @@ def test_a_model_that_takes_no_use_cache_is_not_given_it():
         assert model(torch.ones(1, 3, dtype=torch.int64, device=DEVICE)).shape == (1, 3, 9)
     finally:
         memstow.unfit(model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*custom operator")
+def test_blocks_that_inductor_compiled_are_recomputed_with_their_dropout():
+    def make():
+        model = stack()
+        for block in model:
+            block.compile()
+        return model
+
+    program = Program(make, lambda model, _: model(randn(1024 * SCALE, 64)).square().mean())
+    assert len(program.check(0.5).report.recomputed) >= 4

@@ -41,14 +41,27 @@ class _GraphOp:
         sizes = [each for each in inputs if type(each) is int]
         # The graph would have emptied the list, so that its inputs can be freed.
         inputs.clear()
-        results = iter(self._op(self._numbers[id(graph)], tensors, sizes))
-        return [next(results) if each is Tensor else each for each in self._latest.layout]
+        layout: list[Any] = []
+        self._latest.layout = layout
+        try:
+            results = iter(self._op(self._numbers[id(graph)], tensors, sizes))
+        finally:
+            del self._latest.layout
+        return [next(results) if each is Tensor else each for each in layout]
 
     def _run(self, number: int, tensors: list[Tensor | None], sizes: list[int]) -> list[Tensor]:
-        remaining = iter(sizes)
-        results = self._graphs[number]([next(remaining) if t is None else t for t in tensors])
-        self._latest.layout = [Tensor if torch.is_tensor(each) else each for each in results]
-        return list(filter(torch.is_tensor, results))
+        """An op may return only new tensors. All else goes to `call` in the layout."""
+        layout = getattr(self._latest, "layout", [])
+        layout.clear()
+        remaining, new = iter(sizes), []
+        known = {each.untyped_storage()._cdata for each in tensors if each is not None}
+        for each in self._graphs[number]([next(remaining) if t is None else t for t in tensors]):
+            is_new = is_plain(each) and each.untyped_storage()._cdata not in known
+            layout.append(Tensor if is_new else each)
+            if is_new:
+                known.add(each.untyped_storage()._cdata)
+                new.append(each)
+        return new
 
     def _forget(self, key: int) -> None:
         del self._graphs[self._numbers.pop(key)]
