@@ -55,6 +55,18 @@ add_library(memstow_core STATIC
   csrc/manager/replay.cpp
   csrc/manager/stream_tracker.cpp
   csrc/manager/workspace.cpp
+  csrc/offload/disk.cpp
+  csrc/offload/eviction.cpp
+  csrc/offload/fetching.cpp
+  csrc/offload/forks.cpp
+  csrc/offload/mappings.cpp
+  csrc/offload/mover.cpp
+  csrc/offload/page_file.cpp
+  csrc/offload/pager.cpp
+  csrc/offload/pause.cpp
+  csrc/offload/use_order.cpp
+  csrc/offload/watcher.cpp
+  csrc/offload/workers.cpp
   csrc/order/cut.cpp
   csrc/order/dataflow.cpp
   csrc/order/greedy.cpp
@@ -92,6 +104,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
   csrc/bindings/hooks.cpp
   csrc/bindings/manager.cpp
   csrc/bindings/module.cpp
+  csrc/bindings/paging.cpp
   csrc/bindings/planning.cpp
   csrc/bindings/python_origin.cpp
   csrc/bindings/step.cpp

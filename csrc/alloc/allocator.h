@@ -34,6 +34,7 @@ enum class Use : std::uint8_t {
   kOnce,     // unknown; a large one may be a workspace that is never written in full
   kDense,    // an array that will be filled, so it gets huge pages at once
   kPlanned,  // it returns to the same pages on every step, so they stay resident
+  kInFile,   // it needs only addresses: see Heap::lend()
 };
 
 // The description of a block to allocate.

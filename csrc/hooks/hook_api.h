@@ -17,6 +17,40 @@ struct MemstowHookApi {
 // Stands before the allocator of PyTorch's CPU tensors, so that it can make room first.
 using MemstowGate = void* (*)(size_t bytes, void* (*allocate)(size_t bytes));
 
+// Bytes that an op is about to read or write.
+struct MemstowSpan {
+  const void* data;
+  size_t bytes;
+  bool is_written;
+};
+
+struct MemstowNeed {
+  size_t missing_bytes;
+  // Whether fetch() has anything to do, and whether some operand is one to adopt.
+  bool must_fetch, has_unknown;
+};
+
+struct MemstowOffer {
+  bool is_on;
+  size_t limit_bytes;
+  // How far below the limit it starts to offload, and what a byte costs then.
+  size_t reserve_bytes;
+  double seconds_per_byte;
+};
+
+// What the recorder needs from main memory's pager. offload/pager.h explains each call.
+struct MemstowPagerApi {
+  size_t least_block_bytes;
+  MemstowOffer (*offer)();
+  bool (*make_room)(size_t bytes);
+  MemstowNeed (*begin_op)(const MemstowSpan* operands, size_t count);
+  bool (*fetch)(const MemstowSpan* operands, size_t count);
+  void (*end_op)();
+  size_t (*offloaded_bytes)(const void* data, size_t bytes);
+  bool (*adopt)(void* block, size_t bytes, bool is_mapped);
+  void (*forget)(void* block);
+};
+
 enum MemstowOutcome { kMemstowDone, kMemstowOutOfMemory, kMemstowFailed };
 
 struct MemstowCudaHookApi {

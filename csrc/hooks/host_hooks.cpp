@@ -10,6 +10,7 @@ namespace memstow {
 namespace {
 
 DeviceAllocator* hooked_allocator = nullptr;
+offload::Pager* pager = nullptr;
 std::atomic<Kind> torch_kind = Kind::kHeap, numpy_kind = Kind::kHeap;
 thread_local char error_message[512];
 
@@ -27,7 +28,15 @@ void* or_null(Allocate allocate) noexcept {
 
 // Out of line, so that the usual case needs no stack frame.
 [[gnu::noinline]] void* allocate_slowly(Kind kind, Request request, Source source) noexcept {
-  return or_null([&] { return hooked_allocator->allocate(kind, request, source); });
+  return or_null([&] {
+    if (request.bytes >= pager->kLeastBlockBytes) return pager->allocate(kind, request, source);
+    return hooked_allocator->allocate(kind, request, source);
+  });
+}
+
+[[gnu::noinline]] bool deallocate_slowly(void* block) {
+  if (!hooked_allocator->heap().is_small(block)) pager->forget(block);
+  return hooked_allocator->deallocate(block);
 }
 
 void* torch_allocate(std::size_t bytes) {
@@ -37,7 +46,7 @@ void* torch_allocate(std::size_t bytes) {
 }
 
 bool torch_deallocate(void* block) {
-  return hooked_allocator->try_deallocate(block) || hooked_allocator->deallocate(block);
+  return hooked_allocator->try_deallocate(block) || deallocate_slowly(block);
 }
 
 const char* last_error() { return error_message; }
@@ -75,13 +84,13 @@ void* numpy_realloc(void* context, void* block, std::size_t bytes) {
   if (!block) return numpy_malloc(context, bytes);
   return or_null([&] {
     const Request request = array_request(bytes, false);
-    void* const ours = hooked_allocator->reallocate(numpy_kind, block, request);
+    void* const ours = pager->reallocate(numpy_kind, block, request, Source::kNumpy);
     return ours ? ours : std::realloc(block, request.bytes);
   });
 }
 
 [[gnu::noinline]] void free_slowly(void* block) {
-  if (!hooked_allocator->deallocate(block)) std::free(block);
+  if (!deallocate_slowly(block)) std::free(block);
 }
 
 void numpy_free(void*, void* block, std::size_t) {
@@ -95,18 +104,55 @@ DeviceAllocator& host_allocator() {
   return allocator;
 }
 
+offload::Pager& host_pager() {
+  static offload::Pager& made = *(pager = new offload::Pager(host_allocator()));
+  return made;
+}
+
+const MemstowPagerApi& pager_api() {
+  host_pager();
+  // Without memory for its own records, the pager only stops helping.
+  static constexpr auto or_default = [](auto call) noexcept -> decltype(call()) {
+    try {
+      return call();
+    } catch (const std::exception&) {
+      return {};
+    }
+  };
+  using Span = const MemstowSpan*;
+  static const MemstowPagerApi api{
+      offload::Pager::kLeastBlockBytes,
+      [] { return pager->offer(); },
+      [](std::size_t bytes) { return or_default([&] { return pager->make_room(bytes); }); },
+      [](Span spans, std::size_t count) {
+        return or_default([&] { return pager->begin_op({spans, count}); });
+      },
+      [](Span spans, std::size_t count) {
+        return !or_default([&] { return !pager->fetch({spans, count}); });
+      },
+      [] { pager->end_op(); },
+      [](const void* data, std::size_t bytes) {
+        return or_default([&] { return pager->offloaded_bytes(data, bytes); });
+      },
+      [](void* block, std::size_t bytes, bool is_mapped) {
+        return or_default([&] { return pager->adopt(block, bytes, is_mapped); });
+      },
+      [](void* block) { pager->forget(block); }};
+  return api;
+}
+
 void route(Source framework, Kind kind) {
   (framework == Source::kTorch ? torch_kind : numpy_kind) = kind;
 }
 
 const MemstowHookApi& torch_hook_api() {
-  host_allocator();
+  host_pager();
   static const MemstowHookApi api{torch_allocate, torch_deallocate, last_error};
   return api;
 }
 
 NumpyHandler& numpy_handler() {
-  host_allocator();
+  host_pager();
   static NumpyHandler handler{"memstow",     1,         nullptr, numpy_malloc, numpy_calloc,
                               numpy_realloc, numpy_free};
   return handler;

@@ -1,13 +1,17 @@
 #pragma once
 
 #include "hooks/hook_api.h"
-#include "manager/device_allocator.h"
+#include "offload/pager.h"
 
 namespace memstow {
 
 // The allocator of main memory. It is made on first use and never destroyed, because tensors are
 // freed during and after interpreter exit.
 DeviceAllocator& host_allocator();
+
+// The pager of the frameworks' blocks in main memory. It is never destroyed either.
+offload::Pager& host_pager();
+const MemstowPagerApi& pager_api();
 
 // Sends a framework's next allocations to this kind. Its earlier blocks stay where they are.
 void route(Source framework, Kind kind);

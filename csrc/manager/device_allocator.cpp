@@ -98,10 +98,11 @@ bool DeviceAllocator::process_events(bool may_wait) noexcept {
 void* DeviceAllocator::allocate(Kind kind, Request request, Caller caller) {
   // A request that passes a trial's cap is no shortage, so the history does not hear of it.
   if (meter_.is_running()) meter_.admit(request.bytes);
-  if (kind != Kind::kHeap) stepper_.note_bypass(request);
+  if (kind != Kind::kHeap || request.use == Use::kInFile) stepper_.note_bypass(request);
   try {
     void* const block = on_stream(caller.stream, request, [&](Request in_lane) {
       if (kind != Kind::kHeap) return pool(kind).allocate(in_lane);
+      if (request.use == Use::kInFile) return heap_.allocate(in_lane);
       return stepper_.allocate(in_lane, caller.is_step_worker);
     });
     report_allocation(block, request.bytes, caller.source);

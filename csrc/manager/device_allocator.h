@@ -30,6 +30,7 @@ class DeviceAllocator {
   explicit DeviceAllocator(Device& device);
 
   Device& device() const { return device_; }
+  Heap& heap() { return heap_; }
   Pool& pool(Kind kind) { return pools_[static_cast<std::size_t>(kind) - 1]; }
   Allocator& of_kind(Kind kind);
   void configure(Kind kind, const PoolSettings& settings);

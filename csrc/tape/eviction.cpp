@@ -55,7 +55,7 @@ std::size_t Evictor::evict(const Demand& demand) {
     heap.pop_back();
     Storage& storage = *best.storage;
     if (freed >= demand.bytes && (demand.is_nested || best.price > 2 * last_price)) break;
-    if (storage.is_shared()) continue;
+    if (storage.is_shared() || storage.is_offloaded()) continue;
     // Its neighbors may have been dropped since it was last measured.
     measure(storage);
     if (seconds_per_byte(storage, demand.is_nested) > best.price) {

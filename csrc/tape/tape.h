@@ -44,6 +44,8 @@ class Storage {
   virtual bool is_alive() const = 0;
   // Whether anything but autograd's slots and the tape can reach the bytes.
   virtual bool is_shared() const = 0;
+  // Whether dropping it would free nothing.
+  virtual bool is_offloaded() const { return false; }
   // Takes or gives up the tape's own reference.
   virtual void set_held(bool is_now_held) = 0;
   // Takes a checksum of the bytes, and frees them.

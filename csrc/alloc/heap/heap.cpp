@@ -4,6 +4,8 @@
 #include <system_error>
 #include <thread>
 
+#include "device/host_memory.h"
+
 namespace memstow {
 namespace {
 
@@ -112,7 +114,10 @@ Shortage Heap::place(Request request, ThreadCache* cache, void*& data) noexcept 
     sweep_slabs(cache, bytes);
     const auto [shortage, offset] = zone_for(bytes).take(request);
     if (shortage != Shortage::kNone) return shortage;
-    tally_.count_allocation(bytes);
+    const Run lent = request.use == Use::kInFile ? whole_system_pages({offset, offset + bytes})
+                                                 : Run{offset, offset};
+    if (!lent.empty()) pool_.lend(lent), has_lent_ = true;
+    tally_.count_allocation(bytes - lent.size());
     data = reinterpret_cast<void*>(base_ + offset);
     return shortage;
   }
@@ -259,8 +264,10 @@ bool Heap::deallocate_extent(void* data) noexcept {
   if (!zone.covers(offset)) return data == nullptr;
   const std::lock_guard lock(mutex_);
   prepare_thread();
+  const std::size_t lent =
+      has_lent_ ? pool_.lent_bytes({offset, offset + zone.size_at(offset)}) : 0;
   const std::size_t bytes = zone.give_back(offset);
-  tally_.count_free(bytes);
+  tally_.count_free(bytes - lent);
   return bytes > 0;
 }
 
@@ -317,6 +324,40 @@ void Heap::destroy_cache(ThreadCache* cache) noexcept {
   }
   caches_.remove(cache);
   delete cache;
+}
+
+void Heap::lend(void* data, std::size_t bytes) noexcept {
+  const std::lock_guard lock(mutex_);
+  pool_.lend({offset_of(data), offset_of(data) + bytes});
+  tally_.count_free(bytes);
+  has_lent_ = true;
+}
+
+void Heap::count_outside(std::int64_t bytes) noexcept {
+  const std::lock_guard lock(mutex_);
+  tally_.append({bytes, bytes, 0});
+  pool_.count_outside(bytes);
+}
+
+void Heap::keep_idle_within(std::size_t bytes) noexcept {
+  const std::lock_guard lock(mutex_);
+  pool_.keep_idle_within(bytes);
+}
+
+std::size_t Heap::reserved_bytes() {
+  const std::lock_guard lock(mutex_);
+  return pool_.reserved_bytes();
+}
+
+std::size_t Heap::touched_bytes(bool is_exact) {
+  const std::lock_guard lock(mutex_);
+  const auto live = static_cast<std::size_t>(std::max<std::int64_t>(tally_.live_bytes, 0));
+  return subtract_or_zero(live + pool_.idle_bytes(), is_exact ? pool_.untouched_bytes() : 0);
+}
+
+std::size_t Heap::growth_allowed() {
+  const std::lock_guard lock(mutex_);
+  return subtract_or_zero(pool_.effective_limit(), pool_.reserved_bytes());
 }
 
 std::size_t Heap::release() {

@@ -92,6 +92,20 @@ class Heap final : public Allocator, private ForkAware {
   // Whether a tenth of a large block has never been written, and so takes no memory.
   bool is_partly_unwritten(void* data) noexcept;
 
+  // Gives some whole system pages of a block to the pager, which maps what it likes there. They no
+  // longer count as live or reserved, and must be anonymous memory again when the block is freed.
+  // A block of Use::kInFile starts with all such pages lent.
+  void lend(void* data, std::size_t bytes) noexcept;
+  // Counts memory that the pager holds as live and reserved, or with a negative figure no longer.
+  void count_outside(std::int64_t bytes) noexcept;
+  // Releases idle pages until they take no more than `bytes`.
+  void keep_idle_within(std::size_t bytes) noexcept;
+  std::size_t reserved_bytes();
+  // The live and idle bytes. `is_exact` leaves out those that take no memory yet, which is slow.
+  std::size_t touched_bytes(bool is_exact);
+  // How much more the heap's own limit allows.
+  std::size_t growth_allowed();
+
   std::size_t release() override;
   // The counters are exact, except that peak_live_bytes may be off by 4 MiB for each thread when
   // several threads allocate.
@@ -231,6 +245,7 @@ class Heap final : public Allocator, private ForkAware {
   alignas(64) std::mutex mutex_;
   LinkedList<ThreadCache> caches_;
   Tally tally_;
+  bool has_lent_ = false;
   SharedPeak live_peak_;
   Clock::time_point arena_opened_at_;
   std::size_t arena_clearance_ = 0;

@@ -21,6 +21,7 @@ void PagePool::set_policy(const MemoryPolicy& policy) {
 Shortage PagePool::acquire(Run block, Use use) {
   const Run pages = pages_overlapping(block);
   table_.prepare(pages);
+  if (use == Use::kInFile) return acquire_addresses(block);
   if (const Shortage shortage = check_limit(block); shortage != Shortage::kNone) return shortage;
 
   table_.add_uses(pages);
@@ -40,6 +41,32 @@ Shortage PagePool::acquire(Run block, Use use) {
   peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
   return Shortage::kNone;
 }
+
+// The pages stay untouched, so they take no idle page's memory and no room within the limit.
+Shortage PagePool::acquire_addresses(Run block) {
+  const Run pages = pages_overlapping(block);
+  table_.add_uses(pages);
+  bool backed = true;
+  for_each_run(
+      pages, [&](std::size_t i) { return !table_[i].backed; },
+      [&](Run gap) { backed = backed && table_.map_fresh(gap, MapAs::kMaybeUntouched); });
+  if (backed) untrim_block(table_, block);
+  if (!backed) table_.drop_uses(pages);
+  return backed ? Shortage::kNone : Shortage::kDevice;
+}
+
+void PagePool::lend(Run bytes) noexcept { mark_trimmed(table_, bytes); }
+
+std::size_t PagePool::lent_bytes(Run block) const {
+  return block.empty() ? 0 : trimmed_bytes_in(table_, block);
+}
+
+void PagePool::count_outside(std::int64_t bytes) noexcept {
+  outside_bytes_ += static_cast<std::size_t>(bytes);
+  peak_reserved_bytes_ = std::max(peak_reserved_bytes_, reserved_bytes());
+}
+
+std::size_t PagePool::untouched_bytes() { return count_untouched_bytes(table_); }
 
 void PagePool::give_back(Run block) noexcept {
   const Run pages = pages_overlapping(block);

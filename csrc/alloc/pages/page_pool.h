@@ -37,18 +37,27 @@ class PagePool {
 
   bool is_partly_unwritten(Run block) noexcept;
 
+  // Lent units count as trimmed, so the page that has them is unmapped once its blocks are gone.
+  void lend(Run bytes) noexcept;
+  std::size_t lent_bytes(Run block) const;
+  void count_outside(std::int64_t bytes) noexcept;
+
   // In a steady state, blocks follow a plan and so return to the same addresses on every step.
   void begin_steady_state(Clock::time_point since) { steady_since_ = since; }
   void end_steady_state() { steady_since_.reset(); }
 
   // Unmaps the pages that have been idle since `cutoff` or longer.
   void release_idle(Clock::time_point cutoff = Clock::time_point::max()) noexcept;
+  void keep_idle_within(std::size_t bytes) noexcept {
+    table_.evict_idle(subtract_or_zero(table_.idle_pages(), bytes / kPageBytes));
+  }
   // Unmaps the idle pages that `bytes` overlap.
   void release_idle_at(Run bytes) noexcept;
   // Releases the parts of a hole that share a page with a block.
   void trim(Run hole) noexcept;
 
-  std::size_t reserved_bytes() const { return table_.reserved_bytes(); }
+  std::size_t reserved_bytes() const { return table_.reserved_bytes() + outside_bytes_; }
+  std::size_t untouched_bytes();
   std::size_t idle_bytes() const { return table_.idle_pages() * kPageBytes; }
   void add_stats(AllocatorStats& stats) const;
   void reset_peak() { peak_reserved_bytes_ = reserved_bytes(); }
@@ -63,6 +72,7 @@ class PagePool {
   bool is_limited() const { return policy_.heed_headroom || policy_.limit_bytes != kUnlimited; }
   Shortage check_limit(Run block);
   std::size_t headroom(std::size_t wanted_bytes);
+  Shortage acquire_addresses(Run block);
   bool is_ready(Run pages) const;
   bool back(Run block, Use use);
   bool fill_start_of(Run gap, Use use);
@@ -72,7 +82,7 @@ class PagePool {
   Device& device_;
   MemoryPolicy policy_;
   PageTable table_;
-  std::size_t peak_reserved_bytes_ = 0;
+  std::size_t peak_reserved_bytes_ = 0, outside_bytes_ = 0;
   std::optional<Clock::time_point> steady_since_;
   LazyBlocks lazy_blocks_;
 };

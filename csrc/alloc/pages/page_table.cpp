@@ -114,12 +114,16 @@ void PageTable::trim(std::size_t index, Run units) noexcept {
   ++device_calls_;
   const std::size_t bytes = units.size() * trim_unit_;
   if (!range_->trim(index * kPageBytes + units.first * trim_unit_, bytes)) return;
+  mark_trimmed(index, units);
+}
+
+void PageTable::mark_trimmed(std::size_t index, Run units) noexcept {
   Page& page = pages_[index];
   for (std::size_t unit = units.first; unit < units.end; ++unit) page.trimmed.set(unit);
   page.trimmed_units += static_cast<std::uint32_t>(units.size());
   page.has_small_pages = uses_huge_pages();
   page.seen_resident = false;
-  trimmed_bytes_ += bytes;
+  trimmed_bytes_ += units.size() * trim_unit_;
 }
 
 void PageTable::untrim(std::size_t index, Run units) noexcept {

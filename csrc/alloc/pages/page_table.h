@@ -90,6 +90,7 @@ class PageTable {
   // Returns some units of a used page to the system. See host/trimming.h.
   std::size_t trim_unit() const { return trim_unit_; }
   void trim(std::size_t index, Run units) noexcept;
+  void mark_trimmed(std::size_t index, Run units) noexcept;
   // Counts trimmed units as reserved again. The system refills them when they are touched.
   void untrim(std::size_t index, Run units) noexcept;
 

@@ -5,6 +5,7 @@
 
 #include "hooks/hook_api.h"
 #include "hooks/recorder/dispatch.h"
+#include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
 #include "hooks/recorder/slot.h"
 #include "hooks/recorder/trial.h"
@@ -47,7 +48,8 @@ MEMSTOW_EXPORT void memstow_add_rule(const char* op_name, std::uint32_t rules) {
 }
 
 // Returns null, or the reason for failure.
-MEMSTOW_EXPORT const char* memstow_install_recorder() {
+MEMSTOW_EXPORT const char* memstow_install_recorder(const MemstowPagerApi* pager) {
+  paging::pager = pager;
   return error_of([] { install_dispatch(), install_slots(); });
 }
 
@@ -67,6 +69,7 @@ MEMSTOW_EXPORT void memstow_set_offload(Handle* job, void* callable) { (*job)->o
 
 MEMSTOW_EXPORT void memstow_close_job(Handle* job) {
   (*job)->mode = kIdle;
+  (*job)->is_paged = false;
   (*job)->offload = nullptr;
   delete job;
 }
@@ -115,6 +118,11 @@ MEMSTOW_EXPORT void memstow_note_weight(Handle* job, c10::TensorImpl* weight, bo
   Recorder& recorder = (*job)->recorder;
   const Recorder::Lock lock(recorder);
   (is_borrowed ? recorder.borrowed : recorder.weights).add(weight->storage());
+}
+
+// Lets the pager move a tensor's bytes, if they are malloc's or mapped from a file.
+MEMSTOW_EXPORT void memstow_adopt(c10::TensorImpl* tensor) {
+  paging::adopt(*tensor->storage().unsafeGetStorageImpl());
 }
 
 // For the writes that no barrier sees, which Python reports.

@@ -3,6 +3,9 @@
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
+#include "hooks/recorder/paging.h"
+#include "hooks/recorder/recorder.h"
+
 namespace memstow::recorder {
 namespace {
 
@@ -46,6 +49,8 @@ torch::jit::Stack Call::run(c10::ArrayRef<c10::Storage> inputs,
       stack[index].toList().set(item, std::move(tensor));
     }
   }
+  Recorder& recorder = *Recorder::find(device);
+  const paging::Operands fetched(device.is_cpu() && paging::is_on(), recorder, facts_of(op), stack);
   run_with_own_draws(stack, std::nullopt);
   return stack;
 }

@@ -7,6 +7,7 @@
 #include <c10/util/hash.h>
 #include <torch/library.h>
 
+#include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
 #include "hooks/recorder/slot.h"
 #include "hooks/recorder/trial.h"
@@ -75,6 +76,10 @@ class Dispatch {
       if (job_ && job_->mode != kIdle) find_cost();
     }
     if (cost_ && !recorder_.device.is_cpu()) recorder_.make_room(cost_->growth);
+    // The ops that a foreach op calls fetch their own operands, a few at a time.
+    const bool is_paged = job_ && job_->is_paged;
+    is_see_through_ = is_paged && facts_.is_foreach;
+    const paging::Operands operands(is_paged && !is_see_through_, recorder_, facts_, arguments_);
     // State cannot be offloaded under a generator's lock, so that is done before.
     if (is_recording_ && facts_.generator >= 0 && job_->movable_bytes) {
       std::size_t bytes = guess_growth(op_, arguments_);
@@ -197,8 +202,8 @@ class Dispatch {
     const bool has_own_generator =
         facts_.is_known && facts_.generator < 0 && facts_.draws(arguments_);
     // Such an op is not recorded itself, but the ops that it calls are.
-    is_see_through_ = !facts_.is_known || facts_.is_reshaping || facts_.is_composite ||
-                      has_other_tensors || has_own_generator;
+    is_see_through_ |= !facts_.is_known || facts_.is_reshaping || facts_.is_composite ||
+                       has_other_tensors || has_own_generator;
     reason_ = facts_.is_communication                                    ? Reason::kCommunication
               : has_own_generator                                        ? Reason::kOwnGenerator
               : !facts_.is_known                                         ? Reason::kRawKernel

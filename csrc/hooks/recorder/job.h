@@ -24,6 +24,8 @@ struct Panel {
   std::int64_t tripwire = INT64_MAX;
   // Whether the limit is only a goal, which is not worth nested recomputing.
   std::int64_t is_soft = 0;
+  // Whether the pager holds the limit, and can offload any storage.
+  std::int64_t is_paged = 0;
   std::int64_t is_in_backward = 0, is_in_update = 0;
   // A call's serial number in the high half, and its module's number in the low half.
   tape::Place place = 0;

@@ -22,6 +22,8 @@ OpFacts find_facts(const c10::OperatorHandle& op) {
   if (!facts.is_known) return facts;
   facts.is_reshaping = op.hasTag(at::Tag::inplace_view);
   facts.is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  facts.is_foreach = name.rfind("aten::_foreach_", 0) == 0;
+  facts.skims_first = facts.has(kSkimsFirst) || facts.is_reshaping;
   facts.is_seeded = op.hasTag(at::Tag::nondeterministic_seeded);
   if (op.hasTag(at::Tag::nondeterministic_bitwise)) facts.rules |= kNondeterministic;
   for (const c10::Argument& result : schema.returns()) {

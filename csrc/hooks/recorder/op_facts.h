@@ -13,6 +13,7 @@ enum Rule : std::uint32_t {
   kNondeterministicOnGpu = 16,
   kNeverAgain = 32,
   kCompiledGraph = 64,
+  kSkimsFirst = 128,
 };
 
 // Call this only before the first op is recorded.
@@ -34,6 +35,10 @@ struct OpFacts {
   bool is_reshaping = false;
   // Whether it only calls other ops, which it may choose by what autograd knows of its inputs.
   bool is_composite = false;
+  // Whether it calls one op for each tensor of its lists, on the CPU.
+  bool is_foreach = false;
+  // Whether it reads few of its first operand's bytes, or none.
+  bool skims_first = false;
   bool is_seeded = false, returns_tensors = false, writes = false;
   // The positions of these arguments, or -1.
   int generator = -1, dropout = -1, transposed = -1;

@@ -128,6 +128,7 @@ class Recorder {
  private:
   Recorder(c10::Device device, ReadLiveBytes read, void* allocator);
   std::int64_t excess(const Job& job, std::size_t bytes) const;
+  void make_room_by_paging(std::optional<Lock>& lock, Job& job, std::size_t bytes);
   void evict(Job& job, std::size_t bytes, double most_seconds_per_byte, bool is_nested);
   void drop_at_any_price(Job& job, std::size_t bytes, bool has_other_lever);
   void note_recomputed(Job& job, double seconds);

@@ -4,6 +4,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "hooks/recorder/call.h"
+#include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
 
 // Python's headers may not be installed. These belong to its stable ABI.
@@ -98,6 +99,7 @@ void Recorder::make_room(std::size_t bytes, bool is_certain) {
   if (Lock::is_taken() || is_offloading) return;
   std::optional<Lock> lock(std::in_place, *this, /*may_release=*/false);
   const std::shared_ptr<Job> job = this->job();
+  if (job && job->is_paged) return make_room_by_paging(lock, *job, bytes);
   if (!job || job->mode == kIdle) {
     credit_ = 256 * kMostCredit;
     return;
@@ -124,6 +126,28 @@ void Recorder::make_room(std::size_t bytes, bool is_certain) {
   }
   if (is_certain) note_usage(*job, bytes);
   credit_ -= static_cast<std::int64_t>(headroom);
+}
+
+// Drops what is cheaper than the pager's next bytes, and leaves the rest to the pager.
+void Recorder::make_room_by_paging(std::optional<Lock>& lock, Job& job, std::size_t bytes) {
+  const MemstowOffer offer = paging::pager->offer();
+  if (offer.is_on && (!job.is_exhausted || job.is_soft)) {
+    job.limit = static_cast<std::int64_t>(std::min<std::size_t>(offer.limit_bytes, INT64_MAX));
+  }
+  if (excess(job, bytes + offer.reserve_bytes) > 0) {
+    const double start = seconds_now();
+    tape.sweep();
+    tape.release_unprofitable();
+    evict(job, bytes + offer.reserve_bytes, offer.seconds_per_byte, /*is_nested=*/false);
+    lock.reset();
+    const bool fits = paging::pager->make_room(bytes);
+    lock.emplace(*this, /*may_release=*/false);
+    // A large block that does not fit gets a file's pages.
+    if (!fits && bytes >= paging::pager->least_block_bytes) bytes = 0;
+    if (!fits) drop_at_any_price(job, bytes, /*has_other_lever=*/false);
+    seconds_on_room += seconds_now() - start;
+  }
+  note_usage(job, bytes);
 }
 
 void Recorder::drop_at_any_price(Job& job, std::size_t bytes, bool has_other_lever) {

@@ -1,5 +1,6 @@
 #include "hooks/recorder/tensor_storage.h"
 
+#include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
 
 namespace memstow::recorder {
@@ -21,6 +22,10 @@ std::ptrdiff_t TensorStorage::other_holders(bool is_in_use) const {
   const auto own = static_cast<std::ptrdiff_t>(saves.size()) + bool(strong_);
   // Only a storage that we hold is sure to outlive this look at its Python object.
   return count - own - ((own > 0 || is_in_use) && count > own && has_idle_python_object(*impl()));
+}
+
+bool TensorStorage::is_offloaded() const {
+  return recorder_.device.is_cpu() && paging::has_offloaded_bytes(*impl());
 }
 
 void TensorStorage::set_held(bool is_now_held) {

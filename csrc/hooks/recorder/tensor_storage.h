@@ -27,6 +27,7 @@ class TensorStorage final : public tape::Storage,
 
   bool is_alive() const override { return !weak_.expired(); }
   bool is_shared() const override { return other_holders() > 0; }
+  bool is_offloaded() const override;
   void set_held(bool is_now_held) override;
   void drop() override;
   std::shared_ptr<tape::Storage> copy() override;

@@ -73,7 +73,9 @@ def _open(name: str) -> Device:
 
 def stats(device: object = "cpu") -> Stats:
     """The counters of a device's allocators, summed. Printing the result gives a table."""
-    return with_rss(find_device(device).device_allocator.stats(None))
+    found = find_device(device)
+    offloaded_bytes = _core.paging_figures().offloaded_bytes if found is find_device("cpu") else 0
+    return with_rss({**found.device_allocator.stats(None), "offloaded_bytes": offloaded_bytes})
 
 
 def reset_peak(device: object = "cpu") -> None:

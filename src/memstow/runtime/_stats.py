@@ -16,7 +16,7 @@ class Stats:
     """
 
     live_bytes: int
-    """Bytes in use, as requested."""
+    """Bytes in use, as requested. Those that a budget has offloaded are left out."""
     peak_live_bytes: int
     reserved_bytes: int
     """Bytes taken from the system, in use or idle."""
@@ -31,6 +31,8 @@ class Stats:
     """The resident size of the whole process."""
     peak_rss_bytes: int
     """The process's own high-water mark, which `reset_peak` leaves alone."""
+    offloaded_bytes: int = 0
+    """Bytes of tensors and arrays that a budget has moved from main memory to files."""
 
     def __str__(self) -> str:
         rows = [
@@ -47,6 +49,7 @@ class Stats:
                 ),
                 f"{self.allocations:,} allocations, {self.device_calls:,} device calls, "
                 f"{self.page_moves:,} pages moved",
+                *[f"{format_size(self.offloaded_bytes)} offloaded"] * bool(self.offloaded_bytes),
             ]
         )
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from memstow._categories import format_categories
 from memstow._sizes import format_size
@@ -111,7 +111,7 @@ class JobReport:
     kept: Mapping[str, str]
     """The layers that have a tensor which cannot be dropped, each with the reason."""
     offloaded_bytes: int
-    """The optimizer state that is off the device between updates."""
+    """The most tensor bytes that were off the device in the latest step."""
     loss_rows: int
     """The rows of the latest cross-entropy that was computed by rows, or 0 if there was none."""
     extra_seconds: float
@@ -124,13 +124,20 @@ class JobReport:
     """With `exact=False`, the rows of the latest loss that was sliced with its projection."""
     prefill_pieces: int = 0
     """With `exact=False`, the pieces into which the latest long prompt was cut."""
+    offloaded_by_category: Mapping[str, int] = field(default_factory=dict)
+    """`offloaded_bytes`, split like `by_category`."""
+    bytes_read: int = 0
+    """The bytes that came back to the device in the latest step."""
+    bytes_written: int = 0
+    """The bytes that were copied off the device in the latest step."""
 
     def actions(self) -> dict[str, str]:
         """Each thing that was done to the latest step, in words."""
         done = {
             "recomputed": _fold_names(self.recomputed),
-            "offloaded": self.offloaded_bytes
-            and f"{format_size(self.offloaded_bytes)} of optimizer state",
+            "offloaded": self.offloaded_bytes and format_categories(self.offloaded_by_category),
+            "moved": (self.bytes_read or self.bytes_written)
+            and f"{format_size(self.bytes_read)} read, {format_size(self.bytes_written)} written",
             "by rows": self.loss_rows and f"cross-entropy over {self.loss_rows:,} rows",
             "sliced": self.sliced_rows
             and f"the last projection and its loss, over {self.sliced_rows:,} rows",

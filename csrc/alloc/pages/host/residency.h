@@ -46,10 +46,11 @@ inline std::size_t count_untouched_bytes(PageTable& table) {
   table.for_each_chunk([&](std::size_t first, std::size_t end) {
     for (std::size_t i = first; i < end; ++i) {
       Page& page = table[i];
-      if (!page.backed || page.seen_resident) continue;
+      const std::size_t reserved = kPageBytes - page.trimmed_units * table.trim_unit();
+      if (!page.backed || page.seen_resident || !reserved) continue;
       const std::size_t resident = table.range().resident_bytes(i);
       page.seen_resident = resident == kPageBytes;
-      untouched += subtract_or_zero(kPageBytes - page.trimmed_units * table.trim_unit(), resident);
+      untouched += subtract_or_zero(reserved, resident);
     }
   });
   return untouched;

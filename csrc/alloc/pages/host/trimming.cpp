@@ -35,6 +35,14 @@ void trim_hole(PageTable& table, Run hole) noexcept {
   }
 }
 
+void mark_trimmed(PageTable& table, Run bytes) noexcept {
+  const Run pages = pages_overlapping(bytes);
+  for (std::size_t i = pages.first; i < pages.end; ++i) {
+    const Run part = within_page(i, bytes);
+    table.mark_trimmed(i, {part.first / table.trim_unit(), part.end / table.trim_unit()});
+  }
+}
+
 std::size_t trimmed_bytes_in(const PageTable& table, Run block) {
   const Run pages = pages_overlapping(block);
   std::size_t count = 0;

@@ -1,6 +1,7 @@
 """The device interface for PyTorch's devices. Code that differs between devices belongs here."""
 
 import functools
+import os
 
 import torch
 
@@ -10,7 +11,10 @@ from memstow.torch._device.cpu import CpuDevice, OtherDevice
 from memstow.torch._device.cuda import CudaDevice, HookedCudaDevice
 from memstow.torch._hooks import cuda as cuda_hook
 
-__all__ = ["TorchDevice", "interface_for", "is_measurable"]
+__all__ = ["TorchDevice", "has_accelerator", "interface_for", "is_measurable"]
+
+# NVIDIA's, AMD's, that of Windows under WSL, and a Jetson's.
+_GPU_DRIVER_FILES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap"
 
 
 def interface_for(device: torch.device) -> TorchDevice:
@@ -30,6 +34,16 @@ def interface_for(device: torch.device) -> TorchDevice:
 def is_measurable(device: torch.device) -> bool:
     """Whether memstow can tell how much memory the tensors on this device take."""
     return device.type in ("cpu", "cuda") or _has_accelerator_interface(device.type)
+
+
+def has_accelerator() -> bool:
+    """Whether the program could use one. Asking its driver would start that, and break forks."""
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return False
+    if accelerator.type != "cuda":
+        return True
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(map(os.path.exists, _GPU_DRIVER_FILES))
 
 
 @functools.cache

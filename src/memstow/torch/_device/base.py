@@ -23,13 +23,8 @@ class Usage(NamedTuple):
 class TorchDevice(DeviceInterface):
     """A device interface that also knows PyTorch's generator and kernel settings."""
 
-    is_measurable = True
-    """Whether the figures for memory are this device's own."""
-
     is_asynchronous = True
     """Whether the device works behind the program, so that timing it means waiting for it."""
-    is_deterministic = False
-    """Whether a kernel that runs twice on the same inputs always gives the same bits."""
     survives_bad_operands = False
     """Whether a bad index only raises an error. On a GPU it ends all use of the device."""
     takes_private_generators = False

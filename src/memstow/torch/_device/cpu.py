@@ -1,19 +1,17 @@
 """The devices that memstow measures with its own allocators: the CPU, first of all."""
 
-import os
 from collections.abc import Hashable
 from functools import partial
 
 import torch
 
+from memstow import _core
 from memstow._errors import DeviceError
 from memstow.runtime._device_interface import MeteredDevice
 from memstow.runtime._devices import find_device, stats
+from memstow.runtime._paging import sharers
 from memstow.torch._device.base import TorchDevice, Usage
-from memstow.torch._device.file_store import FileStore
-from memstow.torch._device.stores import Store
 from memstow.torch._hooks.install import install_if_absent
-from memstow.torch._offload_folders import usual_folders
 
 # Free memory includes the page cache, of which the running libraries' code must stay. The margin
 # also covers idle pages in the heap, and what the program takes between two looks at free memory.
@@ -39,7 +37,6 @@ class CpuDevice(MeteredTorchDevice):
     """Main memory. It sees PyTorch's tensors once the hook is installed."""
 
     is_asynchronous = False
-    is_deterministic = True
     survives_bad_operands = True
     takes_private_generators = True
     widens_cheaply = True
@@ -52,19 +49,12 @@ class CpuDevice(MeteredTorchDevice):
         install_if_absent()
 
     def has_allocated(self, address: int) -> bool:
-        return self._metered.device_allocator.size_of(address) > 0
+        return self._metered.device_allocator.size_of(address) > 0 or _core.pager_knows(address)
 
     def room_for_tensors(self) -> int:
         free_bytes, total_bytes = self.memory_info()
-        # The ranks of a distributed job on this machine draw on the same free memory.
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        sharers = max(1, int(ranks)) if ranks.isdecimal() else 1
         margin = min(_MARGIN_BYTES, total_bytes // 4) + total_bytes // 50
-        return max(0, stats("cpu").reserved_bytes + (free_bytes - margin) // sharers)
-
-    def open_store(self) -> Store | None:
-        folders = usual_folders()
-        return FileStore(folders) if folders else None
+        return max(0, stats("cpu").reserved_bytes + (free_bytes - margin) // sharers())
 
     def default_generator(self) -> torch.Generator:
         return torch.default_generator
@@ -75,8 +65,6 @@ class CpuDevice(MeteredTorchDevice):
 
 class OtherDevice(MeteredTorchDevice):
     """An accelerator whose memory memstow cannot see. Calls on it can still be timed."""
-
-    is_measurable = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, "cpu")

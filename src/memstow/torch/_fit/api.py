@@ -8,10 +8,12 @@ from torch.optim import Optimizer
 
 from memstow._errors import ArgumentError
 from memstow._text import quoted
+from memstow.torch._device import has_accelerator
 from memstow.torch._events import events
 from memstow.torch._fit import compiled_blocks
 from memstow.torch._fit.fitter import Fitter
 from memstow.torch._fit.fitting import Fitting, device_of, trains
+from memstow.torch._fit.offload.paging import Paging, folders_for
 from memstow.torch._fit.settings import AUTO, Settings
 from memstow.torch._hooks.install import refuse_when_memory_runs_out
 
@@ -65,6 +67,9 @@ def fit_everything(settings: Settings) -> None:
     registry = _fitter().registry
     registry.adopting = Fitting(settings)
     registry.fittings.add(registry.adopting)
+    # On a machine with a GPU, the budget is likely to be meant for that.
+    if (folders := folders_for(settings)) and not has_accelerator():
+        registry.paging_from_start = Paging(settings.budget, folders)
     if settings.budget == AUTO:
         # Loading the model comes before any budget can act, and should not get the process killed.
         refuse_when_memory_runs_out()

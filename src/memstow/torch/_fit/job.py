@@ -52,6 +52,7 @@ class _Pass:
     start_bytes: int
     is_recorded: bool
     """Whether it has been from its start, so that all that it saves can be dropped."""
+    earlier_paging_seconds: float
     peak_bytes: int = 0
     calls: int = 0
     has_run_backward: bool = False
@@ -73,7 +74,8 @@ class Job:
         )
         self._serials = itertools.count(1)
         self._pass: _Pass | None = None
-        self.has_run = self.is_tight = False
+        self.has_run = self.is_tight = self._is_first_inference = False
+        self._inferring: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._layer_bytes = 0
 
     def place_for(self, number: int) -> int:
@@ -102,8 +104,7 @@ class Job:
         """Runs a call from outside any fitted model. `refresh` looks for new modules."""
         if not self.has_run:
             self.updates.check_floor()
-            if (excess := self.usage.live_bytes() - self.usage.limit()) > 0:
-                self.offloader.evict(excess)
+            self.usage.evict_excess()
             # Whatever the program did between `fit` and its first step is not part of the job.
             self.usage.meter.take()
             self.has_run = True
@@ -146,7 +147,7 @@ class Job:
         kind = kind, self.survey.training_state()
         self.recorder.trim(begins_pass=True)
         unrecorded_bytes, is_ample = self._history.expect(kind, usage.limit() - live_bytes)
-        if self.offloader.offloaded_bytes:
+        if usage.offloaded_bytes():
             # Dropping may be cheaper than what is being done.
             unrecorded_bytes, is_ample = 0, False
         self.is_tight = not is_ample
@@ -154,7 +155,7 @@ class Job:
             usage.count_holdings(live_bytes)
         panel.mode = WATCH if unrecorded_bytes else RECORD
         panel.tripwire = live_bytes - usage.meter.foreign_bytes + unrecorded_bytes
-        return _Pass(kind, live_bytes, is_recorded=not unrecorded_bytes)
+        return _Pass(kind, live_bytes, not unrecorded_bytes, usage.paging_seconds)
 
     def _begin_call(
         self, module: nn.Module, refresh: Callable[[], None], args: Any, kwargs: Any
@@ -171,8 +172,9 @@ class Job:
             self.sharded.watch(self.survey.modules())
         usage.input_bytes = total_bytes(inputs, device)
         live_bytes, _ = usage.measure(Cause.OUTSIDE)
-        usage.ledger.settle()
         usage.set_limit()
+        usage.note_traffic(is_training=False)
+        usage.settle()
         # An error may have cut a step short.
         panel.is_in_update = False
         panel.is_exhausted = panel.dropped_bytes = panel.largest_saved_bytes = panel.unpacks = 0
@@ -186,7 +188,10 @@ class Job:
         makes_room = self.device.is_asynchronous and panel.movable_bytes and not is_sure_to_fit
         # Compiled code would be compiled again each time that the recorder came or went.
         is_needed = panel.mode == RECORD or makes_room or self.survey.has_compiled
-        self.recorder.enter(sees_ops=bool(panel.mode and is_needed))
+        # The pager fetches ahead only for ops that it hears of, inside a model or outside.
+        may_page = self.usage.has_paged or (panel.mode and self._is_first_inference)
+        is_paged = panel.is_paged and may_page
+        self.recorder.enter(sees_ops=bool((panel.mode and is_needed) or is_paged))
 
     def _run_without_saving(
         self,
@@ -199,9 +204,12 @@ class Job:
         """Runs a call that has no activations of its own, such as an evaluation or a teacher's."""
         usage, panel, is_alone = self.usage, self.panel, self._pass is None
         if is_alone:
+            usage.accounts.begin_inference()
             _, live_bytes = self._begin_call(module, refresh, args, kwargs)
             self.is_tight = not usage.ledger.peak_bytes * AMPLE_ROOM < usage.limit() - live_bytes
             self.is_tight |= not usage.ledger.peak_bytes or bool(panel.movable_bytes)
+            self._is_first_inference = module not in self._inferring
+            self._inferring.add(module)
         earlier = panel.mode, panel.tripwire
         try:
             panel.mode, panel.tripwire = WATCH, NO_TRIPWIRE
@@ -210,11 +218,14 @@ class Job:
                 result = run(args, kwargs)
         finally:
             panel.mode, panel.tripwire = earlier
+            self._is_first_inference = False
+            usage.note_traffic(is_training=False)
             self.enter()
         if is_alone:
             usage.measure(Cause.EXHAUSTED, has_activations=True)
             usage.publish(is_training=False)
             self._settle()
+            usage.warn_if_slow()
         return result
 
     @property
@@ -227,6 +238,7 @@ class Job:
             self.recorder.trim()
         if not panel.is_exhausted:
             usage.set_limit()
+        usage.note_traffic(has_activations=True)
         panel.mode = panel.mode or WATCH
         self.enter()
         try:
@@ -285,6 +297,7 @@ class Job:
         self.updates.note_pass(current.peak_bytes)
         # A graph that outlives its pass holds memory that a later pass will need to drop.
         has_evicted = panel.dropped_bytes or panel.is_exhausted or self.offloader.evict_seconds
+        has_evicted = has_evicted or self.usage.paging_seconds > current.earlier_paging_seconds
         is_known = current.has_run_backward and not has_evicted and not panel.slots
         growth = current.peak_bytes - current.start_bytes if is_known else math.inf
         if current.has_run_backward or has_evicted:
@@ -308,7 +321,7 @@ class Job:
     def _settle(self) -> None:
         ledger = self.usage.ledger
         working_bytes = _TENSORS_IN_FLIGHT * self._layer_bytes + self.offloader.promised_bytes
-        ledger.settle(self.inexact.least_bytes(working_bytes) if ledger.is_over else 0)
+        self.usage.settle(self.inexact.least_bytes(working_bytes) if ledger.is_over else 0)
 
     def update(self, optimizer: Optimizer) -> bool:
         """Makes room for an optimizer's step. Returns True if it has run the step, in parts."""
@@ -329,5 +342,6 @@ class Job:
     def stop(self) -> None:
         """Call this when the job has no model left."""
         self._pass, self.panel.mode = None, IDLE
+        self.usage.stop()
         self.recorder.trim()
         self.enter()

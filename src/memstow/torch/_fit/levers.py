@@ -17,6 +17,8 @@ class Room(Protocol):
 
     def live_bytes(self) -> int: ...
 
+    def offloaded_bytes(self) -> int: ...
+
     def evictable_bytes(self) -> int:
         """The live bytes that could be dropped or offloaded."""
 
@@ -27,6 +29,8 @@ class Room(Protocol):
 class Homes(Protocol):
     """Where optimizer state stays between updates."""
 
+    is_paged: bool
+    """Whether any tensor can leave the device as it is, so that state needs no home."""
     movable_bytes: int
     """The state on the device that could leave it."""
     offloaded_bytes: int

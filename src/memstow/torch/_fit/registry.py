@@ -13,6 +13,7 @@ from memstow.torch._fit.compiled_blocks import restore_blocks
 from memstow.torch._fit.fitting import Fitting, device_of_optimizer, trains
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.offload import loading
+from memstow.torch._fit.offload.paging import Paging
 from memstow.torch._optimizers import base_class_of, narrowed
 
 _MARKER_NAME = "_fitted"
@@ -25,6 +26,8 @@ class Registry:
         self.fittings: weakref.WeakSet[Fitting] = weakref.WeakSet()
         self.adopting: Fitting | None = None
         """Under `memstow run`, the fitting that takes every model that no other one has."""
+        self.paging_from_start: Paging | None = None
+        """Under `memstow run`, what holds main memory to the budget before any model is called."""
 
     def add_model(self, fitting: Fitting, model: nn.Module, *, marks: bool = True) -> None:
         fitting.add_model(model)

@@ -28,6 +28,10 @@ class Updates:
         """Raises `BudgetError` if the budget is too small even without activations."""
         usage, optimizers = self._usage, self._offloader.optimizers
         usage.take_stock()
+        if usage.paging:
+            usage.evict_excess()
+            usage.publish(is_training=False)
+            return
         tables = nn.Embedding | nn.EmbeddingBag
         sparse = {
             id(m.weight) for m in usage.accounts.modules() if isinstance(m, tables) and m.sparse
@@ -47,7 +51,7 @@ class Updates:
         usage.budget.note_least(sum(parts.values()))
         if sum(parts.values()) > usage.budget.bytes:
             raise usage.ledger.refusal_before_running(parts)
-        usage.publish()
+        usage.publish(is_training=False)
 
     def note_backward(self, *, is_tight: bool) -> None:
         """Checks, as soon as the gradients exist, that the budget has room for their update."""
@@ -68,7 +72,7 @@ class Updates:
         self._needs_recount = is_first or not is_known or _makes_state(optimizer)
         usage.panel.is_in_update = True
         is_ample = usage.ledger.peak_bytes * AMPLE_ROOM <= usage.limit()
-        is_settled = not (self._needs_recount or offloader.offloaded_bytes)
+        is_settled = not (self._needs_recount or usage.offloaded_bytes())
         if not is_known or (is_settled and (is_ample or self._updater.still_fits_whole(optimizer))):
             return False
         return self._update_in_parts(optimizer, is_first=is_first)
@@ -77,7 +81,7 @@ class Updates:
         usage, offloader = self._usage, self._offloader
         floor = self._updater.require_room([optimizer])
         if not is_in_backward():
-            usage.ledger.settle()
+            usage.settle()
         allowance = max(0, usage.budget.bytes * 99 // 100 - floor)
         # Until a pass has had the state beside it, nobody knows whether dropping is cheaper.
         if self._spare_bytes is not None and (not is_first or self._usage.panel.dropped_bytes):
@@ -89,6 +93,7 @@ class Updates:
             return False
         self._needs_recount = True
         usage.accounts.work.extra_seconds += outcome.copy_seconds
+        usage.accounts.work.bytes_read += outcome.loaded_bytes
         if outcome.loaded_bytes:
             seconds = (outcome.copy_seconds + evict_seconds) / max(1, self._backward_passes)
             offloader.seconds_per_byte = seconds / outcome.loaded_bytes
@@ -110,7 +115,8 @@ class Updates:
             self._backward_passes = 0
             usage.measure(Cause.SURPRISE if base_class_of(optimizer) else Cause.EXHAUSTED)
             usage.publish()
-            usage.ledger.settle()
+            usage.settle(is_after_update=True)
+            usage.warn_if_slow()
 
     def finish_loading(self, optimizer: Optimizer) -> None:
         """Moves state that `load_state_dict` has just brought in, if the steps need its room."""

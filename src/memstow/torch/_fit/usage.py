@@ -11,10 +11,13 @@ from memstow._categories import ACTIVATIONS, GRADIENTS, INPUTS, OTHER, STATE, WE
 from memstow._errors import BudgetError
 from memstow.torch._device import TorchDevice
 from memstow.torch._fit.budget.accounts import Accounts
-from memstow.torch._fit.budget.ledger import Cause, Ledger
+from memstow.torch._fit.budget.ledger import Cause, Ledger, warn
 from memstow.torch._fit.budget.limit import Budget
 from memstow.torch._fit.budget.meter import Meter
+from memstow.torch._fit.budget.slowdown import Slowdown
 from memstow.torch._fit.offload.offloader import Offloader
+from memstow.torch._fit.offload.paging import Paging, folders_for
+from memstow.torch._fit.offloaded import Offloaded
 from memstow.torch._fit.optimizer_state import StepCosts
 from memstow.torch._fit.recompute.recorder import Recorder
 from memstow.torch._fit.settings import MIN, Settings
@@ -32,18 +35,35 @@ class Usage:
         self, settings: Settings, device: TorchDevice, modules: Callable[[], Iterable[nn.Module]]
     ) -> None:
         self._settings, self._device = settings, device
-        self.meter, self.costs = Meter(device), StepCosts(device)
-        self.budget = Budget(settings.budget, device, self.meter)
-        self.offloader = Offloader(device, settings.offload, self.costs, self.meter.include)
-        self.accounts = Accounts(device.device, modules)
         # Weak references let a job, and with it the store, be freed as soon as its model is.
         this = weakref.proxy(self)
-        self.ledger = Ledger(self.budget, lambda: str(this._advice()))
         self.recorder = Recorder(device, _weakly(self._offload))
         self.panel = self.recorder.panel
-        self.panel.is_soft = settings.budget == MIN
+        folders = folders_for(settings) if device.device.type == "cpu" else []
+        self.paging = Paging(settings.budget, folders) if folders else None
+        self.panel.is_soft, self.panel.is_paged = settings.budget == MIN, bool(folders)
+        self.meter, self.costs = Meter(device, self.recorder.adopt), StepCosts(device)
+        self.budget = Budget(settings.budget, lambda: int(this._read_room()))
+        self.offloader = Offloader(
+            device, settings.offload, self.costs, self.meter.include, is_paged=bool(folders)
+        )
+        self.accounts = Accounts(device.device, modules)
+        self.ledger = Ledger(self.budget, lambda: str(this._advice()))
+        self._offloaded = self.paging and Offloaded(
+            self.paging, self.accounts.weights, self.offloader.tensors
+        )
+        self._slowdown = Slowdown()
+        self.has_paged = False
+        """Whether the pager has had to work in this job."""
+        self.paging_seconds = 0.0
         self.input_bytes = self._other_bytes = self._first_gradient_bytes = 0
+        self._most_dropped_bytes = 0
         self._first_other_bytes: int | None = None
+
+    def _read_room(self) -> int:
+        if self.paging:
+            return self.paging.limit_bytes() + self.meter.foreign_bytes
+        return self._device.room_for_tensors() + self.meter.resident_foreign_bytes()
 
     def limit(self) -> int:
         return self.budget.bytes - self.offloader.promised_bytes
@@ -51,8 +71,25 @@ class Usage:
     def live_bytes(self) -> int:
         return self.meter.live_bytes()
 
+    def offloaded_bytes(self) -> int:
+        return self.paging.offloaded_bytes() if self.paging else self.offloader.offloaded_bytes
+
     def evictable_bytes(self) -> int:
-        return self.recorder.droppable_bytes() + self.offloader.movable_bytes
+        evictable = self.recorder.droppable_bytes() + self.offloader.movable_bytes
+        # The pager can free more, but what it has to fetch again needs some of the room.
+        return max(evictable, self.live_bytes() - self.limit() // 2) if self.paging else evictable
+
+    def evict_excess(self) -> None:
+        if self.paging:
+            self.set_limit()
+            self.paging.make_room()
+        elif (excess := self.live_bytes() - self.limit()) > 0:
+            self.offloader.evict(excess)
+
+    def stop(self) -> None:
+        self.panel.is_paged = False
+        if self.paging:
+            self.paging.end()
 
     def require(self, nbytes: int) -> None:
         self.ledger.require(nbytes, self._reserve_bytes())
@@ -61,6 +98,8 @@ class Usage:
         """Tells the recorder how much the allocator may hand out, and what offloading offers."""
         panel, offloader = self.panel, self.offloader
         panel.limit = self.limit() - self.meter.foreign_bytes - self._reserve_bytes()
+        if self.paging and panel.is_paged:
+            self.paging.hold(self.meter.foreign_bytes)
         panel.movable_bytes = offloader.movable_bytes
         panel.offload_seconds_per_byte = offloader.seconds_per_byte
 
@@ -80,13 +119,16 @@ class Usage:
         self.recorder.note_weights(part for each in weights for part in parts_of(each))
         self.offloader.recount_all()
 
+    def _paged_out_bytes(self) -> int:
+        return self.paging.offloaded_bytes() if self.paging else 0
+
     def count_holdings(self, live_bytes: int) -> None:
         """Notes how much the program holds besides the model, its state and its inputs."""
         offloader = self.offloader
         self._first_gradient_bytes = self.accounts.gradient_bytes()
         known = self.accounts.weight_bytes() + self._first_gradient_bytes + self.input_bytes
         known += offloader.movable_bytes + offloader.fixed_bytes
-        self._other_bytes = max(0, live_bytes - known - self.panel.activations_at_peak)
+        self._other_bytes = max(0, live_bytes + self._paged_out_bytes() - known)
         if self._first_other_bytes is None:
             self._first_other_bytes = self._other_bytes
         added = self._other_bytes - self._first_other_bytes
@@ -120,6 +162,9 @@ class Usage:
             INPUTS: self.input_bytes,
             OTHER: self._other_bytes,
         }
+        if self._offloaded:
+            away = self._offloaded.by_category(has_activations=has_activations)
+            split = {name: max(0, nbytes - away.get(name, 0)) for name, nbytes in split.items()}
         # The recorder knows of activations only while it records.
         activations = panel.activations_at_peak or peak_bytes - sum(split.values())
         return {**split, ACTIVATIONS: activations * has_activations}
@@ -128,26 +173,72 @@ class Usage:
     def refusing_when_out_of_memory(self) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:
-            if isinstance(error, BudgetError):
+        except RuntimeError as error:
+            self._raise_if_disk_failed()
+            if isinstance(error, BudgetError) or not isinstance(error, torch.OutOfMemoryError):
                 raise
             refusal = self.ledger.refusal_for(error, self.meter.take().peak_bytes)
             self.publish()
             raise refusal from None
 
+    def _raise_if_disk_failed(self) -> None:
+        if self.paging and self.paging.has_failed():
+            self.ledger.excuse()
+            self.paging.raise_if_failed()
+
+    def settle(self, inexact_bytes: int = 0, *, is_after_update: bool = False) -> None:
+        """Raises or warns for whatever has gone wrong since the last call."""
+        if is_after_update and self.paging and self.paging.has_failed():
+            # An error from a step that has been made would invite the program to make it again.
+            return
+        self._raise_if_disk_failed()
+        self.ledger.settle(inexact_bytes)
+
+    def note_traffic(self, *, has_activations: bool = False, is_training: bool = True) -> None:
+        """Adds what has been offloaded and fetched since the last call to the step's figures."""
+        work = self.accounts.work
+        self._most_dropped_bytes = max(self._most_dropped_bytes, self.panel.dropped_bytes)
+        if not (self.paging and self._offloaded):
+            work.offloaded = {STATE: nbytes} if (nbytes := self.offloader.offloaded_bytes) else {}
+            return
+        traffic, offloaded_bytes = self.paging.take_traffic(), self.paging.offloaded_bytes()
+        self.has_paged |= bool(traffic.bytes_written or offloaded_bytes)
+        self.paging_seconds += traffic.seconds
+        work.bytes_read += traffic.bytes_read
+        work.bytes_written += traffic.bytes_written
+        work.extra_seconds += traffic.seconds
+        if offloaded_bytes > sum(work.offloaded.values()):
+            split = self._offloaded.by_category
+            work.note_offloaded(
+                split(has_activations=has_activations, may_be_rough=not is_training)
+            )
+
     def publish(self, *, is_training: bool = True) -> None:
+        self.note_traffic(is_training=is_training)
         budget = max(self.budget.bytes, self.ledger.peak_bytes * (self.budget.setting == MIN))
-        offloaded_bytes = self.offloader.offloaded_bytes
-        self.accounts.publish(self.ledger, budget, offloaded_bytes, is_training=is_training)
+        self.accounts.publish(self.ledger, budget, is_training=is_training)
+
+    def warn_if_slow(self) -> None:
+        if self.budget.setting == MIN or not (seconds := self.accounts.total_extra_seconds):
+            return
+        ample = self.ledger.peak_bytes + self.offloader.offloaded_bytes
+        if self.paging:
+            ample = self.paging.peak_total_bytes() + self.meter.foreign_bytes
+        # Dropping can go on, where it is not what takes the time.
+        ample += self._most_dropped_bytes * (self.paging_seconds < 0.8 * seconds)
+        if message := self._slowdown.check(seconds, self.budget.bytes, ample + ample // 50):
+            warn(message)
 
     def _advice(self) -> str:
-        optimizers = self.offloader.optimizers
+        if self.paging:
+            return self.accounts.advice(None, None)
+        optimizers, is_cpu = self.offloader.optimizers, self._device.device.type == "cpu"
         unknown = (type(each).__name__ for each in optimizers if not base_class_of(each))
         wanted = None
-        if optimizers and self.offloader.store is None:
+        if is_cpu or (optimizers and self.offloader.store is None):
             is_off = self._settings.offload is None
             wanted = 'offload="auto"' if is_off else "a folder on a disk for offload"
-        return self.accounts.advice(next(unknown, None), wanted)
+        return self.accounts.advice(None if is_cpu else next(unknown, None), wanted)
 
 
 def _weakly(method: Callable[[int], None]) -> Callable[[int], None]:

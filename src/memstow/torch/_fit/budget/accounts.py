@@ -22,12 +22,20 @@ class Work:
     loss_rows: int = 0
     sliced_rows: int = 0
     extra_seconds: float = 0.0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    offloaded: dict[str, int] = field(default_factory=dict)
+    """By category, at the time when it was most."""
+
+    def note_offloaded(self, by_category: dict[str, int]) -> None:
+        self.offloaded = max(self.offloaded, by_category, key=lambda each: sum(each.values()))
 
 
 class Accounts:
     def __init__(self, device: torch.device, modules: Callable[[], Iterable[nn.Module]]) -> None:
         self._device, self.modules = device, modules
-        self.work, self._last_training = Work(), Work()
+        self.work = Work()
+        self._last_training: Work | None = None
         self.kept: dict[str, str] = {}
         self.steps = self.prefill_pieces = 0
         self._has_stepped = False
@@ -49,20 +57,30 @@ class Accounts:
         """Call this before each forward pass. The first after an update restarts the counts."""
         if self._has_stepped:
             self._has_stepped = False
-            self._earlier_extra_seconds += self.work.extra_seconds
-            self.work = Work()
+            self._restart()
+
+    def begin_inference(self) -> None:
+        """In a job that has never trained, each call of a model is a step."""
+        if self._last_training is None:
+            self._restart()
+
+    def _restart(self) -> None:
+        self._earlier_extra_seconds += self.work.extra_seconds
+        self.work = Work()
+
+    @property
+    def total_extra_seconds(self) -> float:
+        return self._earlier_extra_seconds + self.work.extra_seconds
 
     def end_step(self) -> None:
         """Call this after each update. Updates with no forward pass between them are one step."""
         self.steps += not self._has_stepped
         self._has_stepped = True
 
-    def publish(
-        self, ledger: Ledger, budget: int, offloaded_bytes: int, *, is_training: bool
-    ) -> None:
+    def publish(self, ledger: Ledger, budget: int, *, is_training: bool) -> None:
         if is_training:
             self._last_training = self.work
-        work = self._last_training
+        work = self._last_training or self.work
         report = JobReport(
             device=str(self._device),
             budget=budget,
@@ -70,10 +88,13 @@ class Accounts:
             by_category=ledger.by_category(),
             recomputed=dict(work.recomputed),
             kept=dict(self.kept),
-            offloaded_bytes=offloaded_bytes,
+            offloaded_bytes=sum(work.offloaded.values()),
+            offloaded_by_category=dict(work.offloaded),
+            bytes_read=work.bytes_read,
+            bytes_written=work.bytes_written,
             loss_rows=work.loss_rows,
             extra_seconds=work.extra_seconds,
-            total_extra_seconds=self._earlier_extra_seconds + self.work.extra_seconds,
+            total_extra_seconds=self.total_extra_seconds,
             steps=self.steps,
             sliced_rows=self.work.sliced_rows,
             prefill_pieces=self.prefill_pieces,

@@ -103,7 +103,7 @@ class Ledger:
         `inexact_bytes` is an estimate of the least with `exact=False`, if that could go lower.
         """
         is_refused, least, overshoot = self._is_refused, self._least_bytes, self._overshoot
-        self._is_refused, self._least_bytes, self._overshoot = False, 0, None
+        self.excuse()
         if is_refused:
             # A run with that budget makes other choices, whose small tensors differ a little.
             least += least // 100 + 2**14
@@ -128,12 +128,14 @@ class Ledger:
                 if is_outside
                 else "The step took more than earlier ones. Later steps will allow for it."
             )
-            warnings.warn(
+            warn(
                 f"live tensors reached {format_size(peak_bytes)}, which passes "
-                f"{self._describe_budget()}. {cause} {self._describe_peak()}",
-                BudgetWarning,
-                stacklevel=_user_s_stack_level(),
+                f"{self._describe_budget()}. {cause} {self._describe_peak()}"
             )
+
+    def excuse(self) -> None:
+        """Forgets what has passed the budget, when another error gives the reason."""
+        self._is_refused, self._least_bytes, self._overshoot = False, 0, None
 
     def refusal_before_running(self, parts: dict[str, int]) -> BudgetError:
         """The error for a budget that is too small even without activations."""
@@ -147,7 +149,7 @@ class Ledger:
 
     def refusal_for(self, error: BaseException, peak_bytes: int) -> BudgetError:
         """The error for a step in which the device itself ran out of memory."""
-        self._is_refused, self._least_bytes, self._overshoot = False, 0, None
+        self.excuse()
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
         least = self.peak_bytes + 1
         return OutOfMemoryBudgetError(
@@ -164,6 +166,10 @@ class Ledger:
     def _describe_peak(self) -> str:
         split = format_categories(self.by_category())
         return f"The peak of {format_size(self.peak_bytes)} was {split}."
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BudgetWarning, stacklevel=_user_s_stack_level())
 
 
 def _user_s_stack_level() -> int:

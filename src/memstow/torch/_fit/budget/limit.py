@@ -2,9 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
 
-from memstow.torch._device import TorchDevice
-from memstow.torch._fit.budget.meter import Meter
 from memstow.torch._fit.settings import AUTO, MIN
 
 # Reading the system's figures takes a fraction of a millisecond.
@@ -12,9 +11,8 @@ _SECONDS_BETWEEN_READS = 0.1
 
 
 class Budget:
-    def __init__(self, setting: int | str, device: TorchDevice, meter: Meter) -> None:
-        self.setting = setting
-        self._device, self._meter = device, meter
+    def __init__(self, setting: int | str, read_room: Callable[[], int]) -> None:
+        self.setting, self._read_room = setting, read_room
         self._bytes = setting if isinstance(setting, int) else 0
         self._read_at = -math.inf
 
@@ -22,7 +20,7 @@ class Budget:
     def bytes(self) -> int:
         """With "auto" this follows the free memory, which shrinks as data workers start."""
         if self.setting == AUTO and time.monotonic() > self._read_at + _SECONDS_BETWEEN_READS:
-            self._bytes = self._device.room_for_tensors() + self._meter.resident_foreign_bytes()
+            self._bytes = self._read_room()
             self._read_at = time.monotonic()
         return self._bytes
 

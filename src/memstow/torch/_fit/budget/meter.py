@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ from memstow.torch._tensors import is_plain, parts_of
 class Meter:
     """The allocator's figures, plus weights that are mapped from a file or older than the hook."""
 
-    def __init__(self, device: TorchDevice) -> None:
-        self._device = device
+    def __init__(self, device: TorchDevice, adopt: Callable[[Tensor], None]) -> None:
+        """`adopt` may make the allocator count such a tensor after all."""
+        self._device, self._adopt = device, adopt
         self._watermark = device.watermark()
         self._foreign: dict[int, int] = {}
         """The size of each such storage, by its address."""
@@ -38,7 +39,10 @@ class Meter:
         """Counts those of these tensors that the allocator does not, until they are freed."""
         for tensor in self._parts(tensors):
             address = address_of(tensor)
-            if address and address not in self._foreign and not self._device.has_allocated(address):
+            if not address or address in self._foreign or self._device.has_allocated(address):
+                continue
+            self._adopt(tensor)
+            if not self._device.has_allocated(address):
                 storage = tensor.untyped_storage()
                 nbytes = storage.nbytes()
                 weakref.finalize(storage, self._forget, address)

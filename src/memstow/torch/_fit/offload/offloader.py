@@ -16,9 +16,9 @@ from memstow.torch._device.stores import Store
 from memstow.torch._fit.optimizer_state import Entry, StepCosts, entries_of, parameters_of
 from memstow.torch._optimizers import base_class_of
 
-# What a byte costs each way until that has been measured: through the page cache, and over a bus.
-_SECONDS_PER_BYTE_ON_CPU, _SECONDS_PER_BYTE = 8e-10, 1e-10
-# State leaves in at least this share of the whole, and is let back in by the same.
+# What a byte costs each way over a bus, until that has been measured.
+_SECONDS_PER_BYTE = 1e-10
+# State leaves in at least this share of the whole. A probe lets four times as much back in.
 _SHARE_AT_ONCE = 1 / 32
 _UPDATES_BETWEEN_PROBES = 16
 
@@ -32,7 +32,10 @@ class _Counts:
 
 
 class Offloader:
-    """The state of the optimizers that train on one device. It implements `Homes`."""
+    """The state of the optimizers that train on one device. It implements `Homes`.
+
+    In main memory it only counts, since the pager moves whatever has to move there.
+    """
 
     def __init__(
         self,
@@ -40,19 +43,21 @@ class Offloader:
         setting: Path | str | None,
         costs: StepCosts,
         count_in: Callable[[Iterable[Tensor]], None],
+        *,
+        is_paged: bool,
     ) -> None:
+        self.is_paged = is_paged
         self.device, self._costs, self._count_in = device, costs, count_in
         self._counts: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
         self._open_store: Callable[[], Store | None] | None = None
-        if setting is not None:
+        if setting is not None and device.device.type != "cpu":
             self._open_store = (
                 partial(FileStore, [setting]) if isinstance(setting, Path) else device.open_store
             )
         self._store: Store | None = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.movable_bytes = self.fixed_bytes = self.offloaded_bytes = self.promised_bytes = 0
-        is_cpu = device.device.type == "cpu"
-        self.seconds_per_byte = _SECONDS_PER_BYTE_ON_CPU if is_cpu else _SECONDS_PER_BYTE
+        self.seconds_per_byte = _SECONDS_PER_BYTE
         """What keeping a byte off the device adds to each backward pass."""
         self.evict_seconds = 0.0
         """The time in `evict`, until someone resets it."""
@@ -70,8 +75,7 @@ class Offloader:
         """Puts all of an optimizer's state where it would be without `fit`."""
         for _, parameter in parameters_of(optimizer):
             for entry in entries_of(optimizer, parameter):
-                can_stay = parameter.is_cpu and entry.has_views
-                if self._store and self._store.holds(entry.tensor) and not can_stay:
+                if self._store and self._store.holds(entry.tensor):
                     entry.replace(entry.tensor.to(parameter.device, copy=True))
         self._add_up(self._counts.pop(optimizer, _Counts()), -1)
 
@@ -92,6 +96,9 @@ class Offloader:
             if frozen.holds(entry.tensor) and not entry.has_views:
                 entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
         self.recount_all()
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (entry.tensor for entry in self._entries())
 
     def _entries(self) -> Iterator[Entry]:
         for optimizer in self.optimizers:
@@ -140,7 +147,7 @@ class Offloader:
                     entry.replace(store.home_with(entry.tensor, entry.tensor.dtype))
                 counts.offloaded += entry.tensor.nbytes
         self._count_in(here)
-        if not store and optimizer not in self._stepped:
+        if not (store or self.is_paged) and optimizer not in self._stepped:
             needs = self._costs.of(optimizer)
             counts.promised = sum(n for _, each, n, _ in needs if not optimizer.state.get(each))
         self._add_up(self._counts.get(optimizer, _Counts()), -1)

@@ -18,6 +18,7 @@ class Rule(enum.IntFlag):
     NONDETERMINISTIC_ON_GPU = 16
     NEVER_AGAIN = 32
     COMPILED_GRAPH = 64
+    SKIMS_FIRST = 128
 
 
 _OPS = {
@@ -56,6 +57,12 @@ _OPS = {
     """),
     # These keep state of their own, or hand their tensors to something that does.
     Rule.NEVER_AGAIN: words("_cudnn_init_dropout_state _lazy_clone record_stream"),
+    # These read few of their first tensor's bytes or none, so it is not fetched for them.
+    Rule.SKIMS_FIRST: words("""
+        _embedding_bag _embedding_bag_forward_only _has_compatible_shallow_copy_type embedding
+        empty_like full_like index index_select is_pinned new_empty new_empty_strided new_full
+        new_ones new_zeros ones_like rand_like randint_like randn_like zeros_like
+    """),
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from memstow import _core
 from memstow._errors import HookError
 from memstow.torch._device import TorchDevice
 from memstow.torch._fit.recompute.op_rules import op_rules
@@ -34,7 +35,8 @@ REASONS = (
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add_rule": (None, c_char_p, c_uint32),
-    "install_recorder": (c_char_p,),
+    "install_recorder": (c_char_p, c_void_p),
+    "adopt": (None, c_void_p),
     "has_write_barrier": (c_bool,),
     "open_job": (c_void_p, c_char_p, c_void_p, c_void_p, c_void_p),
     "panel": (c_void_p, c_void_p),
@@ -56,7 +58,7 @@ class Panel(ctypes.Structure):
     """Memory that Python and the recorder share. csrc/hooks/recorder/job.h explains each field."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("mode", "limit", "tripwire", "is_soft")),
+        *((name, c_int64) for name in ("mode", "limit", "tripwire", "is_soft", "is_paged")),
         *((name, c_int64) for name in ("is_in_backward", "is_in_update", "place", "movable_bytes")),
         ("offload_seconds_per_byte", c_double),
         *((name, c_int64) for name in ("snapshot", "least_dropped_bytes")),
@@ -76,7 +78,7 @@ def library() -> Any:
         function.restype, function.argtypes = result, arguments
     for name, rule in op_rules():
         loaded.memstow_add_rule(name.encode(), rule)
-    if refusal := loaded.memstow_install_recorder():
+    if refusal := loaded.memstow_install_recorder(_core.pager_api_address()):
         raise HookError(f"fit cannot record PyTorch's ops: {refusal.decode()}")
     return loaded
 
@@ -125,6 +127,11 @@ class Recorder:
         """A borrowed weight is freed after its forward pass, and is back for its backward pass."""
         for weight in weights:
             self._library.memstow_note_weight(self._handle, weight._cdata, are_borrowed)
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Lets the pager offload a tensor that is older than the hook, or mapped from a file."""
+        if self.panel.is_paged:
+            self._library.memstow_adopt(tensor._cdata)
 
     def take_notes(self) -> list[tuple[int, int, str]]:
         """For each module's number: how often it was recomputed, and why a tensor was kept."""

@@ -9,7 +9,7 @@ CPU kernel can round the elements at the end of a slice differently.
 """
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ class _Part:
     incoming_bytes: int = 0
     """Its state that is not on the device: either away, or not made yet."""
     scratch_bytes: int = 0
+    paged_bytes: int = 0
+    """Its other tensors that the pager may have to fetch."""
+
+    @property
+    def bytes(self) -> int:
+        return self.incoming_bytes + self.scratch_bytes + self.paged_bytes
 
 
 @dataclass
@@ -63,7 +69,11 @@ class Update:
                 entries = entries_of(optimizer, parameter)
                 away_bytes = sum(each.tensor.nbytes for each in entries if homes.is_away(each))
                 incoming_bytes = away_bytes if optimizer.state.get(parameter) else state_bytes
-                self._singles.append(_Part(group, [parameter], incoming_bytes, scratch_bytes))
+                whole_bytes = 2 * local_part(parameter).nbytes + state_bytes
+                paged_bytes = (whole_bytes - incoming_bytes) * homes.is_paged
+                self._singles.append(
+                    _Part(group, [parameter], incoming_bytes, scratch_bytes, paged_bytes)
+                )
 
     def scratch_bytes(self) -> int:
         """What the step takes besides its state, if it runs whole."""
@@ -77,7 +87,12 @@ class Update:
             part.incoming_bytes and self._optimizer.state.get(part.parameters[0])
             for part in self._singles
         )
-        return fits and stays and is_here
+        return (
+            fits
+            and stays
+            and is_here
+            and not (self._homes.is_paged and self._room.offloaded_bytes())
+        )
 
     def run(self, room: int, allowance: int) -> None:
         """Steps all parameters, and leaves at most `allowance` bytes of state on the device."""
@@ -86,7 +101,8 @@ class Update:
         staying_bytes = incoming_bytes
         if self._store is not None:
             staying_bytes = min(incoming_bytes, allowance - self._homes.movable_bytes)
-        parts = self._parts(room - max(0, staying_bytes))
+        is_paged = self._homes.is_paged
+        parts = self._parts(self._room.limit() // 4 if is_paged else room - max(0, staying_bytes))
         arriving: _Move | None = None
         start, step_seconds = time.perf_counter(), 0.0
         try:
@@ -118,22 +134,14 @@ class Update:
         ]
         for single in self._singles:
             last = parts[-1] if parts and parts[-1].group is single.group else None
-            together = sum(
-                each.incoming_bytes + each.scratch_bytes for each in (last or single, single)
-            )
+            together = (last or single).bytes + single.bytes
             if last and (together <= most_bytes or any(each is last.group for each in indivisible)):
                 last.parameters += single.parameters
                 last.incoming_bytes += single.incoming_bytes
                 last.scratch_bytes += single.scratch_bytes
+                last.paged_bytes += single.paged_bytes
             else:
-                parts.append(
-                    _Part(
-                        single.group,
-                        [*single.parameters],
-                        single.incoming_bytes,
-                        single.scratch_bytes,
-                    )
-                )
+                parts.append(replace(single, parameters=[*single.parameters]))
         for group in self._optimizer.param_groups:
             counted = {id(each.parameters[0]) for each in self._singles if each.group is group}
             if others := [

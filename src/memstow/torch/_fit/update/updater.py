@@ -36,6 +36,8 @@ class Updater:
 
     def require_room(self, optimizers: Iterable[Optimizer]) -> int:
         """Notes the least that the next update needs. Returns it, less the state that can move."""
+        if self._homes.is_paged:
+            return 0
         room = self._room
         floor = room.live_bytes() - room.evictable_bytes()
         floor += self.working_bytes(optimizers, only_with_gradients=True)
