@@ -48,6 +48,7 @@ void bind_paging(nb::module_& module) {
   nb::class_<Pager::Figures>(module, "PagingFigures")
       .def_ro("limit_bytes", &Pager::Figures::limit_bytes)
       .def_ro("offloaded_bytes", &Pager::Figures::offloaded_bytes)
+      .def_ro("peak_offloaded_bytes", &Pager::Figures::peak_offloaded_bytes)
       .def_ro("peak_total_bytes", &Pager::Figures::peak_total_bytes)
       .def_ro("bytes_read", &Pager::Figures::bytes_read)
       .def_ro("bytes_written", &Pager::Figures::bytes_written)

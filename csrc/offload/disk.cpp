@@ -42,8 +42,11 @@ void Disk::collect() {
     const std::vector<FileMapping> mappings = read_file_mappings();
     // The process has libraries at the least, so an empty list means that it could not be read.
     std::erase_if(abandoned_, [&](const auto& each) {
-      const FileMapping* const mapping = mapping_at(mappings, each.first);
-      return !mappings.empty() && (!mapping || mapping->inode != each.second->file->inode());
+      const auto first = reinterpret_cast<std::uintptr_t>(each.first);
+      return !mappings.empty() && std::ranges::none_of(mappings, [&](const FileMapping& mapping) {
+        return mapping.inode == each.second->file->inode() && mapping.end > first &&
+               mapping.first < first + each.second->run.size();
+      });
     });
   }
   for (const std::shared_ptr<PageFile>& file : files_) file->collect();

@@ -63,6 +63,7 @@ bool Pager::make_room(Lock& lock, std::size_t bytes, Reach reach) {
     if (resident_bytes() + bytes <= limit()) continue;
     if (leaving_bytes_) {
       has_written_.wait(lock);
+      if (!is_on_) return true;
     } else if (!has_evicted) {
       break;
     }
@@ -123,9 +124,9 @@ std::size_t Pager::evict(const Demand& demand) {
   std::size_t dirty_bytes = 0;
   for (Piece* const piece : victims) {
     const bool is_shared = piece->backing == Backing::kShared;
-    if (!piece->is_dirty() || (is_shared && !is_cache_short_)) {
+    if (!piece->is_dirty() || (is_shared && !(is_cache_short_ && start_workers()))) {
       clean.push_back(piece);
-    } else if (is_cache_short_ && (is_shared || (!piece->is_in_file() && !piece->is_changed &&
+    } else if (is_cache_short_ && start_workers() && (is_shared || (!piece->is_in_file() && !piece->is_changed &&
                                                  order_.age(*piece) && !mover_.is_blank(*piece)))) {
       set_leaving(*piece, true);
     } else {
@@ -147,7 +148,6 @@ std::size_t Pager::evict(const Demand& demand) {
 void Pager::set_leaving(Piece& piece, bool is_leaving) {
   if (is_leaving == bool(piece.ticket)) return;
   if (is_leaving) {
-    start_workers();
     writes_.push_back({piece.data, ++last_ticket_});
     piece.ticket = last_ticket_;
     leaving_bytes_ += piece.bytes;

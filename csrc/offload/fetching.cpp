@@ -5,7 +5,7 @@ namespace memstow::offload {
 
 MemstowNeed Pager::begin_op(Spans operands) {
   const Lock lock(mutex_);
-  ++running_ops_;
+  ++running_ops_, ++own_running_ops_;
   order_.begin_op();
   MemstowNeed need{0, is_on_ && mover_.pieces_in_files() > 0, false};
   for (const MemstowSpan& span : operands) {
@@ -68,11 +68,10 @@ bool Pager::load(Lock& lock, Spans operands) {
   for (const MemstowSpan& span : operands) {
     for (const Piece* const piece : pieces_in(span.data, span.bytes)) {
       if (!piece->is_resident || piece->is_loaded) continue;
-      if (!unloaded.empty()) start_workers(), reads_.push_front({piece->data, piece->serial});
+      if (!unloaded.empty()) read_soon(*piece, /*is_urgent=*/true);
       unloaded.emplace_back(piece->data, piece->bytes);
     }
   }
-  if (unloaded.size() > 1) has_reads_.notify_all();
   for (const std::span<char> pages : unloaded) {
     if (const Piece* const piece = piece_at(pages.data()); !piece || piece->is_loaded) continue;
     lock.unlock();
@@ -94,6 +93,7 @@ void Pager::prepare_writes(Spans operands) {
       Pieces& list = piece->is_resident ? resident : streamed;
       if (!piece->is_in_file() || std::ranges::count(list, piece)) continue;
       if (!piece->is_resident && piece->backing == Backing::kShared) continue;
+      set_leaving(*piece, false);
       list.push_back(piece);
       // Until a piece has moved, it takes its memory twice.
       if (piece->is_resident && (bytes += piece->bytes) >= kMostPieceBytes) {
@@ -123,9 +123,7 @@ void Pager::read_ahead(const Piece* unforeseen) {
       admit(piece);
       piece.is_awaited = true;
       if (!order_.is_periodic(piece)) piece.expected_at = order_.now();
-      start_workers();
-      reads_.push_back({piece.data, piece.serial});
-      has_reads_.notify_one();
+      read_soon(piece, /*is_urgent=*/false);
     }
     return (ahead += piece.bytes) < most_ahead;
   };

@@ -37,7 +37,11 @@ void Mover::count(const Piece& piece, int sign) noexcept {
   moved_pieces_ += one;
   pieces_in_files_ += one * piece.is_in_file();
   shared_pieces_ += one * (piece.backing == Backing::kShared);
-  if (!piece.is_resident) return void(offloaded_bytes_ += one * piece.bytes);
+  if (!piece.is_resident) {
+    offloaded_bytes_ += one * piece.bytes;
+    if (sign > 0) peak_offloaded_bytes_ = std::max(peak_offloaded_bytes_, offloaded_bytes_);
+    return;
+  }
   cached_bytes_ += one * piece.bytes * piece.is_in_file();
   heap_.count_outside(sign * static_cast<std::int64_t>(piece.bytes));
 }

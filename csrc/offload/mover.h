@@ -51,7 +51,7 @@ class Mover {
 
   // Makes a shared piece private, so that it and a forked child do not see each other's writes.
   void freeze(Piece& piece) noexcept;
-  void after_fork_in_child() noexcept { page_map_.reset(); }
+  void after_fork_in_child() noexcept { page_map_.reset(), peak_offloaded_bytes_ = 0; }
 
   bool has_own_pages(const Piece& piece) {
     return page_map().has_own_pages(piece.data, piece.bytes);
@@ -62,6 +62,7 @@ class Mover {
   bool can_write() const { return !disk_.has_error() && Clock::now() >= next_pause_; }
 
   std::size_t offloaded_bytes() const { return offloaded_bytes_; }
+  std::size_t peak_offloaded_bytes() const { return peak_offloaded_bytes_; }
   // The resident bytes that are in the page cache, which the system counts as free.
   std::size_t cached_bytes() const { return cached_bytes_; }
   std::size_t pieces_in_files() const { return pieces_in_files_; }
@@ -91,7 +92,7 @@ class Mover {
   Heap& heap_;
   Disk& disk_;
   std::optional<PageMap> page_map_;
-  std::size_t offloaded_bytes_ = 0, cached_bytes_ = 0;
+  std::size_t offloaded_bytes_ = 0, peak_offloaded_bytes_ = 0, cached_bytes_ = 0;
   std::size_t pieces_in_files_ = 0, shared_pieces_ = 0, moved_pieces_ = 0;
   std::size_t most_moved_pieces_ = 0;
   Clock::time_point next_pause_;

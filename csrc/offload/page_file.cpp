@@ -2,10 +2,13 @@
 
 #include <fcntl.h>
 #include <linux/fs.h>
+#include <linux/magic.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <system_error>
 
@@ -57,8 +60,15 @@ PageFile::PageFile(const std::string& folder, bool is_direct, const Forks& forks
   struct stat status{};
   fstat(file_.get(), &status);
   inode_ = status.st_ino;
-  const std::string path = "/proc/self/fd/" + std::to_string(file_.get());
-  if (is_direct) direct_file_ = Descriptor(open(path.c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC));
+  struct statfs system {};
+  is_on_overlay_ = fstatfs(file_.get(), &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC;
+  if (is_direct) direct_file_ = reopen(O_DIRECT);
+}
+
+Descriptor PageFile::reopen(int flags) const noexcept {
+  char path[32];
+  std::snprintf(path, sizeof path, "/proc/self/fd/%d", file_.get());
+  return Descriptor(open(path, O_WRONLY | O_CLOEXEC | flags));
 }
 
 bool PageFile::is_own() const noexcept { return getpid() == owner_; }
@@ -111,10 +121,18 @@ void PageFile::collect() noexcept {
 }
 
 void PageFile::start_writing() const noexcept {
-  sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+  // On dirty pages, the advice starts the writing too, but it also drops clean ones.
+  is_on_overlay_ ? posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED)
+                 : sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
-int PageFile::take_late_error() const noexcept {
+int PageFile::take_late_error() noexcept {
+  if (is_on_overlay_) {
+    // Only a sync can tell there. The kernel would write the pages about this often anyway.
+    if (Clock::now() < last_sync_ + std::chrono::seconds(30)) return 0;
+    last_sync_ = Clock::now();
+    return fdatasync(file_.get()) ? errno : 0;
+  }
   // The range lies past the end, so this waits for nothing.
   const int failed = sync_file_range(file_.get(), kMostFileBytes, 1, SYNC_FILE_RANGE_WAIT_BEFORE);
   return failed && errno != ENOSYS && errno != EINVAL ? errno : 0;
@@ -152,13 +170,24 @@ int Extent::write(const char* data, bool must_reach_disk) const noexcept {
       return error;
     }
   }
-  const int error = write_all(file->file_.get(), data, run);
-  return error || !(must_reach_disk || file->is_direct_) ? error : flush();
+  if (!must_reach_disk && !file->is_direct_) return write_all(file->file_.get(), data, run);
+  // Each descriptor hears of an error once, so a shared one could lose it to another thread.
+  const Descriptor own = file->reopen();
+  const int error = own ? write_all(own.get(), data, run) : errno;
+  return error ? error : flush(own);
 }
 
 int Extent::flush() const noexcept {
+  const Descriptor own = file->reopen();
+  return own ? flush(own) : errno;
+}
+
+int Extent::flush(const Descriptor& own) const noexcept {
   const int all = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
-  if (sync_file_range(file->file_.get(), start_of(run), length_of(run), all)) return errno;
+  if (file->is_on_overlay_ ? fdatasync(own.get())
+                           : sync_file_range(own.get(), start_of(run), length_of(run), all)) {
+    return errno;
+  }
   uncache();
   return 0;
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "alloc/allocator.h"
 #include "alloc/heap/extents.h"
 #include "offload/forks.h"
 #include "offload/mappings.h"
@@ -34,6 +35,9 @@ struct Extent {
   // The children of this fork and later ones have it too.
   const std::uint64_t first_fork;
   bool was_mapped_shared = false;
+
+ private:
+  int flush(const Descriptor& own) const noexcept;
 };
 
 // A file with no name, so that nothing is left even after a kill. Not thread-safe.
@@ -51,10 +55,9 @@ class PageFile : public std::enable_shared_from_this<PageFile> {
   bool is_direct() const { return is_direct_; }
   // These two need no lock. The second returns the errno of a write that failed after it returned.
   void start_writing() const noexcept;
-  int take_late_error() const noexcept;
+  int take_late_error() noexcept;
   // Takes back the extents that only forked children had, if those have ended.
   void collect() noexcept;
-  bool has_extents_of_children() const { return !of_children_.empty(); }
 
  private:
   friend Extent;
@@ -64,6 +67,7 @@ class PageFile : public std::enable_shared_from_this<PageFile> {
   };
 
   bool is_own() const noexcept;
+  Descriptor reopen(int flags = 0) const noexcept;
   int reserve(Run run) const noexcept;
   int clear(Run run) const noexcept;
   void give_back(Run run) noexcept;
@@ -73,6 +77,9 @@ class PageFile : public std::enable_shared_from_this<PageFile> {
   const pid_t owner_;
   const bool is_direct_;
   Descriptor file_, direct_file_;
+  // On overlayfs, as in Docker, sync_file_range() does nothing.
+  bool is_on_overlay_ = false;
+  Clock::time_point last_sync_ = Clock::now();
   ino_t inode_ = 0;
   Extents extents_;
   std::size_t size_ = 0;

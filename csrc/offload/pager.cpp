@@ -29,11 +29,11 @@ void Pager::start(Settings settings) {
   settings_ = std::move(settings);
   if (!is_new) return;
   soft_limit_bytes_ = 0;
+  if (threads_.empty()) start_thread("memstow-watch", &Pager::watch);
+  read_room(lock);
   for (auto& [data, block] : blocks_) {
     if (!block.has_pieces) cut_resident(static_cast<char*>(data), block);
   }
-  if (threads_.empty()) start_thread("memstow-watch", &Pager::watch);
-  read_room(lock);
   is_on_ = true;
   peak_total_bytes_ = 0;
   wakes_watcher_.notify_one();
@@ -91,6 +91,10 @@ void* Pager::allocate(Kind kind, Request request, Source source) {
     lock.lock();
     promised_bytes_ -= request.bytes;
     if (is_on_ && (block = allocate_in_file(lock, request, source))) return block;
+    throw;
+  } catch (...) {
+    lock.lock();
+    promised_bytes_ -= request.bytes;
     throw;
   }
   lock.lock();
@@ -259,7 +263,7 @@ std::size_t Pager::offloaded_bytes(const void* data, std::size_t bytes) {
 
 Pager::Figures Pager::figures() {
   const Lock lock(mutex_);
-  return {limit(),          mover_.offloaded_bytes(), peak_total_bytes_,
+  return {limit(),          mover_.offloaded_bytes(), mover_.peak_offloaded_bytes(), peak_total_bytes_,
           disk_.bytes_read, disk_.bytes_written,      waited_seconds_};
 }
 
@@ -308,7 +312,12 @@ void Pager::after_fork_in_child() noexcept {
     for (auto& [data, piece] : pieces_) set_leaving(piece, false);
   }
   reads_.clear(), writes_.clear();
-  is_on_ = has_workers_ = false;
+  // They are closed now, before a daemon can have reused their descriptors.
+  if (!sources_.empty()) {
+    for (auto& [data, piece] : pieces_) piece.source = nullptr;
+  }
+  is_on_ = has_tried_workers_ = has_workers_ = false;
+  running_ops_ = own_running_ops_;
   promised_bytes_ = 0, waited_seconds_ = 0;
   mutex_.unlock();
 }

@@ -41,7 +41,7 @@ class Pager final : private ForkAware {
     MemoryInfo (*read_memory)() = nullptr;
   };
   struct Figures {
-    std::size_t limit_bytes, offloaded_bytes;
+    std::size_t limit_bytes, offloaded_bytes, peak_offloaded_bytes;
     // The highest that resident and offloaded bytes have been together.
     std::size_t peak_total_bytes;
     std::uint64_t bytes_read, bytes_written;
@@ -75,7 +75,7 @@ class Pager final : private ForkAware {
   MemstowNeed begin_op(Spans operands);
   // Makes them resident as far as they fit, and reads ahead. False if the disk has failed.
   bool fetch(Spans operands);
-  void end_op() noexcept { --running_ops_; }
+  void end_op() noexcept { --running_ops_, --own_running_ops_; }
 
   std::size_t offloaded_bytes(const void* data, std::size_t bytes);
   Figures figures();
@@ -134,7 +134,8 @@ class Pager final : private ForkAware {
 
   // workers.cpp
   void start_thread(const char* name, void (Pager::*run)(Lock&));
-  void start_workers();
+  bool start_workers();
+  void read_soon(const Piece& piece, bool is_urgent);
   void read_in_background(Lock& lock);
   void write_in_background(Lock& lock);
   void write_batch(Lock& lock, char* buffer);
@@ -172,16 +173,17 @@ class Pager final : private ForkAware {
   // Whether the page cache has too little room for what is offloaded.
   bool is_cache_short_ = false;
   std::atomic<int> running_ops_ = 0;
+  static inline thread_local int own_running_ops_ = 0;
   std::uint64_t next_read_ahead_ = 0, last_ticket_ = 0;
   double victim_price_ = 0;
 
   std::vector<std::thread> threads_;
-  bool has_workers_ = false;
+  bool has_tried_workers_ = false, has_workers_ = false;
   std::deque<Ticket> reads_, writes_;
   std::size_t leaving_bytes_ = 0;
   // The parts of RSS that the last sweep could not account for.
   ResidentSet unexplained_;
-  Clock::time_point next_sweep_, next_collection_;
+  Clock::time_point next_sweep_, next_collection_, next_writeback_;
 
   std::size_t peak_total_bytes_ = 0;
   double waited_seconds_ = 0;

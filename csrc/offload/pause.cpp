@@ -90,8 +90,7 @@ bool ask_to_hold(std::size_t index, std::uint32_t number) {
          errno == ESRCH;
 }
 
-// Whether a thread has ended, or is one of the kernel's, which take no signals.
-bool runs_no_code(pid_t id) {
+bool has_ended(pid_t id) {
   char path[48], text[512] = {};
   std::snprintf(path, sizeof path, "/proc/self/task/%d/stat", id);
   const int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -100,8 +99,18 @@ bool runs_no_code(pid_t id) {
   close(file);
   const char* field = std::strrchr(text, ')');
   for (int skipped = 0; field && skipped < 7; ++skipped) field = std::strchr(field + 1, ' ');
-  constexpr unsigned long kExiting = 0x4, kIoWorker = 0x10;
-  return is_gone || (field && std::strtoul(field, nullptr, 10) & (kExiting | kIoWorker));
+  constexpr unsigned long kExiting = 0x4;
+  return is_gone || (field && std::strtoul(field, nullptr, 10) & kExiting);
+}
+
+// A device may write to pinned pages at any time, as in RDMA or with io_uring's fixed buffers.
+bool has_pinned_pages() {
+  char text[2048] = {};
+  const int file = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
+  const bool is_read = file >= 0 && read(file, text, sizeof text - 1) > 0;
+  if (file >= 0) close(file);
+  const char* const line = is_read ? std::strstr(text, "VmPin:") : nullptr;
+  return line && std::strtoul(line + std::strlen("VmPin:"), nullptr, 10) > 0;
 }
 
 // Asks each thread that is not among the first `count` to hold, and adds it to them.
@@ -137,7 +146,7 @@ bool wait_until_held(std::span<Thread> asked, std::uint32_t number) {
       if (__atomic_load_n(&thread.held_in, __ATOMIC_SEQ_CST) == number) break;
       const timespec moment{0, 1'000'000};
       if (!syscall(SYS_futex, &arrivals, FUTEX_WAIT_PRIVATE, seen, &moment)) continue;
-      if (errno == ETIMEDOUT && runs_no_code(thread.id)) break;
+      if (errno == ETIMEDOUT && has_ended(thread.id)) break;
       if (std::chrono::steady_clock::now() > deadline) return false;
     }
   }
@@ -158,6 +167,7 @@ Pause::Pause() noexcept {
     is_complete_ = count == held;
   }
   close(folder);
+  is_complete_ = is_complete_ && !has_pinned_pages();
 }
 
 Pause::~Pause() {

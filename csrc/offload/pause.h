@@ -3,8 +3,8 @@
 namespace memstow::offload {
 
 // Holds every other thread of the process still, so that none can write to pages while they are
-// copied and replaced. A thread that is in a system call finishes it first, or starts it again
-// later. Protecting the pages would not do, since a system call that wrote there would fail.
+// copied and replaced. A thread that is in a system call finishes it first, or is interrupted as by
+// any signal. Protecting the pages would not do, since a system call that wrote there would fail.
 //
 // It uses the signal by which glibc makes all threads act on setuid(). No thread can block that
 // one, and every library has to tolerate it already.
@@ -17,7 +17,7 @@ class Pause {
   Pause(const Pause&) = delete;
   ~Pause();
 
-  // False if some thread could not be held.
+  // False if some thread could not be held, or if a device may write to the process's pages.
   explicit operator bool() const { return is_complete_; }
 
   // Lets the calling thread run during pauses, for as long as this lives. It must write to no

@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 // also covers the writers' buffers, and what the program takes between two looks.
 constexpr std::size_t kMarginBytes = 96 * MiB;
 constexpr auto kShortestNap = 15ms, kLongestNap = 1000ms;
+// Each one makes the program take its write faults again.
+constexpr auto kTimeBetweenWritebacks = 100ms;
 // No program takes memory faster than this.
 constexpr std::size_t kMostBytesInMillisecond = 20 * MiB;
 
@@ -28,7 +30,8 @@ void Pager::watch(Lock& lock) {
   }
   const std::vector<std::shared_ptr<PageFile>> files = disk_.cached_files();
   // A container counts dirty pages, and cannot take them back until they are written.
-  const bool must_write = is_on_ && is_cache_short_ && mover_.has_shared_pieces();
+  const bool must_write = is_on_ && is_cache_short_ && mover_.has_shared_pieces() && Clock::now() >= next_writeback_;
+  if (must_write) next_writeback_ = Clock::now() + kTimeBetweenWritebacks;
   lock.unlock();
   int error = 0;
   for (const std::shared_ptr<PageFile>& file : files) {

@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstring>
+#include <system_error>
 
 #include "offload/pager.h"
 #include "offload/pause.h"
@@ -12,7 +13,7 @@ namespace memstow::offload {
 namespace {
 
 // A disk is fastest with a few requests at once.
-constexpr int kReaders = 3, kWriters = 2;
+constexpr int kWorkers = 5;
 
 }  // namespace
 
@@ -39,15 +40,25 @@ void Pager::start_thread(const char* name, void (Pager::*run)(Lock&)) {
   });
 }
 
-void Pager::start_workers() {
-  if (has_workers_) return;
-  for (int count = 0; count < kWriters; ++count) {
-    start_thread("memstow-write", &Pager::write_in_background);
+// Without workers, the threads that need room do the reading and writing themselves.
+bool Pager::start_workers() {
+  if (std::exchange(has_tried_workers_, true)) return has_workers_;
+  try {
+    for (int count = 0; count < kWorkers; ++count) {
+      const bool reads = count % 2 == 0;
+      start_thread(reads ? "memstow-read" : "memstow-write",
+                   reads ? &Pager::read_in_background : &Pager::write_in_background);
+      has_workers_ |= !reads;
+    }
+  } catch (const std::system_error&) {
   }
-  has_workers_ = true;
-  for (int count = 0; count < kReaders; ++count) {
-    start_thread("memstow-read", &Pager::read_in_background);
-  }
+  return has_workers_;
+}
+
+void Pager::read_soon(const Piece& piece, bool is_urgent) {
+  if (!start_workers()) return;
+  reads_.insert(is_urgent ? reads_.begin() : reads_.end(), {piece.data, piece.serial});
+  has_reads_.notify_one();
 }
 
 // Reading pages whose block has been freed meanwhile does no harm.
@@ -128,7 +139,7 @@ void Pager::write_batch(Lock& lock, char* buffer) {
   for (const Item& item : items) {
     if (item.error) {
       disk_.fail(DiskError::kCannotWrite, item.error);
-      if (!item.extent->file->is_direct()) rescue(item.error);
+      if (!item.copy) rescue(item.error);
     }
     Piece* const piece = item.error ? nullptr : find(item.ticket);
     if (piece && !item.copy) mover_.set_resident(*piece, false);

@@ -199,6 +199,7 @@ def finish_history(
 class PagingFigures:
     limit_bytes: int
     offloaded_bytes: int
+    peak_offloaded_bytes: int
     peak_total_bytes: int
     bytes_read: int
     bytes_written: int

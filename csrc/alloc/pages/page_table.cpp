@@ -131,6 +131,7 @@ void PageTable::untrim(std::size_t index, Run units) noexcept {
   for (std::size_t unit = units.first; unit < units.end && page.trimmed_units > 0; ++unit) {
     if (!page.trimmed[unit]) continue;
     page.trimmed.reset(unit);
+    page.seen_resident = false;
     --page.trimmed_units;
     trimmed_bytes_ -= trim_unit_;
   }

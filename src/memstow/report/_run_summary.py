@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from memstow import _core
 from memstow._sizes import format_size
 from memstow.runtime._stats import Stats
 from memstow.torch._explanation import JobReport
@@ -40,6 +41,17 @@ def describe_jobs(jobs: Sequence[JobReport]) -> list[str]:
                 f"{job.total_extra_seconds:,.1f} s in all"
             )
     return lines
+
+
+def describe_paging() -> list[str]:
+    """All that this process has offloaded from main memory, with or without a model."""
+    figures = _core.paging_figures()
+    if not figures.peak_offloaded_bytes:
+        return []
+    return [
+        f"offloaded up to {format_size(figures.peak_offloaded_bytes)} at once; in all "
+        f"{format_size(figures.bytes_read)} read, {format_size(figures.bytes_written)} written"
+    ]
 
 
 def _describe(stats: Stats) -> str:

@@ -49,7 +49,7 @@ inline std::size_t count_untouched_bytes(PageTable& table) {
       const std::size_t reserved = kPageBytes - page.trimmed_units * table.trim_unit();
       if (!page.backed || page.seen_resident || !reserved) continue;
       const std::size_t resident = table.range().resident_bytes(i);
-      page.seen_resident = resident == kPageBytes;
+      page.seen_resident = resident >= reserved;
       untouched += subtract_or_zero(reserved, resident);
     }
   });
