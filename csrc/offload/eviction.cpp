@@ -108,6 +108,8 @@ Pieces Pager::choose_victims(const Demand& demand) {
     if (total >= demand.bytes + demand.spare_bytes * (best.reach == Reach::kIdle)) break;
     // The op that is running may be writing to it.
     best.piece->needs_sharing |= best.reach == Reach::kInUse;
+    best.piece->was_read_in_vain = best.piece->is_awaited;
+    if (best.piece->is_awaited) trust_ /= 2;
     victims.push_back(best.piece);
     total += best.piece->bytes;
   }

@@ -2,6 +2,11 @@
 #include "offload/pager.h"
 
 namespace memstow::offload {
+namespace {
+
+constexpr double kTrustForUse = 1.0 / 16, kLeastTrust = 1.0 / 8;
+
+}  // namespace
 
 MemstowNeed Pager::begin_op(Spans operands) {
   const Lock lock(mutex_);
@@ -37,6 +42,7 @@ bool Pager::fetch(Spans operands) {
     for (Piece* const piece : pieces_in(span.data, span.bytes)) {
       missing += piece->bytes * !piece->is_resident;
       const bool was_away = !piece->is_resident || std::exchange(piece->is_awaited, false);
+      if (was_away) piece->was_read_in_vain = false, trust_ = std::min(1.0, trust_ + kTrustForUse);
       if (was_away && !order_.is_periodic(*piece)) unforeseen = piece->data;
     }
   }
@@ -108,11 +114,12 @@ void Pager::prepare_writes(Spans operands) {
 
 void Pager::read_ahead(const Piece* unforeseen) {
   if (!mover_.offloaded_bytes() || settings_.is_soft || order_.now() < next_read_ahead_) return;
-  std::size_t ahead = 0, most_ahead = window_bytes() / 2;
+  std::size_t ahead = 0, most_ahead = std::size_t(trust_ * double(window_bytes() / 2));
   const auto visit = [&](Uses& uses, std::uint64_t distance) {
     auto& piece = static_cast<Piece&>(uses);
-    if (piece.is_resident && !piece.is_awaited) return true;
+    if (piece.is_resident ? !piece.is_awaited : piece.was_read_in_vain) return true;
     if (!piece.is_resident) {
+      if (trust_ < kLeastTrust) return false;
       const std::size_t wanted = piece.bytes + slack_bytes();
       if (const std::size_t lack = subtract_or_zero(wanted, free_bytes() + leaving_bytes_)) {
         // It takes the place only of what is needed much later.

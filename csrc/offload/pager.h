@@ -176,6 +176,8 @@ class Pager final : private ForkAware {
   static inline thread_local int own_running_ops_ = 0;
   std::uint64_t next_read_ahead_ = 0, last_ticket_ = 0;
   double victim_price_ = 0;
+  // The share of its window that reading ahead may use. It halves with each piece read in vain.
+  double trust_ = 1;
 
   std::vector<std::thread> threads_;
   bool has_tried_workers_ = false, has_workers_ = false;

@@ -42,6 +42,8 @@ struct Piece : Uses {
   bool is_loaded = true;
   // Whether it was read ahead, and has not been used since.
   bool is_awaited = false;
+  // Whether it has left again like that. It is then not read ahead until it has been used.
+  bool was_read_in_vain = false;
   // Whether it was found written to since it was last mapped or copied.
   bool is_changed = false;
   // Whether it may be written to while it is offloaded, so that it must leave as kShared.

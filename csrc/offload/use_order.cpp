@@ -11,7 +11,7 @@ constexpr std::uint64_t kNearEntries = 32, kNearOps = 64;
 constexpr int kMostMisses = 2;
 // A new cursor is sought among this many earlier uses, by comparing this many uses before each.
 constexpr std::size_t kMostCandidates = 16;
-constexpr std::uint64_t kContextEntries = 48;
+constexpr std::uint64_t kContextEntries = 24;
 
 }  // namespace
 
@@ -34,6 +34,9 @@ void UseOrder::note_use(Uses& uses) {
   if (!uses.places.empty()) {
     misses_ = follow_cursor(uses) ? 0 : misses_ + 1;
     if (misses_ >= kMostMisses || !cursor_) find_cursor(uses);
+  } else if (cursor_ && existed_at_cursor(uses) && ++misses_ >= kMostMisses) {
+    // If the cursor were right, it would have been used after that too.
+    cursor_.reset();
   }
   log_.push_back({nullptr, now_});
   uses.places.push_back(end_place() - 1);
@@ -80,7 +83,7 @@ void UseOrder::find_cursor(const Uses& uses) {
   }
 }
 
-// How many of the latest uses also came before this place, and about as long before.
+// How many more of the latest uses also came before this place, about as long before, than did not.
 int UseOrder::likeness(std::uint64_t place) const {
   int score = 0;
   const std::uint64_t first =
@@ -88,10 +91,14 @@ int UseOrder::likeness(std::uint64_t place) const {
   for (std::uint64_t recent = first; recent < end_place(); ++recent) {
     const Uses* const uses = at(recent).uses;
     if (!uses) continue;
+    if (uses->places.front() == recent) continue;
     const auto later = std::ranges::lower_bound(uses->places, place);
-    if (later == uses->places.begin()) continue;
+    if (later == uses->places.begin()) {
+      --score;
+      continue;
+    }
     const std::uint64_t then = at(place).time - at(*(later - 1)).time;
-    score += then <= 2 * (now_ - at(recent).time) + kRecentOps;
+    score += then <= 2 * (now_ - at(recent).time) + kRecentOps ? 1 : -1;
   }
   return score;
 }

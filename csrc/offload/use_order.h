@@ -55,6 +55,7 @@ class UseOrder {
     const std::uint64_t end = std::min(end_place(), *cursor_ + kMostSteps);
     for (std::uint64_t place = *cursor_ + 1; place < end; ++place) {
       const Entry& entry = at(place);
+      if (entry.time - at(*cursor_).time > kMostOpsAhead) return;
       if (!entry.uses || !existed_at_cursor(*entry.uses)) continue;
       if (!visit(*entry.uses, entry.time - at(*cursor_).time)) return;
     }
@@ -71,7 +72,7 @@ class UseOrder {
   }
 
  private:
-  static constexpr std::uint64_t kMostSteps = 256;
+  static constexpr std::uint64_t kMostSteps = 256, kMostOpsAhead = 256;
 
   struct Entry {
     // Null once it has been removed.

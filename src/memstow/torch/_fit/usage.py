@@ -20,7 +20,7 @@ from memstow.torch._fit.offload.paging import Paging, folders_for
 from memstow.torch._fit.offloaded import Offloaded
 from memstow.torch._fit.optimizer_state import StepCosts
 from memstow.torch._fit.recompute.recorder import Recorder
-from memstow.torch._fit.settings import MIN, Settings
+from memstow.torch._fit.settings import AUTO, MIN, Settings
 from memstow.torch._optimizers import base_class_of
 from memstow.torch._tensors import parts_of
 
@@ -57,7 +57,7 @@ class Usage:
         """Whether the pager has had to work in this job."""
         self.paging_seconds = 0.0
         self.input_bytes = self._other_bytes = self._first_gradient_bytes = 0
-        self._most_dropped_bytes = 0
+        self._most_dropped_bytes = self._most_room_bytes = 0
         self._first_other_bytes: int | None = None
 
     def _read_room(self) -> int:
@@ -141,6 +141,11 @@ class Usage:
         panel = self.panel
         # Under a larger budget, some other tensor may be the one that is being recomputed.
         margin = self._reserve_bytes() + min(panel.largest_saved_bytes, peak_bytes // 16)
+        if self.paging and self.budget.setting == AUTO and not panel.is_exhausted:
+            # The pager has kept to the room that there was at each moment, which may now be less.
+            self.ledger.note_peak(peak_bytes, lambda: self._split(peak_bytes, has_activations))
+            self._most_room_bytes = max(self._most_room_bytes, peak_bytes)
+            return live_bytes, peak_bytes
         promised = self.offloader.promised_bytes * (cause is not Cause.OUTSIDE)
         self.ledger.note(
             peak_bytes, cause, lambda: self._split(peak_bytes, has_activations), promised, margin
@@ -216,7 +221,7 @@ class Usage:
     def publish(self, *, is_training: bool = True) -> None:
         self.note_traffic(is_training=is_training)
         budget = max(self.budget.bytes, self.ledger.peak_bytes * (self.budget.setting == MIN))
-        self.accounts.publish(self.ledger, budget, is_training=is_training)
+        self.accounts.publish(self.ledger, max(budget, self._most_room_bytes), is_training=is_training)
 
     def warn_if_slow(self) -> None:
         if self.budget.setting == MIN or not (seconds := self.accounts.total_extra_seconds):

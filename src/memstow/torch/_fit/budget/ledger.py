@@ -57,6 +57,15 @@ class Ledger:
         """The split of `peak_bytes`. Temporaries are whatever the other categories leave."""
         return {**self._split, TEMPORARIES: self.peak_bytes - sum(self._split.values())}
 
+    def note_peak(self, peak_bytes: int, split: Callable[[], dict[str, int]]) -> None:
+        if peak_bytes > self.peak_bytes:
+            if peak_bytes > _SPLIT_AGAIN_AT * self._split_at:
+                self._split, self._split_at, left = {}, peak_bytes, peak_bytes
+                for category, nbytes in split().items():
+                    self._split[category] = max(0, min(nbytes, left))
+                    left -= self._split[category]
+            self.peak_bytes = peak_bytes
+
     def note(
         self,
         peak_bytes: int,
@@ -70,13 +79,7 @@ class Ledger:
         `promised_bytes` is state that is yet to be made. `margin_bytes` is how much more that work
         might take under a larger budget, which leads to other choices.
         """
-        if peak_bytes > self.peak_bytes:
-            if peak_bytes > _SPLIT_AGAIN_AT * self._split_at:
-                self._split, self._split_at, left = {}, peak_bytes, peak_bytes
-                for category, nbytes in split().items():
-                    self._split[category] = max(0, min(nbytes, left))
-                    left -= self._split[category]
-            self.peak_bytes = peak_bytes
+        self.note_peak(peak_bytes, split)
         needed = peak_bytes + promised_bytes
         if needed <= self._budget.bytes:
             return
