@@ -37,7 +37,9 @@ def load(folder: str, way: str) -> Any:
     if way == "accelerate":
         options = {"device_map": "auto", "max_memory": {"cpu": ACCELERATE_MEMORY}}
         options["offload_folder"] = "offloaded"
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, **options
+    )
     if way == "checkpointing":
         model.gradient_checkpointing_enable()
     return model
@@ -53,7 +55,9 @@ def save(_: str) -> Result:
 
 def trainer(way: str) -> Result:
     model = load("135M", way)
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(VOCABULARY, (2 * STEPS, 512))]
+    rows = [
+        {"input_ids": ids, "labels": ids} for ids in torch.randint(VOCABULARY, (2 * STEPS, 512))
+    ]
     settings = transformers.TrainingArguments(
         "out", per_device_train_batch_size=2, num_train_epochs=1, use_cpu=True, report_to=[]
     )

@@ -128,8 +128,9 @@ std::size_t Pager::evict(const Demand& demand) {
     const bool is_shared = piece->backing == Backing::kShared;
     if (!piece->is_dirty() || (is_shared && !(is_cache_short_ && start_workers()))) {
       clean.push_back(piece);
-    } else if (is_cache_short_ && start_workers() && (is_shared || (!piece->is_in_file() && !piece->is_changed &&
-                                                 order_.age(*piece) && !mover_.is_blank(*piece)))) {
+    } else if (is_cache_short_ && start_workers() &&
+               (is_shared || (!piece->is_in_file() && !piece->is_changed && order_.age(*piece) &&
+                              !mover_.is_blank(*piece)))) {
       set_leaving(*piece, true);
     } else {
       dirty.push_back(piece);

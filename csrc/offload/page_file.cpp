@@ -60,7 +60,7 @@ PageFile::PageFile(const std::string& folder, bool is_direct, const Forks& forks
   struct stat status{};
   fstat(file_.get(), &status);
   inode_ = status.st_ino;
-  struct statfs system {};
+  struct statfs system{};
   is_on_overlay_ = fstatfs(file_.get(), &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC;
   if (is_direct) direct_file_ = reopen(O_DIRECT);
 }
@@ -74,6 +74,8 @@ Descriptor PageFile::reopen(int flags) const noexcept {
 bool PageFile::is_own() const noexcept { return getpid() == owner_; }
 
 std::shared_ptr<Extent> PageFile::take(std::size_t bytes, bool is_zeroed) {
+  // A child that has only just ended may have left room.
+  if (!of_children_.empty() && !forks_.has_children(0, forks_.count())) collect();
   const std::optional<Run> run = extents_.take(bytes, system_page_bytes());
   if (!run) throw std::system_error(EFBIG, std::generic_category());
   auto extent = std::make_shared<Extent>(shared_from_this(), *run);

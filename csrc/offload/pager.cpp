@@ -263,12 +263,15 @@ std::size_t Pager::offloaded_bytes(const void* data, std::size_t bytes) {
 
 Pager::Figures Pager::figures() {
   const Lock lock(mutex_);
-  return {limit(),          mover_.offloaded_bytes(), mover_.peak_offloaded_bytes(), peak_total_bytes_,
-          disk_.bytes_read, disk_.bytes_written,      waited_seconds_};
+  return {limit(),           mover_.offloaded_bytes(), mover_.peak_offloaded_bytes(),
+          peak_total_bytes_, disk_.bytes_read,         disk_.bytes_written,
+          waited_seconds_};
 }
 
 std::optional<DiskError> Pager::take_error() {
   const Lock lock(mutex_);
+  // What a failing disk has left resident was not in use.
+  if (disk_.has_error()) soft_limit_bytes_ = 0;
   return disk_.take_error();
 }
 

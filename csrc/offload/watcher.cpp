@@ -30,7 +30,8 @@ void Pager::watch(Lock& lock) {
   }
   const std::vector<std::shared_ptr<PageFile>> files = disk_.cached_files();
   // A container counts dirty pages, and cannot take them back until they are written.
-  const bool must_write = is_on_ && is_cache_short_ && mover_.has_shared_pieces() && Clock::now() >= next_writeback_;
+  const bool must_write =
+      is_on_ && is_cache_short_ && mover_.has_shared_pieces() && Clock::now() >= next_writeback_;
   if (must_write) next_writeback_ = Clock::now() + kTimeBetweenWritebacks;
   lock.unlock();
   int error = 0;

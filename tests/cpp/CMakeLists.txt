@@ -7,11 +7,13 @@ add_executable(core_tests
   test_host.cpp
   test_manager.cpp
   test_meter.cpp
+  test_pager.cpp
   test_placement_policy.cpp
   test_planning.cpp
   test_steps.cpp
   test_tape.cpp
   test_usage.cpp
+  test_use_order.cpp
   ../../csrc/tape/eviction.cpp
   ../../csrc/tape/tape.cpp)
 target_link_libraries(core_tests PRIVATE memstow_core)

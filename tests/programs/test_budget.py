@@ -110,7 +110,8 @@ def test_auto_fits_a_container_that_kills_the_plain_script_and_refuses_what_cann
         command = [MEMSTOW, "run", "--budget", "auto", "-c", TRAINING]
         result = succeed(*inside(folder, [*command, "1024"]))
         assert result.stdout == "trained\n"
-        assert "of optimizer state" in result.stderr
+        assert re.search("offloaded: .* optimizer state", result.stderr)
+        command[2:2] = "--offload", "none"
         refused = run(*inside(folder, [*command, "40000"]))
         assert refused.returncode == 1
         assert re.search(r"BudgetError: .*what the device has room for", refused.stderr)

@@ -16,7 +16,7 @@ std::atomic<long> calls_left = -1;
 char chosen_name[32];
 
 bool is_nameless(int file) {
-  struct stat status {};
+  struct stat status{};
   return fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink == 0;
 }
 

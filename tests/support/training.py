@@ -21,9 +21,13 @@ import memstow
 import sim_device
 from bits import assert_same_bits
 from memstow.torch._device import interface_for
+from memstow.torch._events import events
+from memstow.torch._fit.fitter import Fitter
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 IS_GPU = DEVICE != "cpu"
+NO_PAGING = {} if IS_GPU else {"offload": None}
+"""Options under which a budget can be too small. On the CPU, any tensor can be offloaded."""
 HAS_WRITE_BARRIER = torch.__version__ >= "2.13"
 """Without one, another thread's write to a recorded tensor is an error."""
 if DEVICE == "sim":
@@ -46,6 +50,10 @@ def measured_device():
     with warnings.catch_warnings():
         warnings.simplefilter("error", memstow.BudgetWarning)
         yield
+    # A budget holds for the whole process, so one that was left would reach the next test.
+    fitter = events().listener(Fitter)
+    for model in [m for each in fitter.registry.fittings for m in each.models] if fitter else ():
+        memstow.unfit(model)
 
 
 @functools.cache

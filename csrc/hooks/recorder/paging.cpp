@@ -87,8 +87,9 @@ Operands::Operands(bool is_paged, Recorder& recorder, const OpFacts& facts,
   }
   if (spans.empty() || !(need.must_fetch || need.has_unknown)) return;
   if (need.missing_bytes) recorder.make_room(need.missing_bytes);
-  TORCH_CHECK(pager->fetch(spans.data(), spans.size()),
-              "memstow could not read an offloaded tensor from its file");
+  const bool is_read = pager->fetch(spans.data(), spans.size());
+  recorder.forget_credit();
+  TORCH_CHECK(is_read, "memstow could not read an offloaded tensor from its file");
 }
 
 }  // namespace memstow::recorder::paging

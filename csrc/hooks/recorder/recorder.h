@@ -99,6 +99,8 @@ class Recorder {
     const auto size = static_cast<std::int64_t>(bytes);
     if (credit_.fetch_sub(size, std::memory_order_relaxed) < size) make_room(bytes);
   }
+  // Call this when memory has been taken without an allocation.
+  void forget_credit() { credit_ = 0; }
   // For a device that has itself run out. Returns whether anything was freed.
   bool free_after_failure(std::size_t bytes);
   // Brings a dropped storage's bytes back.

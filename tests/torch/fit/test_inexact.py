@@ -12,7 +12,16 @@ from torch.nn import functional
 import memstow
 from bits import assert_same_bits
 from slices import assert_as_accurate
-from training import DEVICE, Program, live_bytes, measured_device, peak_bytes, randn, reset_peak
+from training import (
+    DEVICE,
+    NO_PAGING,
+    Program,
+    live_bytes,
+    measured_device,
+    peak_bytes,
+    randn,
+    reset_peak,
+)
 
 # Its budgets are small, so what other files' tests leave behind would pass them.
 pytestmark = pytest.mark.hooked(alone=True)
@@ -156,11 +165,11 @@ def test_a_refusal_says_how_low_a_language_model_goes(name):
     tokens = labels().clamp(min=0)[:, :200].contiguous()
     program = Program(MODELS[name], lambda model, _: model(tokens, labels=tokens).loss)
     with pytest.raises(memstow.BudgetError, match="With exact=False") as refusal:
-        program.run(LOGITS_BYTES // 2)
+        program.run(LOGITS_BYTES // 2, **NO_PAGING)
     least = refusal.value.least_inexact_bytes
     assert least < 0.7 * refusal.value.least_bytes
     del refusal
-    fitted = program.run(least, exact=False)
+    fitted = program.run(least, exact=False, **NO_PAGING)
     assert fitted.report.sliced_rows == tokens.numel()
     assert fitted.report.peak_bytes <= least
 

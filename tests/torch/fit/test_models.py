@@ -170,7 +170,7 @@ def test_nesting_goes_below_the_layers_inputs_alone():
 
     outcome = Program(
         lambda: stack(Thin, depth), lambda model, _: mean_square(model, rows=rows)
-    ).check(0.15)
+    ).check(0.15, offload=None)
     assert outcome.peak_bytes - outcome.base_bytes < depth * rows * 64 * 4 / 3
     assert 2 <= max(outcome.report.recomputed.values()) <= 4
 

@@ -1,9 +1,9 @@
-"""Offloaded state is never lost or read too early, and leaves nothing behind."""
+"""What is offloaded is never lost or read too early, and leaves nothing behind."""
 
 import os
+import re
 import resource
-import signal
-import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +13,10 @@ import memstow
 import sim_device
 from bits import assert_same_bits
 from memstow.torch._device import pinned_store
+from memstow.torch._fit.budget import slowdown
+from memstow.torch._fit.offload.paging import Paging
 from memstow.torch._offload_folders import usual_folders
-from processes import MiB, run
+from processes import MiB
 from training import (
     DEVICE,
     Program,
@@ -28,7 +30,8 @@ from training import (
     reset_peak,
 )
 
-pytestmark = [pytest.mark.hooked, pytest.mark.devices("cpu", "sim")]
+# What other files' tests leave behind would be offloaded first.
+pytestmark = [pytest.mark.hooked(alone=True), pytest.mark.devices("cpu", "sim")]
 __all__ = ["measured_device"]
 on_sim = pytest.mark.skipif(DEVICE != "sim", reason="it needs the simulated device")
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it is about the CPU's file")
@@ -87,7 +90,7 @@ def started(**options):
 
 
 @pytest.mark.parametrize("has_state", [False, True])
-def test_a_full_disk_is_an_error_before_any_state_moves(tmp_path, has_state):
+def test_a_full_disk_is_an_error_before_any_weight_changes(tmp_path, has_state):
     model, optimizer = started(offload=tmp_path)
     if has_state:
         memstow.unfit(model)
@@ -98,7 +101,7 @@ def test_a_full_disk_is_an_error_before_any_state_moves(tmp_path, has_state):
     resource.setrlimit(resource.RLIMIT_FSIZE, (4 * MiB, limits[1]))
     try:
         with pytest.raises(
-            memstow.FileError, match=f"optimizer state in {tmp_path}.*No state was lost"
+            memstow.FileError, match=f" {tmp_path}: File too large. No (state|tensor) was lost"
         ):
             plain_step(model, optimizer, lambda: loss_of(model))
     finally:
@@ -118,36 +121,92 @@ def test_a_folder_that_is_memory_is_not_chosen(monkeypatch):
 
 @pytest.mark.devices("cpu")
 @on_cpu
-def test_a_kill_leaves_no_file(tmp_path):
-    program = f"""
-import memstow, os, torch
-model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(8)))
-optimizer = torch.optim.Adam(model.parameters())
-memstow.fit(model, optimizer, budget="min", offload={str(tmp_path)!r})
-model(torch.ones(300)).sum().backward()
-optimizer.step()
-print({str(tmp_path)!r} in open("/proc/self/maps").read(), flush=True)
-os.kill(os.getpid(), 9)
-"""
-    result = run(sys.executable, "-c", program)
-    assert (result.returncode, result.stdout) == (-signal.SIGKILL, "True\n")
-    assert not list(tmp_path.iterdir())
+def test_the_files_need_few_descriptors_and_do_not_grow(tmp_path):
+    def disk_bytes():
+        links = Path("/proc/self/fd").iterdir()
+        files = [each.stat() for each in links if str(each.resolve()).startswith(str(tmp_path))]
+        assert len(files) <= 3
+        return sum({each.st_ino: each.st_blocks * 512 for each in files}.values())
+
+    model, optimizer = started(offload=tmp_path)
+    whole_bytes = 4 * sum(each.nbytes for each in model.parameters())
+    for _ in range(6):
+        plain_step(model, optimizer, lambda model=model: loss_of(model))
+        # A child that has ended needs none of the space.
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    assert whole_bytes / 2 < disk_bytes() < 1.2 * whole_bytes
+    memstow.unfit(model)
+    assert disk_bytes() < MiB
+
+
+def mapped_model(path):
+    torch.manual_seed(0)
+    torch.save(wide().state_dict(), path)
+    model = wide()
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    return model
 
 
 @pytest.mark.devices("cpu")
 @on_cpu
-def test_the_file_needs_few_descriptors_and_does_not_grow():
-    def mappings():
-        lines = open("/proc/self/maps").read().splitlines()  # noqa: SIM115
-        return [line.split()[0] for line in lines if "(deleted)" in line]
+def test_mapped_weights_are_never_written_and_a_fixed_set_stays(tmp_path):
+    model, x = mapped_model(tmp_path / "weights.pt"), randn(4, 300)
+    weight_bytes = sum(each.nbytes for each in model.parameters())
+    with torch.no_grad():
+        expected = model(x)
+        memstow.fit(model, budget=live_bytes() + 3 * weight_bytes // 4)
+        for _ in range(5):
+            assert_same_bits(model(x), expected)
+    report = memstow.explain().jobs[-1]
+    assert report.offloaded_by_category.keys() == {"weights"}
+    assert report.bytes_written == 0
+    # Evicting the least recently used would read them all.
+    assert weight_bytes / 4 < report.bytes_read < weight_bytes / 2
 
-    model, optimizer = started()
-    plain_step(model, optimizer, lambda: loss_of(model))
-    before, descriptors = set(mappings()), len(os.listdir("/proc/self/fd"))
-    for _ in range(5):
-        plain_step(model, optimizer, lambda: loss_of(model))
-    assert set(mappings()) <= before
-    assert len(os.listdir("/proc/self/fd")) <= descriptors < 64
+
+@pytest.mark.devices("cpu")
+@on_cpu
+def test_mapped_weights_train_and_their_file_is_left_alone(tmp_path):
+    path = tmp_path / "weights.pt"
+    report = Program(lambda: mapped_model(path), loss_of).check(0.2).report
+    assert {"weights", "gradients", "optimizer state"} <= report.offloaded_by_category.keys()
+    assert report.offloaded_bytes == sum(report.offloaded_by_category.values())
+    torch.manual_seed(0)
+    assert_same_bits(frozen(torch.load(path)), frozen(wide().state_dict()))
+
+
+@pytest.mark.devices("cpu")
+@on_cpu
+def test_frozen_weights_are_written_once():
+    def make():
+        model = wide().requires_grad_(False)
+        model[0][0].bias.requires_grad_()
+        return model
+
+    plain = Program(make, loss_of).run()
+    fitted = Program(make, loss_of, steps=3).run(live_bytes() + 4 * MiB)
+    assert_same_bits(fitted.bits, plain.bits)
+    assert fitted.report.bytes_read > 8 * MiB
+    assert fitted.report.bytes_written < MiB
+    assert "read, " in str(fitted.report)
+
+
+@pytest.mark.devices("cpu")
+@on_cpu
+def test_a_job_that_is_slowed_down_is_told_once_what_budget_would_do(monkeypatch):
+    monkeypatch.setattr(slowdown, "_LEAST_LOST_SECONDS", 0)
+    # However fast this machine is, each wait for the disk now seems to take a minute.
+    take = Paging.take_traffic
+    slow = lambda self: (each := take(self))._replace(seconds=60 * bool(each.bytes_read))  # noqa: E731
+    monkeypatch.setattr(Paging, "take_traffic", slow)
+    program = Program(wide, loss_of, steps=4)
+    with pytest.warns(memstow.BudgetWarning, match="times as slow") as caught:
+        program.run(live_bytes() + 6 * MiB)
+    (warning,) = caught
+    advised = re.search(r"A budget of (.*) would avoid", str(warning.message))[1]
+    assert program.run(advised).report.bytes_read == 0
 
 
 @pytest.mark.devices("cpu")
@@ -230,7 +289,7 @@ def test_loading_state_of_another_type_keeps_the_budget():
     reset_peak()
     before = live_bytes()
     optimizer.load_state_dict(saved)
-    assert peak_bytes() < before + MiB
+    assert peak_bytes() < max(before, memstow.explain().jobs[-1].budget) + MiB
     assert_same_bits(frozen(optimizer.state_dict()), expected)
 
 

@@ -13,6 +13,7 @@ from bits import assert_same_bits
 from processes import MiB, succeed
 from training import (
     DEVICE,
+    NO_PAGING,
     Program,
     Residual,
     live_bytes,
@@ -131,13 +132,18 @@ def test_a_budget_below_the_weights_and_gradients_is_refused_at_once():
     model = stack().to(DEVICE)
     weights = sum(each.nbytes for each in model.parameters())
     with pytest.raises(memstow.BudgetError, match=r"weights.*gradients") as caught:
-        memstow.fit(model, torch.optim.AdamW(model.parameters()), budget=3 * weights // 2)
-    assert 2 * weights < caught.value.least_bytes < 3 * weights
+        memstow.fit(
+            model, torch.optim.AdamW(model.parameters()), budget=3 * weights // 2, **NO_PAGING
+        )
+    whole = 4 if NO_PAGING else 2
+    assert whole * weights < caught.value.least_bytes < (whole + 1) * weights
     assert "_fitted" not in vars(model)
 
 
 @pytest.mark.parametrize("offload", ["auto", None])
 def test_a_refusal_comes_before_any_update_and_its_least_is_enough_and_tight(offload):
+    if offload and NO_PAGING:
+        pytest.skip("the pager meets this budget")
     program = Program(stack, lambda model, _: mean_square(model, rows=2048))
     plain = program.run()
     model = stack().to(DEVICE)
@@ -165,7 +171,7 @@ def test_code_outside_the_model_gets_one_warning(is_kept):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Program(stack, mean_square, step=step, steps=4).run(live_bytes() + 40 * MiB)
+        Program(stack, mean_square, step=step, steps=4).run(live_bytes() + 40 * MiB, **NO_PAGING)
     (message,) = [str(each.message) for each in caught if each.category is memstow.BudgetWarning]
     assert "Code outside the model" in message
     assert "passes a budget of" in message

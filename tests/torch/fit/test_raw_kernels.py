@@ -131,7 +131,7 @@ def test_a_write_through_a_pointer_that_was_kept_is_an_error_and_never_a_wrong_r
 def test_a_result_that_comes_back_smaller_is_an_error_and_no_crash():
     mask, source = torch.ones(2**18, dtype=torch.bool), torch.randn(2**18)
     address, model = mask.data_ptr(), stack()
-    memstow.fit(model, budget=live_bytes() + 3 * 2**20)
+    memstow.fit(model, budget=live_bytes() + 3 * 2**20, offload=None)
     first = model(torch.ones(1, 64)).sum()
     loss = first + model(source.masked_select(mask).mul_(2).view(-1, 64)).sum()
     ctypes.memset(address + 8, 0, len(mask) - 8)

@@ -221,7 +221,9 @@ class Usage:
     def publish(self, *, is_training: bool = True) -> None:
         self.note_traffic(is_training=is_training)
         budget = max(self.budget.bytes, self.ledger.peak_bytes * (self.budget.setting == MIN))
-        self.accounts.publish(self.ledger, max(budget, self._most_room_bytes), is_training=is_training)
+        self.accounts.publish(
+            self.ledger, max(budget, self._most_room_bytes), is_training=is_training
+        )
 
     def warn_if_slow(self) -> None:
         if self.budget.setting == MIN or not (seconds := self.accounts.total_extra_seconds):
