@@ -121,6 +121,8 @@ install(TARGETS _core LIBRARY DESTINATION memstow)
 install(FILES csrc/hooks/hook_api.h csrc/hooks/torch_cpu_hook.cpp csrc/hooks/torch_cuda_hook.cpp
         DESTINATION memstow/_hooks)
 install(DIRECTORY csrc/tape DESTINATION memstow/_recorder)
+install(FILES csrc/offload/use_order.h csrc/offload/use_order.cpp DESTINATION memstow/_recorder/offload)
+install(FILES csrc/util/linked_list.h DESTINATION memstow/_recorder/util)
 install(DIRECTORY csrc/hooks/recorder DESTINATION memstow/_recorder/hooks)
 install(FILES csrc/hooks/hook_api.h DESTINATION memstow/_recorder/hooks)
 install(FILES src/startup/memstow.pth src/startup/_memstow_startup.py DESTINATION .)

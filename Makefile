@@ -10,7 +10,7 @@ PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
 .PHONY: demo test test-quick test-gpu opinfo sweep soak lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-executorch bench-fit bench-gpu bench-heap bench-numpy bench-offload bench-plan bench-programs bench-replay bench-report bench-static bench-startup
+.PHONY: bench bench-backend bench-convs bench-executorch bench-fit bench-gpu bench-gpu-allocators bench-heap bench-numpy bench-offload bench-plan bench-programs bench-replay bench-report bench-static bench-startup
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -88,7 +88,7 @@ bench-replay: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.replay $(DATA)
 	PYTHONPATH=tests/support $(VENV)/bin/python -m fake_cuda.replay_traces $(DATA)
 
-# These two download nothing. They borrow the packages of PYTHON, and with DEVICE=cpu need no GPU.
+# These download nothing. They borrow the packages of PYTHON.
 DEVICE ?= cuda
 GPU_ENV := build/gpu-env
 GPU_CACHE := MEMSTOW_CACHE_DIR=$(abspath $(GPU_ENV))/cache
@@ -98,6 +98,9 @@ test-gpu: $(GPU_ENV)/.package
 	TEST_DEVICE=$(DEVICE) $(GPU_CACHE) bash .ci/test-gpu $(GPU_ENV)/bin/python $(ARGS)
 
 bench-gpu: $(GPU_ENV)/.package
+	$(GPU_PYTHON) -m benchmarks.gpu_offload $(ARGS)
+
+bench-gpu-allocators: $(GPU_ENV)/.package
 	$(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
 	$(GPU_PYTHON) -m benchmarks.fit --device $(DEVICE) --backend --brief --workloads SmolLM2-135M Hand-written
 

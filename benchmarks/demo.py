@@ -1,5 +1,8 @@
 """Runs real models with and without memstow, in processes that take turns."""
 
+import json
+import subprocess
+import sys
 from collections.abc import Mapping
 from statistics import median
 
@@ -15,11 +18,13 @@ from benchmarks.heap import summary
 from benchmarks.heap.contenders import CONTENDERS
 from benchmarks.terminal import MiB, progress_bar
 
-_BUDGET, _FIT_BUDGET = "300MiB", "160MiB"
+_BUDGET, _FIT_BUDGET, _OFFLOAD_BUDGET = "300MiB", "160MiB", "100MiB"
 
 
 def main() -> None:
     console = Console(highlight=False)
+    show_offload(console)
+    console.print()
     show_fit(console)
     console.print()
     show_heap(console)
@@ -31,6 +36,26 @@ def take_turns(workload: str, field: Mapping[str, Contender], rounds: int) -> Co
     with progress_bar() as progress:
         task = progress.add_task("Taking turns", total=rounds * len(field))
         return run_contest(workload, field, rounds, lambda: progress.advance(task))
+
+
+def show_offload(console: Console) -> None:
+    console.print("Building and training a GPT-2 whose weights alone are larger than the budget.")
+    table, digests = Table(""), set()
+    columns = []
+    for budget in (None, _OFFLOAD_BUDGET):
+        table.add_column(f"run --budget {budget}" if budget else "PyTorch alone", justify="right")
+        prefix = ["-m", "memstow", "run", "--budget", budget] if budget else []
+        command = [sys.executable, *prefix, "-m", "benchmarks.offload.demo"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        weights, rss, seconds, digest = json.loads(done.stdout)
+        columns.append([f"{weights / MiB:,.0f} MiB", f"{rss / MiB:,.0f} MiB", f"{seconds:.1f} s"])
+        digests.add(digest)
+    for row in zip(("Weights", "Peak RSS above the libraries", "A step"), *columns, strict=True):
+        table.add_row(*row)
+    console.print(table)
+    if len(digests) > 1:
+        raise SystemExit("the weights differ under memstow")
+    console.print("The trained weights are bit-identical.")
 
 
 def show_fit(console: Console) -> None:

@@ -88,7 +88,7 @@ Pieces Pager::choose_victims(const Demand& demand) {
     if (!piece.is_resident || piece.ticket || (piece.is_dirty() && !can_write)) continue;
     const std::uint64_t age = order_.age(piece), distance = order_.distance(piece);
     const Reach reach = age == 0 && running_ops_ && !piece.is_awaited ? Reach::kInUse
-                        : age <= UseOrder::kRecentOps                 ? Reach::kRecent
+                        : !order_.is_idle(piece)                      ? Reach::kRecent
                                                                       : Reach::kIdle;
     if (reach > (demand.bytes ? demand.reach : Reach::kIdle)) continue;
     if (distance < demand.least_distance) continue;

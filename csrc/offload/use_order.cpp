@@ -29,6 +29,7 @@ void UseOrder::remove(Uses& uses) {
 
 void UseOrder::note_use(Uses& uses) {
   const bool was_idle = age(uses) > kRecentOps;
+  if (!was_idle) uses.longest_gap = std::max(uses.longest_gap, age(uses));
   uses.last = now_;
   if (!was_idle) return;
   if (!uses.places.empty()) {
@@ -49,7 +50,7 @@ void UseOrder::note_use(Uses& uses) {
 
 std::optional<std::uint64_t> UseOrder::next_place(const Uses& uses) const {
   if (!cursor_ || !existed_at_cursor(uses)) return std::nullopt;
-  const auto next = std::ranges::upper_bound(uses.places, *cursor_);
+  const auto next = std::upper_bound(uses.places.begin(), uses.places.end(), *cursor_);
   if (next == uses.places.end()) return std::nullopt;
   return *next;
 }
@@ -62,7 +63,7 @@ std::uint64_t UseOrder::distance(const Uses& uses) const {
 
 bool UseOrder::follow_cursor(const Uses& uses) {
   if (!cursor_) return false;
-  const auto next = std::ranges::upper_bound(uses.places, *cursor_);
+  const auto next = std::upper_bound(uses.places.begin(), uses.places.end(), *cursor_);
   if (next != uses.places.end() &&
       (*next - *cursor_ <= kNearEntries || at(*next).time - at(*cursor_).time <= kNearOps)) {
     cursor_ = *next;
@@ -92,7 +93,7 @@ int UseOrder::likeness(std::uint64_t place) const {
     const Uses* const uses = at(recent).uses;
     if (!uses) continue;
     if (uses->places.front() == recent) continue;
-    const auto later = std::ranges::lower_bound(uses->places, place);
+    const auto later = std::lower_bound(uses->places.begin(), uses->places.end(), place);
     if (later == uses->places.begin()) {
       --score;
       continue;

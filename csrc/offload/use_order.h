@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <optional>
@@ -7,7 +8,8 @@
 
 #include "util/linked_list.h"
 
-// Forecasts when each thing will be used next. It knows nothing of devices or files.
+// Forecasts when each thing will be used next. It knows nothing of devices or files. The
+// recorder compiles it too, as C++17.
 //
 // Programs repeat themselves, so a log of past uses has a cursor that stands one period back. What
 // follows the cursor in the log is what will follow now. That keeps a fixed set resident where
@@ -24,6 +26,8 @@ struct Uses {
   std::uint64_t serial = 0;
   // Times, in ops.
   std::uint64_t born = 0, last = 0;
+  // The longest that it has waited between two uses that count as one.
+  std::uint64_t longest_gap = 0;
   // When it was last taken to be next, for one that has no past.
   std::uint64_t expected_at = 0;
   // Its places in the log, ascending.
@@ -45,6 +49,10 @@ class UseOrder {
   std::uint64_t age(const Uses& uses) const { return now_ - uses.last; }
   // Whether the log can tell its next use.
   bool is_periodic(const Uses& uses) const { return next_place(uses).has_value(); }
+  // Whether its latest run of uses is likely to be over.
+  bool is_idle(const Uses& uses) const {
+    return age(uses) > kRecentOps || (age(uses) > uses.longest_gap && is_periodic(uses));
+  }
   // The ops until its next use.
   std::uint64_t distance(const Uses& uses) const;
 

@@ -144,7 +144,7 @@ print(os.environ["MEMSTOW_OFFLOAD"])
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, "None expandable_segments:True"),
+        ({}, "expandable_segments:True None"),
         (
             {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"},
             "max_split_size_mb:64,expandable_segments:True None",

@@ -26,8 +26,6 @@ from memstow.torch._fit.fitter import Fitter
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 IS_GPU = DEVICE != "cpu"
-NO_PAGING = {} if IS_GPU else {"offload": None}
-"""Options under which a budget can be too small. On the CPU, any tensor can be offloaded."""
 HAS_WRITE_BARRIER = torch.__version__ >= "2.13"
 """Without one, another thread's write to a recorded tensor is an error."""
 if DEVICE == "sim":
@@ -39,7 +37,7 @@ def measured_device():
     """Import this into a test file. A warning about the budget fails a test that expects none."""
     if DEVICE == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(False)
         torch.utils.deterministic.fill_uninitialized_memory = False
     elif DEVICE == "cpu":
         memstow.install()
@@ -167,6 +165,10 @@ class Program:
     def check(self, share, budget=None, **options):
         """Asserts the plain run's bits within a share of its peak, which is the default budget."""
         plain = self.run()
+        # Users leave deterministic algorithms off, and so does a test whose kernels allow it.
+        if DEVICE == "cuda" and self.run().bits != plain.bits:
+            torch.use_deterministic_algorithms(True)
+            plain = self.run()
         collect_garbage()
         most_bytes = live_bytes() + int(share * (plain.peak_bytes - live_bytes()))
         fitted = self.run(budget or most_bytes, **options)

@@ -79,12 +79,77 @@ MEMSTOW_EXPORT void memstow_enter(Handle* job, bool sees_ops) {
   Recorder& recorder = (*job)->recorder;
   recorder.enter(*job);
   const Recorder::Lock lock(recorder);
-  if (!recorder.tape.has_saves() && !recorder.device.is_cpu()) {
+  // The pager's homes and copies are ordered by the stream that it began on.
+  if (!recorder.tape.has_saves() && !recorder.device.is_cpu() && !recorder.pager.is_at_work()) {
     recorder.stream =
         c10::impl::VirtualGuardImpl(recorder.device.type()).getStream(recorder.device);
   }
   // Writes must be seen for as long as anything could be recomputed.
-  c10::impl::tls_set_dispatch_key_included(kKey, sees_ops || recorder.tape.has_saves());
+  sees_ops |= recorder.tape.has_saves();
+  Recorder::for_each([&](Recorder& each) { sees_ops |= each.pager.is_at_work(); });
+  Recorder::for_each([&](Recorder& each) { each.pager.was_blind |= !sees_ops; });
+  c10::impl::tls_set_dispatch_key_included(kKey, sees_ops);
+}
+
+// Makes the job the one for ops on its device, and leaves the thread's own job as it is.
+MEMSTOW_EXPORT void memstow_stand_by(Handle* job) { (*job)->recorder.stand_by(*job); }
+
+// `callable` takes the index of an accelerator, before the first op on it. Python owns it.
+MEMSTOW_EXPORT void memstow_set_on_new_device(void* callable) {
+  Recorder::on_new_device = callable;
+}
+
+// Lets the pagers see this thread's ops.
+MEMSTOW_EXPORT void memstow_page_thread() {
+  Recorder::is_bystander = !Recorder::job_of_thread();
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
+// Call this with 1 before a graph's capture begins, and with -1 when it has ended.
+MEMSTOW_EXPORT const char* memstow_note_capture(int change) {
+  return error_of([&] {
+    Recorder::for_each([](Recorder& each) {
+      const Recorder::Lock lock(each);
+      each.pager.finish_copies();
+    });
+    DevicePager::captures += change;
+    c10::impl::tls_set_dispatch_key_included(kKey, true);
+  });
+}
+
+// Keeps a storage at its address for good, since something else is about to hold that.
+MEMSTOW_EXPORT const char* memstow_hold_address(c10::StorageImpl* storage) {
+  return error_of([&] {
+    Recorder* const recorder =
+        storage->device().is_cpu() ? nullptr : Recorder::find(storage->device());
+    if (!recorder) return;
+    const c10::Storage held(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+    const DevicePager::Running holding(*recorder, {{held, true}},
+                                       {0, true, /*holds_addresses=*/true});
+  });
+}
+
+MEMSTOW_EXPORT const char* memstow_make_room(Handle* job, std::size_t bytes) {
+  return error_of([&] { (*job)->recorder.make_room(bytes); });
+}
+
+MEMSTOW_EXPORT const char* memstow_bring_back(Handle* job) {
+  return error_of([&] {
+    const Recorder::Lock lock((*job)->recorder);
+    (*job)->recorder.pager.bring_back();
+  });
+}
+
+// Of this tensor's storage on an accelerator, or with null of all.
+MEMSTOW_EXPORT std::size_t memstow_offloaded_bytes(Handle* job, c10::TensorImpl* tensor) {
+  const DevicePager& pager = (*job)->recorder.pager;
+  if (!tensor) return pager.offloaded_bytes();
+  return pager.is_offloaded(tensor->storage().unsafeGetStorageImpl()) ? tensor->storage().nbytes()
+                                                                      : 0;
+}
+
+MEMSTOW_EXPORT std::size_t memstow_pinned_bytes(Handle* job) {
+  return (*job)->recorder.pager.homes.pinned_bytes();
 }
 
 // Forgets what no backward pass can need. Call it before and after one, and before a new pass.
@@ -120,9 +185,13 @@ MEMSTOW_EXPORT void memstow_note_weight(Handle* job, c10::TensorImpl* weight, bo
   (is_borrowed ? recorder.borrowed : recorder.weights).add(weight->storage());
 }
 
-// Lets the pager move a tensor's bytes, if they are malloc's or mapped from a file.
-MEMSTOW_EXPORT void memstow_adopt(c10::TensorImpl* tensor) {
-  paging::adopt(*tensor->storage().unsafeGetStorageImpl());
+// Lets the pager move the bytes of a tensor that it has not seen being made.
+MEMSTOW_EXPORT void memstow_adopt(Handle* job, c10::TensorImpl* tensor) {
+  Recorder& recorder = (*job)->recorder;
+  if (recorder.device.is_cpu())
+    return void(paging::adopt(*tensor->storage().unsafeGetStorageImpl()));
+  const Recorder::Lock lock(recorder);
+  recorder.pager.adopt(tensor->storage());
 }
 
 // For the writes that no barrier sees, which Python reports.

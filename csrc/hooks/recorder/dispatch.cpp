@@ -73,13 +73,22 @@ class Dispatch {
     {
       const Recorder::Lock lock(recorder_);
       job_ = recorder_.job();
-      if (job_ && job_->mode != kIdle) find_cost();
+      if (job_ && (job_->mode != kIdle || job_->is_paged)) find_cost();
     }
-    if (cost_ && !recorder_.device.is_cpu()) recorder_.make_room(cost_->growth);
-    // The ops that a foreach op calls fetch their own operands, a few at a time.
-    const bool is_paged = job_ && job_->is_paged;
-    is_see_through_ = is_paged && facts_.is_foreach;
-    const paging::Operands operands(is_paged && !is_see_through_, recorder_, facts_, arguments_);
+    const bool is_cpu = recorder_.device.is_cpu(), is_paged = job_ && job_->is_paged;
+    std::optional<DevicePager::Running> on_device;
+    if (is_paged && !is_cpu) {
+      const bool holds_addresses = facts_.is_communication || facts_.has(kNeverAgain);
+      on_device.emplace(
+          recorder_, paged_operands(),
+          DevicePager::Running::Facts{cost_->growth, facts_.is_known, holds_addresses});
+    } else if (cost_ && !is_cpu) {
+      recorder_.make_room(cost_->growth);
+    }
+    // On the CPU, the ops that a foreach op calls fetch their own operands, a few at a time.
+    is_see_through_ = is_paged && is_cpu && facts_.is_foreach;
+    const paging::Operands on_host(is_paged && is_cpu && !is_see_through_, recorder_, facts_,
+                                   arguments_);
     // State cannot be offloaded under a generator's lock, so that is done before.
     if (is_recording_ && facts_.generator >= 0 && job_->movable_bytes) {
       std::size_t bytes = guess_growth(op_, arguments_);
@@ -101,6 +110,7 @@ class Dispatch {
       recorder_.trials[kind_] = *failed_results_;
     }
     if (is_recording_) record();
+    if (on_device) on_device->note_results(results());
   }
 
  private:
@@ -123,9 +133,20 @@ class Dispatch {
            (recorder_.device.is_cpu() ? tensor.is_cpu() : tensor.device() == recorder_.device);
   }
 
+  std::vector<DevicePager::Operand> paged_operands() const {
+    std::vector<DevicePager::Operand> found;
+    for_each_tensor(arguments_, [&](const at::Tensor& tensor, Position position) {
+      if (!is_on_device(tensor)) return;
+      const bool is_written = facts_.is_known && facts_.access[position.index] != OpFacts::kRead;
+      const bool is_skimmed = facts_.skims_first && position.index == 0;
+      found.push_back({tensor.storage(), is_written && !facts_.is_reshaping, is_skimmed});
+    });
+    return found;
+  }
+
   void find_cost() {
     // Under its own hooks the program saves as it likes, and a backward pass saves nothing.
-    is_recording_ = job_->mode == kRecord && !job_->is_in_update &&
+    is_recording_ = job_->mode == kRecord && !Recorder::is_bystander && !job_->is_in_update &&
                     (c10::GradMode::is_enabled() || !job_->is_in_backward) &&
                     !c10::InferenceMode::is_enabled() &&
                     at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
@@ -385,9 +406,12 @@ class Dispatch {
         try {
           redispatch();
           is_done = true;
-        } catch (const c10::OutOfMemoryError&) {
+        } catch (const c10::OutOfMemoryError& error) {
           stack_ = before;
-          if (!recorder_.free_after_failure(cost_->growth)) throw;
+          if (recorder_.free_after_failure(cost_->growth)) continue;
+          TORCH_CHECK_WITH(OutOfMemoryError, !job_->is_host_full, error.what_without_backtrace(),
+                           " memstow cannot offload more, since main memory is full too.");
+          throw;
         }
       }
     }
@@ -505,7 +529,9 @@ void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
   if (keys.has(c10::DispatchKey::Python)) return op.redispatchBoxed(keys_after(keys), stack);
   if (InsideGraph* const inside = InsideGraph::current()) return inside->call(op, keys, *stack);
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  Recorder* const recorder = Recorder::find(device_of(arguments));
+  const c10::Device device = device_of(arguments);
+  if (!device.is_cpu() && !device.is_meta()) Recorder::announce(device);
+  Recorder* const recorder = Recorder::find(device);
   if (!recorder || Recorder::Lock::is_taken()) return op.redispatchBoxed(keys_after(keys), stack);
   Dispatch(*recorder, op, keys, *stack, arguments).run();
 }

@@ -24,7 +24,7 @@ struct Panel {
   std::int64_t tripwire = INT64_MAX;
   // Whether the limit is only a goal, which is not worth nested recomputing.
   std::int64_t is_soft = 0;
-  // Whether the pager holds the limit, and can offload any storage.
+  // Whether the device's pager can offload any storage. It then holds the limit in every mode.
   std::int64_t is_paged = 0;
   std::int64_t is_in_backward = 0, is_in_update = 0;
   // A call's serial number in the high half, and its module's number in the low half.
@@ -35,6 +35,7 @@ struct Panel {
   // The TensorImpl whose next slot must keep its present values, whatever is written to it later.
   std::int64_t snapshot = 0;
   std::int64_t least_dropped_bytes = tape::kLeastDroppedBytes;
+  std::int64_t most_pinned_bytes = 0;
 
   std::int64_t slots = 0, unpacks = 0;
   std::int64_t dropped_bytes = 0, largest_saved_bytes = 0;
@@ -45,6 +46,11 @@ struct Panel {
   // The highest live bytes that it saw, and what there was at that time.
   std::int64_t peak_bytes = 0, activations_at_peak = 0, movable_at_peak = 0;
   double progress_at_peak = 0;
+  // What an accelerator's pager has copied, and the seconds of the copies that ops had to wait for.
+  std::int64_t bytes_read = 0, bytes_written = 0;
+  double copy_seconds = 0;
+  // Whether a storage had to stay because no more main memory could be pinned.
+  std::int64_t is_host_full = 0;
 };
 
 inline std::int32_t module_of(tape::Place place) { return static_cast<std::int32_t>(place); }

@@ -26,16 +26,6 @@ class OnStream {
   std::optional<c10::StreamGuard> guard_;
 };
 
-// A storage over the same bytes, which keeps the original alive and has no write barrier.
-c10::Storage unwatched(c10::Storage original) {
-  const std::size_t bytes = original.nbytes();
-  const c10::Device device = original.device();
-  void* const data = const_cast<void*>(original.data());
-  const auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-  return {c10::Storage::use_byte_size_t(), bytes,
-          c10::DataPtr(data, new c10::Storage(std::move(original)), release, device)};
-}
-
 // The storages for a step's operands. One that the op writes to is copied, unless it is a temporary
 // that nothing else will read.
 std::vector<c10::Storage> take_inputs(const tape::Plan::Step& step, const Call& call,
@@ -65,7 +55,34 @@ std::vector<c10::Storage> take_inputs(const tape::Plan::Step& step, const Call& 
   return inputs;
 }
 
-std::vector<c10::Storage> run_step(const Call& call, std::vector<c10::Storage> inputs) {
+std::vector<c10::Storage> run_step(Recorder& recorder, const Job& job, const Call& call,
+                                   const std::vector<c10::Storage>& originals) {
+  std::optional<DevicePager::Running> on_device;
+  if (!recorder.device.is_cpu() && job.is_paged) {
+    std::vector<DevicePager::Operand> operands;
+    for (const c10::Storage& each : originals) operands.push_back({each, false});
+    std::size_t index = 0;
+    for (const Call::Operand& each : call.operands) {
+      if (each.use != Call::Operand::kBlank)
+        operands[index++].is_written = each.use != Call::Operand::kRead;
+    }
+    on_device.emplace(recorder, std::move(operands), DevicePager::Running::Facts{call.growth});
+  } else if (!recorder.device.is_cpu()) {
+    recorder.make_room(call.growth);
+  }
+  // A kernel that asks for a pointer to write through, only to read, must not set off the barrier.
+  std::vector<c10::Storage> inputs;
+  for (const c10::Storage& each : originals) {
+    const auto same =
+        std::find_if(originals.begin(), originals.end(),
+                     [&](const c10::Storage& other) { return other.is_alias_of(each); });
+    const auto first = static_cast<std::size_t>(same - originals.begin());
+    const c10::StorageImpl& impl = *each.unsafeGetStorageImpl();
+    const Recorder::Lock lock(recorder);
+    inputs.push_back(first < inputs.size()                        ? inputs[first]
+                     : recorder.find(each.unsafeGetStorageImpl()) ? storage_over(impl)
+                                                                  : each);
+  }
   std::vector<c10::Storage> written, results;
   const torch::jit::Stack returned = call.run(inputs, written);
   for (const Position position : call.results) {
@@ -94,7 +111,7 @@ void Recorder::recompute(const std::shared_ptr<TensorStorage>& wanted, Job& job)
         c10::impl::VirtualGuardImpl(device.type())
             .recordDataPtrOnStream(storage.data_ptr(), stream);
       }
-      bytes.back() = unwatched(storage);
+      bytes.back() = storage;
       // A borrowed weight may not have been gathered again.
       if (bytes.back().nbytes() < variable.bytes) fail(job, kDiffers, &*plan);
     }
@@ -103,10 +120,9 @@ void Recorder::recompute(const std::shared_ptr<TensorStorage>& wanted, Job& job)
   double op_seconds = 0;
   for (const tape::Plan::Step& step : plan->steps) {
     const auto& call = *static_cast<const Call*>(step.call.get());
-    if (!device.is_cpu()) make_room(call.growth);
     std::vector<c10::Storage> results;
     try {
-      results = run_step(call, take_inputs(step, call, *plan, bytes));
+      results = run_step(*this, job, call, take_inputs(step, call, *plan, bytes));
     } catch (const c10::OutOfMemoryError&) {
       throw;
     } catch (const c10::Error&) {
@@ -132,7 +148,7 @@ void Recorder::recompute(const std::shared_ptr<TensorStorage>& wanted, Job& job)
           storage.set_data_ptr_noswap(std::move(result.mutable_data_ptr()));
           home->checksum = {};
           tape.note_restored(*home);
-          result = unwatched(std::move(storage));
+          result = std::move(storage);
         }
         release_later(variable.uses ? c10::Storage() : std::move(result));
       }

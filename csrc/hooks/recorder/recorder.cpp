@@ -14,15 +14,6 @@ std::atomic<Recorder*> recorders[kMostDevices];
 thread_local std::shared_ptr<Job> entered_job;
 thread_local int lock_depth = 0;
 
-template <typename Visit>
-void for_each_recorder(Visit visit) {
-  for (const auto& each : recorders) {
-    Recorder* const recorder = each.load(std::memory_order_acquire);
-    if (!recorder) return;
-    visit(*recorder);
-  }
-}
-
 }  // namespace
 
 Recorder::Lock::Lock(Recorder& recorder, bool may_release)
@@ -51,12 +42,12 @@ Recorder::Recorder(c10::Device on, ReadLiveBytes read, void* allocator)
 Recorder& Recorder::open(c10::Device device, ReadLiveBytes read, void* allocator) {
   if (Recorder* const found = find(device)) return *found;
   if (!recorders[0]) {
-    pthread_atfork([] { for_each_recorder([](Recorder& each) { each.mutex_.lock(); }); },
-                   [] { for_each_recorder([](Recorder& each) { each.mutex_.unlock(); }); },
+    pthread_atfork([] { for_each([](Recorder& each) { each.mutex_.lock(); }); },
+                   [] { for_each([](Recorder& each) { each.mutex_.unlock(); }); },
                    [] {
                      // A child, such as a data worker, records only once it calls a model itself.
                      entered_job = nullptr;
-                     for_each_recorder([](Recorder& each) {
+                     for_each([](Recorder& each) {
                        new (&each.mutex_) std::recursive_mutex;
                        each.latest_job_ = nullptr;
                      });
@@ -66,17 +57,27 @@ Recorder& Recorder::open(c10::Device device, ReadLiveBytes read, void* allocator
   return *(*place = new Recorder(device, read, allocator));
 }
 
+Recorder* Recorder::at(std::size_t index) {
+  return recorders[index].load(std::memory_order_acquire);
+}
+
 Recorder* Recorder::find(c10::Device device) {
   Recorder* found = nullptr;
-  for_each_recorder([&](Recorder& each) {
+  for_each([&](Recorder& each) {
     if (each.device == device || (device.is_cpu() && each.device.is_cpu())) found = &each;
   });
   return found;
 }
 
+void Recorder::stand_by(std::shared_ptr<Job> job) {
+  const Lock lock(*this);
+  latest_job_ = std::move(job);
+}
+
 void Recorder::enter(std::shared_ptr<Job> job) {
   const Lock lock(*this);
   latest_job_ = entered_job = std::move(job);
+  is_bystander = false;
   credit_ = 0;
 }
 
@@ -107,6 +108,7 @@ void Recorder::before_raw_write(c10::StorageImpl* impl) {
   Recorder* const recorder = find(impl->device());
   if (!recorder) return;
   const Lock lock(*recorder, /*may_release=*/false);
+  recorder->pager.before_raw_write(impl);
   TensorStorage* const storage = recorder->find(impl);
   if (!storage) return;
   const std::shared_ptr<TensorStorage> keep_alive = storage->shared_from_this();

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "hooks/recorder/device_pager.h"
 #include "hooks/recorder/job.h"
 #include "hooks/recorder/tensor_storage.h"
 #include "tape/eviction.h"
@@ -73,11 +74,22 @@ class Recorder {
   // Without `read`, the live bytes come from PyTorch's own allocator.
   static Recorder& open(c10::Device device, ReadLiveBytes read, void* allocator);
   static Recorder* find(c10::Device device);
+  template <typename Visit>
+  static void for_each(Visit visit) {
+    for (std::size_t index = 0; Recorder* const each = at(index); ++index) visit(*each);
+  }
+  // Gives a device that has no job yet to Python, which may open one.
+  static void announce(c10::Device device);
+  static inline std::atomic<void*> on_new_device = nullptr;
   // The write barrier.
   static void before_raw_write(c10::StorageImpl* storage);
 
   // Makes a job this thread's, and the one for threads that have none.
   void enter(std::shared_ptr<Job> job);
+  // The latter alone.
+  void stand_by(std::shared_ptr<Job> job);
+  // Whether this thread's ops are seen only for the pagers' sake, and so are never recorded.
+  static inline thread_local bool is_bystander = false;
   // The job that this thread entered last, or null.
   static Job* job_of_thread();
 
@@ -119,6 +131,8 @@ class Recorder {
   c10::Stream stream;
   tape::Tape tape;
   tape::Evictor evictor;
+  // Unused on the CPU, whose pager belongs to the heap.
+  DevicePager pager{*this};
   // Weights, whose memory nobody writes to unseen even if it is mapped from a file.
   StorageSet weights;
   // Weights that are freed and gathered again, with the same bytes, before their backward pass.
@@ -129,6 +143,8 @@ class Recorder {
 
  private:
   Recorder(c10::Device device, ReadLiveBytes read, void* allocator);
+  static Recorder* at(std::size_t index);
+  void make_room_on_accelerator(Job& job, std::size_t bytes);
   std::int64_t excess(const Job& job, std::size_t bytes) const;
   void make_room_by_paging(std::optional<Lock>& lock, Job& job, std::size_t bytes);
   void evict(Job& job, std::size_t bytes, double most_seconds_per_byte, bool is_nested);

@@ -99,6 +99,7 @@ void Recorder::make_room(std::size_t bytes, bool is_certain) {
   if (Lock::is_taken() || is_offloading) return;
   std::optional<Lock> lock(std::in_place, *this, /*may_release=*/false);
   const std::shared_ptr<Job> job = this->job();
+  if (job && job->is_paged && !device.is_cpu()) return make_room_on_accelerator(*job, bytes);
   if (job && job->is_paged) return make_room_by_paging(lock, *job, bytes);
   if (!job || job->mode == kIdle) {
     credit_ = 256 * kMostCredit;
@@ -150,6 +151,35 @@ void Recorder::make_room_by_paging(std::optional<Lock>& lock, Job& job, std::siz
   note_usage(job, bytes);
 }
 
+void Recorder::make_room_on_accelerator(Job& job, std::size_t bytes) {
+  const auto lack = [&](std::size_t more) {
+    const auto leaving = static_cast<std::int64_t>(pager.leaving_bytes());
+    return static_cast<std::size_t>(std::max<std::int64_t>(excess(job, more) - leaving, 0));
+  };
+  if (const std::size_t early = bytes + pager.reserve_bytes(job); lack(early)) {
+    tape.sweep();
+    tape.release_unprofitable();
+    if (early > pager.leaving_bytes()) {
+      evict(job, early - pager.leaving_bytes(), pager.seconds_per_byte(), /*is_nested=*/false);
+    }
+    if (const std::size_t all = lack(early)) pager.evict(job, lack(bytes), all - lack(bytes));
+  }
+  while (excess(job, bytes) > 0 && pager.finish_leaving()) continue;
+  if (excess(job, bytes) > 0) drop_at_any_price(job, bytes, /*has_other_lever=*/false);
+  note_usage(job, bytes);
+}
+
+void Recorder::announce(c10::Device device) {
+  // Each device is announced once for each callable.
+  static std::atomic<void*> told[128];
+  void* const callable = on_new_device.load();
+  const auto index = static_cast<std::size_t>(device.index());
+  if (!callable || index >= std::size(told) || is_offloading || Lock::is_taken()) return;
+  if (told[index].load() == callable) return;
+  call_python(on_new_device, device.index());
+  told[index] = callable;
+}
+
 void Recorder::drop_at_any_price(Job& job, std::size_t bytes, bool has_other_lever) {
   constexpr double kAnyPrice = std::numeric_limits<double>::infinity();
   evict(job, bytes, kAnyPrice, /*is_nested=*/false);
@@ -189,7 +219,7 @@ bool Recorder::free_after_failure(std::size_t bytes) {
   {
     const Lock lock(*this, /*may_release=*/false);
     job = this->job();
-    if (!job || job->mode == kIdle) return false;
+    if (!job || (job->mode == kIdle && !job->is_paged)) return false;
     // The device has less room than the limit supposed, so the rest of the pass aims lower.
     job->limit = std::min(job->limit, static_cast<std::int64_t>(before - before / 8));
   }

@@ -31,7 +31,9 @@ std::unique_ptr<torch::autograd::SavedVariableHooks> Slot::make_if_recording() {
   if (job && job->snapshot) return std::make_unique<Slot>();
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   // Under a dispatch mode, such as the compiler's, the tensors may not be real.
-  if (!keys.included_.has(kKey) || c10::impl::TorchDispatchModeTLS::stack_len()) return nullptr;
+  if (Recorder::is_bystander || !keys.included_.has(kKey) ||
+      c10::impl::TorchDispatchModeTLS::stack_len())
+    return nullptr;
   return std::make_unique<Slot>();
 }
 

@@ -1,5 +1,7 @@
 #include "hooks/recorder/tensor_storage.h"
 
+#include <c10/core/impl/COW.h>
+
 #include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
 
@@ -17,6 +19,34 @@ bool has_idle_python_object([[maybe_unused]] const c10::StorageImpl& storage) {
 
 }  // namespace
 
+bool has_python_object([[maybe_unused]] const c10::StorageImpl& storage) {
+#if MEMSTOW_TORCH < 210
+  return false;
+#else
+  return storage.pyobj_slot()->load_pyobj();
+#endif
+}
+
+#if MEMSTOW_WRITE_BARRIER
+// A storage has room for one such function, and PyTorch's copy-on-write needs that for itself.
+bool has_write_barrier(const c10::StorageImpl& storage) {
+  return storage.has_materializer() && !c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+}
+
+bool set_write_barrier(c10::StorageImpl& storage) {
+  if (!storage.has_materializer()) storage.set_materializer(&Recorder::before_raw_write);
+  return has_write_barrier(storage);
+}
+
+void clear_write_barrier(c10::StorageImpl& storage) {
+  if (has_write_barrier(storage)) storage.clear_materializer();
+}
+#else
+bool has_write_barrier(const c10::StorageImpl&) { return false; }
+bool set_write_barrier(c10::StorageImpl&) { return false; }
+void clear_write_barrier(c10::StorageImpl&) {}
+#endif
+
 std::ptrdiff_t TensorStorage::other_holders(bool is_in_use) const {
   const auto count = static_cast<std::ptrdiff_t>(weak_.use_count());
   const auto own = static_cast<std::ptrdiff_t>(saves.size()) + bool(strong_);
@@ -25,7 +55,8 @@ std::ptrdiff_t TensorStorage::other_holders(bool is_in_use) const {
 }
 
 bool TensorStorage::is_offloaded() const {
-  return recorder_.device.is_cpu() && paging::has_offloaded_bytes(*impl());
+  return recorder_.device.is_cpu() ? paging::has_offloaded_bytes(*impl())
+                                   : recorder_.pager.is_offloaded(impl());
 }
 
 void TensorStorage::set_held(bool is_now_held) {
@@ -44,11 +75,8 @@ void TensorStorage::set_held(bool is_now_held) {
 }
 
 void TensorStorage::drop() {
-  // A new storage over the same bytes has no write barrier, and no Python object to keep count of.
-  const c10::Device device = impl()->device();
-  checksum = Checksum(c10::Storage(c10::Storage::use_byte_size_t(), impl()->nbytes(),
-                                   c10::DataPtr(const_cast<void*>(impl()->data()), device)));
-  impl()->set_data_ptr_noswap(c10::DataPtr(nullptr, device));
+  checksum = Checksum(storage_over(*impl()));
+  impl()->set_data_ptr_noswap(c10::DataPtr(nullptr, impl()->device()));
 }
 
 std::shared_ptr<tape::Storage> TensorStorage::copy() {
@@ -64,19 +92,14 @@ void TensorStorage::leave() {
 }
 
 void TensorStorage::unwatch() {
-#if MEMSTOW_WRITE_BARRIER
   // The weak reference keeps the object itself valid, even if the storage has died.
-  if (has_barrier_) impl()->clear_materializer();
-#endif
-  has_barrier_ = false;
+  if (std::exchange(has_barrier_, false) && !recorder_.pager.needs_barrier(impl())) {
+    clear_write_barrier(*impl());
+  }
 }
 
 void TensorStorage::watch() {
-#if MEMSTOW_WRITE_BARRIER
-  if (!value || impl()->has_materializer()) return;
-  impl()->set_materializer(&Recorder::before_raw_write);
-  has_barrier_ = true;
-#endif
+  if (value) has_barrier_ = set_write_barrier(*impl());
 }
 
 }  // namespace memstow::recorder

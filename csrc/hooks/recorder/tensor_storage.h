@@ -17,6 +17,12 @@ namespace memstow::recorder {
 class Recorder;
 class Slot;
 
+// The barrier calls Recorder::before_raw_write() once, and is then off. Setting it may fail.
+bool set_write_barrier(c10::StorageImpl& storage);
+bool has_write_barrier(const c10::StorageImpl& storage);
+void clear_write_barrier(c10::StorageImpl& storage);
+bool has_python_object(const c10::StorageImpl& storage);
+
 // One of PyTorch's storages, as the tape sees it. Dropping frees its bytes and keeps the storage
 // itself, so the tensors in autograd's slots need no change. The recorder's lock guards it.
 class TensorStorage final : public tape::Storage,

@@ -72,11 +72,6 @@ std::uint64_t hash_on_host(const c10::Storage& storage) {
   return work.total;
 }
 
-at::Tensor as_bytes(const c10::Storage& storage, std::int64_t start = 0) {
-  const auto size = static_cast<std::int64_t>(storage.nbytes()) - start;
-  return Geometry({size}, {1}, start, at::kByte).over(storage);
-}
-
 // The sums of the rows and of the columns of a square of words, and the bytes that are left over.
 at::Tensor sums_on_device(const c10::Storage& storage) {
   const OwnOps own;
@@ -95,6 +90,11 @@ at::Tensor sums_on_device(const c10::Storage& storage) {
 }
 
 }  // namespace
+
+at::Tensor as_bytes(const c10::Storage& storage, std::int64_t start) {
+  const auto size = static_cast<std::int64_t>(storage.nbytes()) - start;
+  return Geometry({size}, {1}, start, at::kByte).over(storage);
+}
 
 c10::Storage new_storage(c10::Device device, std::size_t bytes) {
   const OwnOps own;
@@ -118,10 +118,8 @@ c10::Storage copy_of(const c10::Storage& storage) {
     std::memcpy(copy.mutable_data(), storage.data(), size);
   } else {
     // This may run inside the storage's own write barrier, which an op on it would set off again.
-    const c10::Storage unwatched(c10::Storage::use_byte_size_t(), size,
-                                 c10::DataPtr(const_cast<void*>(storage.data()), storage.device()));
     const OwnOps own;
-    as_bytes(copy).copy_(as_bytes(unwatched));
+    as_bytes(copy).copy_(as_bytes(storage_over(*storage.unsafeGetStorageImpl())));
   }
   return copy;
 }

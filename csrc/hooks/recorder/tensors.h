@@ -63,6 +63,15 @@ struct OwnOps {
                                            c10::DispatchKeySet(kKey)};
 };
 
+// A second storage over some bytes, which owns nothing and has no write barrier.
+inline c10::Storage storage_over(const void* data, std::size_t bytes, c10::Device device) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(const_cast<void*>(data), device)};
+}
+inline c10::Storage storage_over(const c10::StorageImpl& storage) {
+  return storage_over(storage.data(), storage.nbytes(), storage.device());
+}
+at::Tensor as_bytes(const c10::Storage& storage, std::int64_t start = 0);
+
 c10::Storage new_storage(c10::Device device, std::size_t bytes);
 // The copy has the same alignment, by which some kernels choose their path and so their rounding.
 c10::Storage copy_of(const c10::Storage& storage);

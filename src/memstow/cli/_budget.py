@@ -12,8 +12,8 @@ BUDGET_VARIABLE = "MEMSTOW_BUDGET"
 INEXACT_VARIABLE = "MEMSTOW_INEXACT"
 OFFLOAD_VARIABLE = "MEMSTOW_OFFLOAD"
 
-# PyTorch reads the first of these that is set.
-_ALLOCATOR_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+# PyTorch reads the first of these that is set. Only the first is read by every version and by ROCm.
+_ALLOCATOR_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 _TRUTHS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
@@ -51,7 +51,7 @@ def budget_variables(
 def _expandable_segments() -> dict[str, str]:
     """Keeps a GPU's reserved memory close to its live bytes, unless the user chose otherwise."""
     name = next(
-        (each for each in _ALLOCATOR_VARIABLES if os.environ.get(each)), _ALLOCATOR_VARIABLES[-1]
+        (each for each in _ALLOCATOR_VARIABLES if os.environ.get(each)), _ALLOCATOR_VARIABLES[0]
     )
     chosen = os.environ.get(name, "")
     if "expandable_segments" in chosen or "backend" in chosen:

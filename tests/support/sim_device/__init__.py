@@ -38,6 +38,16 @@ class Counters(ctypes.Structure):
     )
 
 
+class Speeds(ctypes.Structure):
+    """For each second: operations in float32, and bytes of memory and of the bus in each direction."""
+
+    _fields_ = tuple((name, ctypes.c_double) for name in ("flops", "memory_bytes", "bus_bytes"))
+
+
+# From NVIDIA's data sheets: the H100 SXM on PCIe 5, and the RTX 4090 on PCIe 4.
+GPUS = {"H100": Speeds(67e12, 3.35e12, 64e9), "RTX 4090": Speeds(82.6e12, 1.008e12, 32e9)}
+
+
 def build():
     installed = find_torch()
     files = sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")])
@@ -81,3 +91,14 @@ def capacity(nbytes, device=0):
         yield
     finally:
         load().sim_set_capacity(device, ctypes.c_int64(earlier))
+
+
+@contextlib.contextmanager
+def clock_of(gpu):
+    """Makes events tell the time that this GPU would take. Matrix products then give only zeros."""
+    load().sim_set_speeds(GPUS[gpu])
+    try:
+        yield
+    finally:
+        torch.accelerator.synchronize()
+        load().sim_set_speeds(Speeds())

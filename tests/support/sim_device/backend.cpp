@@ -76,6 +76,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     delete static_cast<Event*>(event);
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    if (Timeline::get().speeds.flops) {
+      return 1e-9 * (double(as_event(end).clock[kTime]) - double(as_event(start).clock[kTime]));
+    }
     using Milliseconds = std::chrono::duration<double, std::milli>;
     return Milliseconds(as_event(end).time - as_event(start).time).count();
   }

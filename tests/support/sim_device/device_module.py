@@ -36,6 +36,11 @@ class DeviceModule(types.ModuleType):
     def device(self, device):
         return torch.accelerator.device_index(_index(device))
 
+    memory_fraction = 1.0
+
+    def get_per_process_memory_fraction(self, device=None):
+        return self.memory_fraction
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 

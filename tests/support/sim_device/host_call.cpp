@@ -58,12 +58,24 @@ class HostCall {
     Timeline& timeline = Timeline::get();
     timeline.launch(stream, operands_, name_);
     timeline.count(&Counters::kernels, 1);
+    double bytes = 0, bus_bytes = 0;
     for (const Operand& operand : operands_) {
-      if (timeline.is_pinned(operand.range.begin)) {
-        timeline.count(&Counters::bytes_across_bus, operand.range.size);
-      }
+      (timeline.is_pinned(operand.range.begin) ? bus_bytes : bytes) +=
+          bytes_touched(operand, first);
     }
-    {
+    timeline.count(&Counters::bytes_across_bus, int64_t(bus_bytes));
+    const Speeds speeds = timeline.speeds;
+    double flops = 0;
+    if (speeds.flops &&
+        (op_.schema().name() == "aten::mm" || op_.schema().name() == "aten::addmm") &&
+        op_.schema().overload_name().empty()) {
+      // Products that take a GPU milliseconds would take minutes here, so only their time is kept.
+      const int left = op_.schema().name() == "aten::addmm";
+      const at::Tensor one = first[left].toTensor(), other = first[left + 1].toTensor();
+      flops = 2.0 * double(one.numel()) * double(other.size(1));
+      torch::jit::drop(stack, arguments.size());
+      stack.emplace_back(one.new_zeros({one.size(0), other.size(1)}));
+    } else {
       // A GPU's kernels draw under their generator's lock, which others may rely on.
       std::unique_lock<std::mutex> drawing;
       if (generator_.defined()) drawing = std::unique_lock(generator_.mutex());
@@ -71,7 +83,12 @@ class HostCall {
     }
     take_over_resizes();
     for (auto result = stack.end() - op_.schema().returns().size(); result != stack.end();) {
+      if (result->isTensor() && result->toTensor().defined()) bytes += result->toTensor().nbytes();
       *result = to_device(*result), ++result;
+    }
+    if (speeds.flops) {
+      timeline.spend(stream, std::max({flops / speeds.flops, bytes / speeds.memory_bytes,
+                                       bus_bytes / speeds.bus_bytes}));
     }
     if (makes_host_wait(op_)) timeline.wait_on_host(timeline.record(stream));
   }
@@ -81,6 +98,15 @@ class HostCall {
   struct Pair {
     T device, host;
   };
+
+  // Looking up rows reads only those.
+  double bytes_touched(const Operand& operand, const c10::IValue* arguments) const {
+    const bool is_table =
+        &operand == operands_.data() && op_.schema().name() == "aten::index_select";
+    if (!is_table || !operand.range.size) return double(operand.range.size);
+    const int64_t rows = arguments[0].toTensor().size(arguments[1].toInt());
+    return double(operand.range.size) / double(rows) * double(arguments[2].toTensor().numel());
+  }
 
   template <typename Convert>
   static c10::IValue map_list(const c10::IValue& value, Convert convert) {

@@ -83,6 +83,7 @@ void Timeline::copy_later(c10::Stream stream, char* destination, char* source, s
   std::lock_guard lock(mutex_);
   const Range to{destination, size}, from{source, size};
   const uint64_t tick = order(stream, {{to, true}, {from, false}}, "a copy");
+  if (speeds.bus_bytes) streams_[key_of(stream)][kTime] += uint64_t(1e12 * size / speeds.bus_bytes);
   copies_.push_back({to, from, key_of(stream), tick});
   std::set<c10::StreamId> copying;
   for (const Copy& copy : copies_) copying.insert(copy.stream);
@@ -122,7 +123,9 @@ void Timeline::wait(c10::Stream stream, const Clock& event) {
 void Timeline::wait_on_host(const Clock& event, bool is_counted) {
   std::lock_guard lock(mutex_);
   counters_.synchronizations += is_counted;
+  const uint64_t time = host_[kTime];
   join(host_, event);
+  if (!is_counted) host_[kTime] = time;
   for (auto next = copies_.begin(); next != copies_.end();) {
     const auto copy = next++;
     if (copy->tick <= host_[copy->stream]) finish(copy);
@@ -140,6 +143,11 @@ void Timeline::wait_for_device(c10::DeviceIndex device) {
   wait_on_host(everything);
 }
 
+void Timeline::spend(c10::Stream stream, double seconds) {
+  std::lock_guard lock(mutex_);
+  streams_[key_of(stream)][kTime] += uint64_t(1e12 * seconds);
+}
+
 void Timeline::count(int64_t Counters::* counter, int64_t amount) {
   std::lock_guard lock(mutex_);
   counters_.*counter += amount;
@@ -151,5 +159,7 @@ Counters Timeline::take_counters() {
 }
 
 }  // namespace sim
+
+extern "C" void sim_set_speeds(sim::Speeds speeds) { sim::Timeline::get().speeds = speeds; }
 
 extern "C" sim::Counters sim_take_counters() { return sim::Timeline::get().take_counters(); }

@@ -37,6 +37,13 @@ struct Operand {
 
 // For each stream, how much of its work comes before some point.
 using Clock = std::map<c10::StreamId, uint64_t>;
+// Under this key it has the simulated time, in picoseconds.
+inline constexpr c10::StreamId kTime = -1;
+
+// The layout is that of `Speeds` in __init__.py. All are zero while the real clock is in use.
+struct Speeds {
+  double flops = 0, memory_bytes = 0, bus_bytes = 0;
+};
 
 // The layout is that of `Counters` in __init__.py.
 struct Counters {
@@ -69,6 +76,10 @@ class Timeline {
   void wait(c10::Stream stream, const Clock& event);
   void wait_on_host(const Clock& event, bool is_counted = true);
   void wait_for_device(c10::DeviceIndex device);
+
+  // Lets simulated time pass on a stream.
+  void spend(c10::Stream stream, double seconds);
+  Speeds speeds;
 
   void count(int64_t Counters::* counter, int64_t amount);
   Counters take_counters();

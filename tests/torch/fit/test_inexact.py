@@ -14,7 +14,6 @@ from bits import assert_same_bits
 from slices import assert_as_accurate
 from training import (
     DEVICE,
-    NO_PAGING,
     Program,
     live_bytes,
     measured_device,
@@ -165,11 +164,11 @@ def test_a_refusal_says_how_low_a_language_model_goes(name):
     tokens = labels().clamp(min=0)[:, :200].contiguous()
     program = Program(MODELS[name], lambda model, _: model(tokens, labels=tokens).loss)
     with pytest.raises(memstow.BudgetError, match="With exact=False") as refusal:
-        program.run(LOGITS_BYTES // 2, **NO_PAGING)
+        program.run(LOGITS_BYTES // 2, offload=None)
     least = refusal.value.least_inexact_bytes
     assert least < 0.7 * refusal.value.least_bytes
     del refusal
-    fitted = program.run(least, exact=False, **NO_PAGING)
+    fitted = program.run(least, exact=False, offload=None)
     assert fitted.report.sliced_rows == tokens.numel()
     assert fitted.report.peak_bytes <= least
 

@@ -12,7 +12,6 @@ from torch import nn
 import memstow
 import sim_device
 from bits import assert_same_bits
-from memstow.torch._device import pinned_store
 from memstow.torch._fit.budget import slowdown
 from memstow.torch._fit.offload.paging import Paging
 from memstow.torch._offload_folders import usual_folders
@@ -65,21 +64,6 @@ def test_copies_in_both_directions_overlap_the_work():
     # The activations need the room that the update then has for its copies.
     Program(wide, lambda model, _: model(randn(3000, 300)).square().mean(), fused).check(0.4)
     assert sim_device.take_counters().streams_copying == 2
-
-
-@pytest.mark.devices("sim")
-@on_sim
-@pytest.mark.parametrize(
-    ("wait", "error", "words"),
-    [("wait", RuntimeError, "did not wait for a copy"), ("finish", AssertionError, "result")],
-)
-def test_each_wait_is_needed(monkeypatch, wait, error, words):
-    monkeypatch.setattr(pinned_store._StreamTransfer, wait, lambda _: None)
-    try:
-        with pytest.raises(error, match=words):
-            Program(wide, loss_of, step=reading_state_at_once).check(0.6, "min")
-    finally:
-        torch.accelerator.synchronize()
 
 
 def started(**options):

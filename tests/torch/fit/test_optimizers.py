@@ -132,7 +132,6 @@ def test_an_optimizer_that_couples_parameters_runs_whole(make):
     loss = lambda model, _: mean_square(model, rows=2048)  # noqa: E731
     report = Program(stack, loss, make, step).check(0.7).report
     assert report.recomputed
-    assert DEVICE == "cpu" or report.offloaded_bytes == 0
 
 
 def with_clipping(model, optimizer, loss):
@@ -400,17 +399,18 @@ def test_unfit_restores_both_objects_and_pytorch(expected):
 
     gc.collect()
     memstow.unfit(nn.Identity())
+    base = live_bytes()
     model, optimizer = started(None)
     before = surroundings()
     memstow.fit(model, optimizer, budget="min")
     train(model, optimizer)
     assert surroundings() != before
-    live, report = live_bytes(), memstow.explain().jobs[-1]
-    offloaded = memstow.stats().offloaded_bytes if DEVICE == "cpu" else report.offloaded_bytes
-    assert offloaded > 2**20
+    tensors = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
+    whole = sum(each.nbytes for each in tensors)
+    assert live_bytes() < base + whole / 2
     assert memstow.unfit(model) is model
     assert surroundings() == before
-    assert live_bytes() == pytest.approx(live + offloaded, rel=0.02)
+    assert live_bytes() == pytest.approx(base + whole, rel=0.02)
     assert_same_bits(train(model, optimizer), expected)
 
 

@@ -13,7 +13,6 @@ from bits import assert_same_bits
 from processes import MiB, succeed
 from training import (
     DEVICE,
-    NO_PAGING,
     Program,
     Residual,
     live_bytes,
@@ -133,33 +132,29 @@ def test_a_budget_below_the_weights_and_gradients_is_refused_at_once():
     weights = sum(each.nbytes for each in model.parameters())
     with pytest.raises(memstow.BudgetError, match=r"weights.*gradients") as caught:
         memstow.fit(
-            model, torch.optim.AdamW(model.parameters()), budget=3 * weights // 2, **NO_PAGING
+            model, torch.optim.AdamW(model.parameters()), budget=3 * weights // 2, offload=None
         )
-    whole = 4 if NO_PAGING else 2
-    assert whole * weights < caught.value.least_bytes < (whole + 1) * weights
+    assert 4 * weights < caught.value.least_bytes < 5 * weights
     assert "_fitted" not in vars(model)
 
 
-@pytest.mark.parametrize("offload", ["auto", None])
-def test_a_refusal_comes_before_any_update_and_its_least_is_enough_and_tight(offload):
-    if offload and NO_PAGING:
-        pytest.skip("the pager meets this budget")
+def test_a_refusal_comes_before_any_update_and_its_least_is_enough_and_tight():
     program = Program(stack, lambda model, _: mean_square(model, rows=2048))
     plain = program.run()
     model = stack().to(DEVICE)
     optimizer, before = torch.optim.AdamW(model.parameters()), model[0].up.weight.tolist()
-    memstow.fit(model, optimizer, budget=live_bytes() + 5 * MiB, offload=offload)
+    memstow.fit(model, optimizer, budget=live_bytes() + 5 * MiB, offload=None)
     with pytest.raises(memstow.BudgetError, match=r"it needs \d.*activations.*weights") as caught:
         plain_step(model, optimizer, lambda model=model: mean_square(model, rows=2048))
     assert model[0].up.weight.tolist() == before
-    assert ('offload="auto"' in str(caught.value)) == (offload is None)
+    assert 'offload="auto"' in str(caught.value)
     least = caught.value.least_bytes
     del model, optimizer, caught
-    outcome = program.run(least, offload=offload)
+    outcome = program.run(least, offload=None)
     assert outcome.peak_bytes <= least
     assert_same_bits(outcome.bits, plain.bits)
     with pytest.raises(memstow.BudgetError):
-        program.run(plain.base_bytes + (least - plain.base_bytes) * 8 // 10, offload=offload)
+        program.run(plain.base_bytes + (least - plain.base_bytes) * 8 // 10, offload=None)
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
@@ -171,7 +166,7 @@ def test_code_outside_the_model_gets_one_warning(is_kept):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Program(stack, mean_square, step=step, steps=4).run(live_bytes() + 40 * MiB, **NO_PAGING)
+        Program(stack, mean_square, step=step, steps=4).run(live_bytes() + 40 * MiB, offload=None)
     (message,) = [str(each.message) for each in caught if each.category is memstow.BudgetWarning]
     assert "Code outside the model" in message
     assert "passes a budget of" in message

@@ -8,9 +8,7 @@ import torch
 
 from memstow.runtime._device_interface import LimitExceededError, Measurement
 from memstow.torch._device.base import TorchDevice, Usage, Watermark
-from memstow.torch._device.pinned_store import PinnedStore
 from memstow.torch._device.shared_peaks import shared_peaks
-from memstow.torch._device.stores import Store
 
 # A caching allocator reserves more than is live, and libraries load kernels as they first run.
 _FRAGMENTATION, _MARGIN_BYTES = 0.08, 256 * 2**20
@@ -31,19 +29,18 @@ class Accelerator(TorchDevice):
 
     def room_for_tensors(self) -> int:
         free_bytes, total_bytes = self.memory_info()
-        room = free_bytes + self._reserved_bytes()
+        room = min(free_bytes + self._reserved_bytes(), int(total_bytes * self._allowed_share()))
         return max(0, int(room * (1 - _FRAGMENTATION)) - min(_MARGIN_BYTES, total_bytes // 8))
 
-    def open_store(self) -> Store | None:
-        return PinnedStore(self.device, self._pin)
+    def _allowed_share(self) -> float:
+        """The share of the device that the user has allowed PyTorch's allocator."""
+        read = getattr(
+            torch.get_device_module(self.device), "get_per_process_memory_fraction", None
+        )
+        return float(read(self.device)) if read else 1.0
 
     def _reserved_bytes(self) -> int:
         return torch.accelerator.memory_reserved(self.device)
-
-    def _pin(self, nbytes: int) -> memoryview | None:
-        """New main memory that the device can copy to beside its work, or None if there is none."""
-        pinned = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        return pinned.numpy().data
 
 
 class CachingAccelerator(Accelerator):

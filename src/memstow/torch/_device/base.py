@@ -10,7 +10,6 @@ import torch
 
 from memstow._errors import DeviceError
 from memstow.runtime._device_interface import DeviceInterface
-from memstow.torch._device.stores import Store
 
 
 class Usage(NamedTuple):
@@ -76,10 +75,6 @@ class TorchDevice(DeviceInterface):
     def room_for_tensors(self) -> int:
         """How many bytes live tensors could take in all, with a margin for everything else."""
         raise DeviceError(f"memstow cannot measure the memory of {self.device}")
-
-    def open_store(self) -> Store | None:
-        """The usual place for tensors that leave this device, or None if the machine has none."""
-        return None
 
     def hardware_name(self) -> str:
         """The name of the product, such as "NVIDIA H100", or else the device's type."""

@@ -1,9 +1,6 @@
 """What NVIDIA's GPUs need beyond any accelerator, under PyTorch's allocator or under memstow's."""
 
 import contextlib
-import ctypes
-import mmap
-import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,24 +9,6 @@ import torch
 from memstow.runtime._devices import memory_info
 from memstow.torch._device.accelerator import Accelerator, CachingAccelerator
 from memstow.torch._device.cpu import MeteredTorchDevice
-
-_PORTABLE = 1
-
-
-class _PinnedMapping(mmap.mmap):
-    """Main memory that the driver has pinned. PyTorch would round the size to a power of two."""
-
-    _pinned: tuple[Any, int, int] | None = None
-
-    def pin(self, runtime: Any) -> bool:
-        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
-        if int(runtime.cudaHostRegister(address, len(self), _PORTABLE)) == 0:
-            self._pinned = runtime, address, os.getpid()
-        return self._pinned is not None
-
-    def __del__(self, getpid: Any = os.getpid) -> None:
-        if self._pinned is not None and self._pinned[2] == getpid():
-            self._pinned[0].cudaHostUnregister(self._pinned[1])
 
 
 class _Cuda(Accelerator):
@@ -52,12 +31,6 @@ class _Cuda(Accelerator):
     def _reserved_bytes(self) -> int:
         # memstow's own allocator answers this function, and not that of `torch.accelerator`.
         return torch.cuda.memory_reserved(self.device)
-
-    def _pin(self, nbytes: int) -> memoryview | None:
-        mapping = _PinnedMapping(-1, nbytes)
-        with torch.cuda.device(self.device):
-            is_pinned = mapping.pin(torch.cuda.cudart())  # type: ignore[no-untyped-call]
-        return memoryview(mapping) if is_pinned else None
 
     def kernel_config(self) -> Hashable:
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
@@ -82,6 +55,10 @@ class HookedCudaDevice(MeteredTorchDevice, _Cuda):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, str(device))
+
+    def _allowed_share(self) -> float:
+        # Here the fraction is the heap's own limit, and PyTorch's function cannot read it.
+        return 1.0
 
 
 class CudaDevice(_Cuda, CachingAccelerator):

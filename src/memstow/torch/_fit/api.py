@@ -13,7 +13,7 @@ from memstow.torch._events import events
 from memstow.torch._fit import compiled_blocks
 from memstow.torch._fit.fitter import Fitter
 from memstow.torch._fit.fitting import Fitting, device_of, trains
-from memstow.torch._fit.offload.paging import Paging, folders_for
+from memstow.torch._fit.offload.paging import HostPaging, folders_for
 from memstow.torch._fit.settings import AUTO, Settings
 from memstow.torch._hooks.install import refuse_when_memory_runs_out
 
@@ -44,8 +44,9 @@ def fit(model: nn.Module, optimizers: object, settings: Settings) -> None:
         device = device_of(model)
         # A model on the CPU may be about to move to the GPU, as it does under Trainer.
         may_move = device == torch.device("cpu") and torch.accelerator.is_available()
-        if device is not None and not (may_move and settings.budget == AUTO):
+        if device is not None and not may_move:
             fitting.job_on(device).updates.check_floor()
+        _follow_accelerators(fitting)
     except BaseException:
         unfit(model)
         raise
@@ -69,10 +70,16 @@ def fit_everything(settings: Settings) -> None:
     registry.fittings.add(registry.adopting)
     # On a machine with a GPU, the budget is likely to be meant for that.
     if (folders := folders_for(settings)) and not has_accelerator():
-        registry.paging_from_start = Paging(settings.budget, folders)
+        registry.paging_from_start = HostPaging(settings.budget, folders)
+    _follow_accelerators(registry.adopting)
     if settings.budget == AUTO:
         # Loading the model comes before any budget can act, and should not get the process killed.
         refuse_when_memory_runs_out()
+
+
+def _follow_accelerators(fitting: Fitting) -> None:
+    if fitting.settings.offload == AUTO and has_accelerator():
+        _fitter().follow_accelerators(fitting)
 
 
 def _fitter() -> Fitter:

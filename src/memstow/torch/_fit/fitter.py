@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from memstow.torch._device import is_measurable
 from memstow.torch._events import CallModule, Events, Listener, Patches
 from memstow.torch._fit import compiled_blocks
+from memstow.torch._fit.accelerators import Accelerators
 from memstow.torch._fit.fitting import Fitting, device_of
 from memstow.torch._fit.inexact import lazy_logits
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.loss import by_rows, lazy_floats
 from memstow.torch._fit.recompute import compiled_graphs, raw_pointers, saved_objects
 from memstow.torch._fit.recompute.recorder import RECORD
+from memstow.torch._fit.recompute.sharding import refuse_engines
 from memstow.torch._fit.registry import Registry
 from memstow.torch._internals import (
     has_saved_tensor_hooks,
@@ -41,11 +43,16 @@ class Fitter(Listener):
     def __init__(self, events: Events) -> None:
         self._events, self.registry = events, Registry()
         self._thread, self._patches = _Thread(), Patches()
+        self._accelerators = Accelerators(self.registry, self._patches)
         events.add(self)
 
     def close(self) -> None:
         self._events.remove(self)
+        self._accelerators.close()
         self._patches.undo()
+
+    def follow_accelerators(self, fitting: Fitting) -> None:
+        self._accelerators.follow(fitting)
 
     def call_module(self, proceed: CallModule, module: nn.Module, args: Any, kwargs: Any) -> Any:
         thread = self._thread
@@ -92,6 +99,7 @@ class Fitter(Listener):
             kwargs = compiled_blocks.without_unasked_cache(module, args, kwargs)
         job = fitting.job_on(device)
         if not job.has_run:
+            refuse_engines(module)
             raw_pointers.install(self._patches)
             saved_objects.install(self._patches)
         if job.device.is_capturing() or not job.lock.acquire(blocking=False):
@@ -205,3 +213,7 @@ class Fitter(Listener):
     def after_step(self, optimizer: Optimizer) -> None:
         if (job := self.registry.job_of(optimizer)) is not None:
             job.finish_update(optimizer)
+            fitting = self.registry.find_owner(optimizer)
+            for other in fitting.jobs.values() if fitting and not is_in_backward() else ():
+                if not other.has_run and other is not job and other.device.is_asynchronous:
+                    other.report_from_aside()

@@ -185,12 +185,15 @@ class Job:
         panel = self.panel
         # An accelerator's allocator cannot ask for room, so that is done before each op.
         is_sure_to_fit = not self.is_tight or (self._pass and not self._pass.is_recorded)
-        makes_room = self.device.is_asynchronous and panel.movable_bytes and not is_sure_to_fit
+        can_move = panel.movable_bytes or panel.is_paged
+        makes_room = self.device.is_asynchronous and can_move and not is_sure_to_fit
         # Compiled code would be compiled again each time that the recorder came or went.
         is_needed = panel.mode == RECORD or makes_room or self.survey.has_compiled
         # The pager fetches ahead only for ops that it hears of, inside a model or outside.
         may_page = self.usage.has_paged or (panel.mode and self._is_first_inference)
-        is_paged = panel.is_paged and may_page
+        # Between calls the program may load another model, which an accelerator needs room for.
+        may_load = self.device.is_asynchronous and not panel.mode
+        is_paged = panel.is_paged and (may_page or may_load)
         self.recorder.enter(sees_ops=bool((panel.mode and is_needed) or is_paged))
 
     def _run_without_saving(
@@ -338,6 +341,19 @@ class Job:
     def _end_pass_before_update(self) -> None:
         if self._pass is not None and self._pass.has_run_backward and not is_in_backward():
             self._end_pass()
+
+    def stand_by(self) -> None:
+        """Lets the pager hold the device to the budget, though no model may ever be called on it."""
+        self.usage.set_limit()
+
+    def report_from_aside(self) -> None:
+        """For a device that has only a part of a model, whose first parameter is elsewhere."""
+        self.usage.accounts.begin_step()
+        self.usage.accounts.end_step()
+        self.usage.measure(Cause.SURPRISE)
+        self.usage.publish()
+        self.usage.settle(is_after_update=True)
+        self.usage.set_limit()
 
     def stop(self) -> None:
         """Call this when the job has no model left."""

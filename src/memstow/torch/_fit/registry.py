@@ -13,7 +13,7 @@ from memstow.torch._fit.compiled_blocks import restore_blocks
 from memstow.torch._fit.fitting import Fitting, device_of_optimizer, trains
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.offload import loading
-from memstow.torch._fit.offload.paging import Paging
+from memstow.torch._fit.offload.paging import HostPaging
 from memstow.torch._optimizers import base_class_of, narrowed
 
 _MARKER_NAME = "_fitted"
@@ -26,7 +26,7 @@ class Registry:
         self.fittings: weakref.WeakSet[Fitting] = weakref.WeakSet()
         self.adopting: Fitting | None = None
         """Under `memstow run`, the fitting that takes every model that no other one has."""
-        self.paging_from_start: Paging | None = None
+        self.paging_from_start: HostPaging | None = None
         """Under `memstow run`, what holds main memory to the budget before any model is called."""
 
     def add_model(self, fitting: Fitting, model: nn.Module, *, marks: bool = True) -> None:
@@ -78,7 +78,9 @@ class Registry:
         fitting, device = self._owner(optimizer), device_of_optimizer(optimizer)
         if fitting is None or device is None or not is_measurable(device):
             return None
-        return fitting.job_on(device)
+        job = fitting.job_on(device)
+        # A graph must capture the step as it is.
+        return None if job.device.is_capturing() else job
 
     def _owner(self, optimizer: Optimizer) -> Fitting | None:
         return next((each for each in self.fittings if optimizer in each.optimizers), None)

@@ -15,10 +15,12 @@ from memstow.torch._fit.budget.ledger import Cause, Ledger, warn
 from memstow.torch._fit.budget.limit import Budget
 from memstow.torch._fit.budget.meter import Meter
 from memstow.torch._fit.budget.slowdown import Slowdown
+from memstow.torch._fit.device_paging import DevicePaging
 from memstow.torch._fit.offload.offloader import Offloader
-from memstow.torch._fit.offload.paging import Paging, folders_for
+from memstow.torch._fit.offload.paging import HostPaging, Paging, folders_for
 from memstow.torch._fit.offloaded import Offloaded
 from memstow.torch._fit.optimizer_state import StepCosts
+from memstow.torch._fit.recompute import unseen_uses
 from memstow.torch._fit.recompute.recorder import Recorder
 from memstow.torch._fit.settings import AUTO, MIN, Settings
 from memstow.torch._optimizers import base_class_of
@@ -39,13 +41,12 @@ class Usage:
         this = weakref.proxy(self)
         self.recorder = Recorder(device, _weakly(self._offload))
         self.panel = self.recorder.panel
-        folders = folders_for(settings) if device.device.type == "cpu" else []
-        self.paging = Paging(settings.budget, folders) if folders else None
-        self.panel.is_soft, self.panel.is_paged = settings.budget == MIN, bool(folders)
+        self.paging = self._open_paging()
+        self.panel.is_soft, self.panel.is_paged = settings.budget == MIN, bool(self.paging)
         self.meter, self.costs = Meter(device, self.recorder.adopt), StepCosts(device)
         self.budget = Budget(settings.budget, lambda: int(this._read_room()))
         self.offloader = Offloader(
-            device, settings.offload, self.costs, self.meter.include, is_paged=bool(folders)
+            device, settings.offload, self.costs, self.meter.include, is_paged=bool(self.paging)
         )
         self.accounts = Accounts(device.device, modules)
         self.ledger = Ledger(self.budget, lambda: str(this._advice()))
@@ -60,8 +61,17 @@ class Usage:
         self._most_dropped_bytes = self._most_room_bytes = 0
         self._first_other_bytes: int | None = None
 
+    def _open_paging(self) -> Paging | None:
+        settings, device = self._settings, self._device.device
+        if device.type == "cpu":
+            return (
+                HostPaging(settings.budget, folders) if (folders := folders_for(settings)) else None
+            )
+        can_page = settings.offload == AUTO and not unseen_uses.has_graphs()
+        return DevicePaging(device, self.recorder) if can_page else None
+
     def _read_room(self) -> int:
-        if self.paging:
+        if isinstance(self.paging, HostPaging):
             return self.paging.limit_bytes() + self.meter.foreign_bytes
         return self._device.room_for_tensors() + self.meter.resident_foreign_bytes()
 
@@ -118,6 +128,12 @@ class Usage:
         self.meter.include([*weights, *(each.grad for each in weights if each.is_leaf)])
         self.recorder.note_weights(part for each in weights for part in parts_of(each))
         self.offloader.recount_all()
+        if isinstance(self.paging, DevicePaging):
+            gradients = (each.grad for each in weights if each.is_leaf)
+            for tensor in (*weights, *gradients, *self.offloader.tensors()):
+                for part in parts_of(tensor):
+                    if part.device == self._device.device:
+                        self.recorder.adopt(part)
 
     def _paged_out_bytes(self) -> int:
         return self.paging.offloaded_bytes() if self.paging else 0
@@ -141,7 +157,11 @@ class Usage:
         panel = self.panel
         # Under a larger budget, some other tensor may be the one that is being recomputed.
         margin = self._reserve_bytes() + min(panel.largest_saved_bytes, peak_bytes // 16)
-        if self.paging and self.budget.setting == AUTO and not panel.is_exhausted:
+        if (
+            isinstance(self.paging, HostPaging)
+            and self.budget.setting == AUTO
+            and not panel.is_exhausted
+        ):
             # The pager has kept to the room that there was at each moment, which may now be less.
             self.ledger.note_peak(peak_bytes, lambda: self._split(peak_bytes, has_activations))
             self._most_room_bytes = max(self._most_room_bytes, peak_bytes)
@@ -228,8 +248,8 @@ class Usage:
     def warn_if_slow(self) -> None:
         if self.budget.setting == MIN or not (seconds := self.accounts.total_extra_seconds):
             return
-        ample = self.ledger.peak_bytes + self.offloader.offloaded_bytes
-        if self.paging:
+        ample = self.ledger.peak_bytes + sum(self.accounts.work.offloaded.values())
+        if isinstance(self.paging, HostPaging):
             ample = self.paging.peak_total_bytes() + self.meter.foreign_bytes
         # Dropping can go on, where it is not what takes the time.
         ample += self._most_dropped_bytes * (self.paging_seconds < 0.8 * seconds)
@@ -238,7 +258,8 @@ class Usage:
 
     def _advice(self) -> str:
         if self.paging:
-            return self.accounts.advice(None, None)
+            full = " No more can be offloaded, since main memory is full too."
+            return full * self.panel.is_host_full + self.accounts.advice(None, None)
         optimizers, is_cpu = self.offloader.optimizers, self._device.device.type == "cpu"
         unknown = (type(each).__name__ for each in optimizers if not base_class_of(each))
         wanted = None

@@ -19,6 +19,7 @@ class Recorder:
     def finish(self, name: str, *, ran_out: bool) -> Run | None:
         """The run on the GPU, if the program used one."""
         self._watcher.finish()
-        if not self._gpu.is_recording or not torch.cuda.max_memory_allocated():
+        gpus = range(torch.cuda.device_count() if self._gpu.is_recording else 0)
+        if not any(map(torch.cuda.max_memory_allocated, gpus)):
             return None
         return self._gpu.finish(name, ran_out=ran_out)

@@ -1,10 +1,9 @@
-"""Moves optimizer state between the device and a store, and counts what is where."""
+"""Counts optimizer state, and keeps an accelerator's in the folder that the user has named."""
 
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -34,7 +33,8 @@ class _Counts:
 class Offloader:
     """The state of the optimizers that train on one device. It implements `Homes`.
 
-    In main memory it only counts, since the pager moves whatever has to move there.
+    No kernel can reach a file, so only the state of known optimizers can go there. Where a pager
+    moves whatever has to move, this only counts.
     """
 
     def __init__(
@@ -49,11 +49,8 @@ class Offloader:
         self.is_paged = is_paged
         self.device, self._costs, self._count_in = device, costs, count_in
         self._counts: weakref.WeakKeyDictionary[Optimizer, _Counts] = weakref.WeakKeyDictionary()
-        self._open_store: Callable[[], Store | None] | None = None
-        if setting is not None and device.device.type != "cpu":
-            self._open_store = (
-                partial(FileStore, [setting]) if isinstance(setting, Path) else device.open_store
-            )
+        is_accelerator = device.device.type != "cpu"
+        self._folder = setting if isinstance(setting, Path) and is_accelerator else None
         self._store: Store | None = None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.movable_bytes = self.fixed_bytes = self.offloaded_bytes = self.promised_bytes = 0
@@ -83,10 +80,9 @@ class Offloader:
     def store(self) -> Store | None:
         """None if state must stay on the device."""
         earlier = self._store
-        if self._open_store and (earlier is None or earlier.is_frozen):
-            store = self._store = self._open_store()
-            self._open_store = self._open_store if store else None
-            if earlier and store:
+        if self._folder and (earlier is None or earlier.is_frozen):
+            store = self._store = FileStore([self._folder])
+            if earlier:
                 self._move_homes(earlier, store)
         return self._store
 

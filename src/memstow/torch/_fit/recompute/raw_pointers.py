@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memstow.torch._events import Patches
-from memstow.torch._fit.recompute.recorder import library
+from memstow.torch._fit.recompute.recorder import check, library
 from memstow.torch._tensors import is_plain
 
 
@@ -28,9 +28,8 @@ def _announcing(original: Callable[..., Any]) -> Callable[..., Any]:
     def announce(target: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             storage = target.untyped_storage() if is_plain(target) else target
-            is_storage = isinstance(storage, UntypedStorage)
-            if is_storage and (error := library().memstow_before_raw_write(storage._cdata)):
-                raise RuntimeError(error.decode())
+            if isinstance(storage, UntypedStorage):
+                check(library().memstow_before_raw_write(storage._cdata))
         return original(target, *args, **kwargs)
 
     return announce

@@ -36,7 +36,16 @@ REASONS = (
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add_rule": (None, c_char_p, c_uint32),
     "install_recorder": (c_char_p, c_void_p),
-    "adopt": (None, c_void_p),
+    "adopt": (None, c_void_p, c_void_p),
+    "stand_by": (None, c_void_p),
+    "set_on_new_device": (None, c_void_p),
+    "page_thread": (None,),
+    "note_capture": (c_char_p, ctypes.c_int),
+    "hold_address": (c_char_p, c_void_p),
+    "make_room": (c_char_p, c_void_p, c_size_t),
+    "bring_back": (c_char_p, c_void_p),
+    "offloaded_bytes": (c_size_t, c_void_p, c_void_p),
+    "pinned_bytes": (c_size_t, c_void_p),
     "has_write_barrier": (c_bool,),
     "open_job": (c_void_p, c_char_p, c_void_p, c_void_p, c_void_p),
     "panel": (c_void_p, c_void_p),
@@ -61,12 +70,15 @@ class Panel(ctypes.Structure):
         *((name, c_int64) for name in ("mode", "limit", "tripwire", "is_soft", "is_paged")),
         *((name, c_int64) for name in ("is_in_backward", "is_in_update", "place", "movable_bytes")),
         ("offload_seconds_per_byte", c_double),
-        *((name, c_int64) for name in ("snapshot", "least_dropped_bytes")),
+        *((name, c_int64) for name in ("snapshot", "least_dropped_bytes", "most_pinned_bytes")),
         *((name, c_int64) for name in ("slots", "unpacks", "dropped_bytes")),
         *((name, c_int64) for name in ("largest_saved_bytes", "is_exhausted", "fault")),
         ("extra_seconds", c_double),
         *((name, c_int64) for name in ("peak_bytes", "activations_at_peak", "movable_at_peak")),
         ("progress_at_peak", c_double),
+        *((name, c_int64) for name in ("bytes_read", "bytes_written")),
+        ("copy_seconds", c_double),
+        ("is_host_full", c_int64),
     )
 
 
@@ -81,6 +93,12 @@ def library() -> Any:
     if refusal := loaded.memstow_install_recorder(_core.pager_api_address()):
         raise HookError(f"fit cannot record PyTorch's ops: {refusal.decode()}")
     return loaded
+
+
+def check(error: bytes | None) -> None:
+    """Raises the error that one of the library's functions has returned."""
+    if error:
+        raise RuntimeError(error.decode())
 
 
 def _close(close_job: Callable[[int], None], handle: int, _offload: object) -> None:
@@ -117,8 +135,7 @@ class Recorder:
 
     def finish_checks(self) -> None:
         """Reads an accelerator's checks of recomputed tensors into `panel.fault`."""
-        if error := self._library.memstow_finish_checks(self._handle):
-            raise RuntimeError(error.decode())
+        check(self._library.memstow_finish_checks(self._handle))
 
     def droppable_bytes(self) -> int:
         return int(self._library.memstow_droppable_bytes(self._handle))
@@ -129,9 +146,27 @@ class Recorder:
             self._library.memstow_note_weight(self._handle, weight._cdata, are_borrowed)
 
     def adopt(self, tensor: Tensor) -> None:
-        """Lets the pager offload a tensor that is older than the hook, or mapped from a file."""
+        """Lets the pager offload a tensor that it has not seen being made."""
         if self.panel.is_paged:
-            self._library.memstow_adopt(tensor._cdata)
+            self._library.memstow_adopt(self._handle, tensor._cdata)
+
+    def stand_by(self) -> None:
+        """Makes this the job for its device's ops, on threads that have not entered another."""
+        self._library.memstow_stand_by(self._handle)
+
+    def make_room(self, nbytes: int) -> None:
+        check(self._library.memstow_make_room(self._handle, nbytes))
+
+    def bring_back(self) -> None:
+        check(self._library.memstow_bring_back(self._handle))
+
+    def offloaded_bytes(self, tensor: Tensor | None = None) -> int:
+        """What an accelerator's pager has offloaded of one tensor's storage, or of all."""
+        address = None if tensor is None else tensor._cdata
+        return int(self._library.memstow_offloaded_bytes(self._handle, address))
+
+    def pinned_bytes(self) -> int:
+        return int(self._library.memstow_pinned_bytes(self._handle))
 
     def take_notes(self) -> list[tuple[int, int, str]]:
         """For each module's number: how often it was recomputed, and why a tensor was kept."""

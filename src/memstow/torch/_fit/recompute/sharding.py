@@ -1,4 +1,4 @@
-"""Keeps recomputing inside each of FSDP2's modules, whose weights exist only while it runs."""
+"""What `fit` does about libraries that shard a model's weights."""
 
 import sys
 import weakref
@@ -7,11 +7,26 @@ from typing import Any
 
 from torch import nn
 
+from memstow._errors import ArgumentError
 from memstow.torch._fit.recompute.recorder import RECORD, Recorder
 from memstow.torch._tensors import is_plain
 
+# What stage 3, and stages 1 and 2, put on each parameter.
+_ZERO_MARKS = "ds_id", "_hp_mapping"
+
+
+def refuse_engines(model: nn.Module) -> None:
+    """ZeRO frees and swaps the storages of weights and gradients, and steps them in its own way."""
+    if any(hasattr(each, mark) for each in model.parameters() for mark in _ZERO_MARKS):
+        raise ArgumentError(
+            "fit cannot hold a model to a budget under DeepSpeed's ZeRO, which owns its "
+            "parameters, gradients and optimizer state. Use one or the other, or FSDP2"
+        )
+
 
 class ShardedModules:
+    """Keeps recomputing inside each of FSDP2's modules, whose weights exist only while it runs."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._handles: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()

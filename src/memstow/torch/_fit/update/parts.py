@@ -142,14 +142,13 @@ class Update:
                 last.paged_bytes += single.paged_bytes
             else:
                 parts.append(replace(single, parameters=[*single.parameters]))
+        counted = {id(each.parameters[0]) for each in self._singles}
         for group in self._optimizer.param_groups:
-            counted = {id(each.parameters[0]) for each in self._singles if each.group is group}
-            if others := [
-                each
-                for each in group["params"]
-                if id(each) not in counted and each.grad is not None
-            ]:
-                parts.append(_Part(group, others))
+            # Those on other devices, where another job holds the budget.
+            others = [p for p in group["params"] if id(p) not in counted and p.grad is not None]
+            is_whole = any(each is group for each in indivisible)
+            batches = [others] * bool(others) if is_whole else [[each] for each in others]
+            parts += (_Part(group, batch) for batch in batches)
         return parts
 
     def _is_divisible(self, group: Group) -> bool:

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <deque>
+#include <unordered_map>
+
+#include "hooks/recorder/homes.h"
+#include "hooks/recorder/job.h"
+#include "offload/use_order.h"
+
+namespace memstow::recorder {
+
+// Offloads an accelerator's storages to pinned main memory, and fetches them ahead of their ops.
+//
+// A kernel can reach pinned memory through its own address. So an offloaded storage is still a
+// valid one of the device's, which is only slow to touch. It forecasts as main memory's pager does.
+//
+//   kDevice ──copy out──► kLeaving ──► kHome ──copy in──► kArriving ──► kDevice
+//
+// A storage points at the old place until the program's stream has waited for the copy. Device
+// memory is taken and freed on that stream alone, so nothing needs `record_stream`, and the host
+// never waits. The recorder's lock guards it.
+class DevicePager {
+ public:
+  // A smaller storage is not worth a copy's launch.
+  static constexpr std::size_t kLeastBytes = 16 * 1024;
+
+  struct Operand {
+    c10::Storage storage;
+    bool is_written;
+    // Whether so few of its bytes are read that it is not worth fetching.
+    bool is_skimmed = false;
+  };
+  // Keeps an op's operands where they are, and on the device if they fit, for as long as it lives.
+  // It takes the lock itself.
+  class Running {
+   public:
+    struct Facts {
+      std::size_t growth = 0;
+      // Whether its schema says what it writes, and whether it may go on using the addresses.
+      bool is_known = true, holds_addresses = false;
+    };
+    Running(Recorder& recorder, std::vector<Operand> operands, Facts facts);
+    Running(const Running&) = delete;
+    ~Running();
+    void note_results(c10::ArrayRef<c10::IValue> results);
+
+   private:
+    Recorder& recorder_;
+    const std::vector<Operand> operands_;
+    const Facts facts_;
+  };
+
+  explicit DevicePager(Recorder& recorder) : recorder_(recorder) {}
+
+  void adopt(const c10::Storage& storage) { track(storage); }
+  // Brings a storage to the device if there is room, and then keeps it at that address for good.
+  void hold(const c10::Storage& storage);
+  void before_raw_write(c10::StorageImpl* storage);
+  bool knows(c10::StorageImpl* storage) const { return entries_.count(storage); }
+  bool needs_barrier(c10::StorageImpl* storage) const;
+  bool is_offloaded(c10::StorageImpl* storage) const;
+
+  // Starts to free `bytes`, and `spare_bytes` more of what is idle. Returns how many it has found.
+  std::size_t evict(Job& job, std::size_t bytes, std::size_t spare_bytes,
+                    std::uint64_t least_distance = 0);
+  // Frees the memory of the storage that began to leave first. False if none is leaving.
+  bool finish_leaving();
+  void finish_copies();
+  // Ends offloading. What the device has no room for stays where it is.
+  void bring_back();
+
+  std::size_t leaving_bytes() const { return leaving_bytes_; }
+  std::size_t offloaded_bytes() const { return offloaded_bytes_; }
+  bool is_at_work() const { return offloaded_bytes_ || leaving_bytes_; }
+  // How far below the limit storages start to leave, so that their copies overlap the work.
+  std::size_t reserve_bytes(const Job& job) const;
+  // What the next victim is likely to cost.
+  double seconds_per_byte() const { return seconds_per_byte_ * (1 + is_writing_); }
+
+  Homes homes;
+  // Whether ops have gone unseen, so that other streams may be using any storage.
+  bool was_blind = true;
+  // While a graph is being captured, nothing may move, and all that it touches stays for good.
+  static inline std::atomic<int> captures = 0;
+
+ private:
+  enum Place { kDevice, kLeaving, kHome, kArriving };
+  struct Entry : offload::Uses {
+    explicit Entry(const c10::Storage& storage) : weak(storage.getWeakStorageImpl()) {}
+    c10::StorageImpl* impl() const { return weak._unsafe_get_target(); }
+
+    c10::weak_intrusive_ptr<c10::StorageImpl> weak;
+    // What the storage had when it was last seen. Anything else means that it has been replaced.
+    const void* data = nullptr;
+    std::size_t bytes = 0;
+    c10::StreamId stream = 0;
+    Place place = kDevice;
+    // On the device, this is a copy with the same bytes. At home, the storage owns it.
+    std::shared_ptr<char> home;
+    // These four belong to a copy that is under way.
+    std::uint64_t copied_at = 0;
+    c10::Storage strong;
+    std::optional<c10::Event> copied;
+    c10::DataPtr incoming;
+    int running_ops = 0;
+    bool is_held = false, has_barrier = false, was_read_in_vain = false;
+  };
+  struct AtHome;
+
+  Entry* find(c10::StorageImpl* storage);
+  Entry* track(const c10::Storage& storage);
+  void refresh(Entry& entry);
+  void sweep();
+  bool can_move(const Entry& entry) const;
+  bool watch(Entry& entry);
+  bool is_on_own_stream() const;
+  std::size_t window_bytes(const Job& job) const;
+
+  bool start_leaving(Job& job, Entry& entry);
+  bool start_arriving(Job* job, Entry& entry);
+  void start_copy(Entry& entry, void* to, const void* from, bool is_inward);
+  // Lets the program's stream wait for the copy. The storage then takes its new place, or stays.
+  void end_copy(Entry& entry, bool moves);
+  void move_home(Entry& entry);
+  void read_ahead(Job& job, std::size_t growth, const Entry* unforeseen);
+  void read_pace();
+
+  Recorder& recorder_;
+  offload::UseOrder order_;
+  std::unordered_map<c10::StorageImpl*, Entry> entries_;
+  std::size_t sweep_at_ = 0;
+  std::deque<Entry*> leaving_;
+  std::size_t leaving_bytes_ = 0;
+  // A storage's deleter lowers this, on any thread.
+  std::atomic<std::size_t> offloaded_bytes_ = 0;
+  std::optional<c10::Stream> inward_, outward_;
+  std::uint64_t next_read_ahead_ = 0;
+  bool is_writing_ = true;
+
+  // One copy at a time is timed, by events that are read once they have passed.
+  struct Timing {
+    c10::Event start, end;
+    std::size_t bytes;
+  };
+  std::optional<Timing> timing_;
+  double seconds_per_byte_ = 5e-11;
+};
+
+}  // namespace memstow::recorder
