@@ -49,7 +49,7 @@ class LowRank(nn.Module):
 
 
 class DiffusionBlock(nn.Module):
-    """A transformer's layer over all of a picture's patches, scaled and shifted by the time step."""
+    """A transformer's layer over a picture's patches, scaled and shifted by the time step."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ def measure(job: str, way: str, sizes: Sizes, device: str, budget: Any = None) -
         result = step()
         torch.accelerator.synchronize()
         seconds.append(time.perf_counter() - start)
-        digest = zlib.crc32(result.cpu().numpy(), digest)
+        digest = zlib.crc32(result.cpu().numpy().tobytes(), digest)
     peak_bytes = torch.accelerator.max_memory_allocated()
     memstow.unfit(model)
     return Outcome(peak_bytes, weight_bytes, median(seconds[WARM_STEPS:]), digest)

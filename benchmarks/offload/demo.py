@@ -1,4 +1,4 @@
-"""An ordinary training script. It prints its weights' size, its memory, a step's time and a digest."""
+"""A plain training script. It prints its weights' size, its RSS, a step's time and a digest."""
 
 import json
 import resource

@@ -5,6 +5,7 @@
 They run in a folder where the job `save` has put the models, whose weights are random.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -93,7 +94,7 @@ def generate(way: str, folder: str = "360M") -> Result:
     prompt = torch.randint(VOCABULARY, (1, 512))
     times.append(time.perf_counter())
     tokens = model.generate(prompt, max_new_tokens=TOKENS, min_new_tokens=TOKENS, do_sample=False)
-    prefill, *others = (end - start for start, end in zip(times, times[1:], strict=False))
+    prefill, *others = (end - start for start, end in itertools.pairwise(times))
     return [tokens], {"prefill": prefill, "token": median(others)}
 
 

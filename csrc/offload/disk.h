@@ -53,7 +53,8 @@ class Disk {
   void after_fork_in_parent() noexcept { forks_.after_fork_in_parent(); }
   void after_fork_in_child() noexcept;
 
-  Pace reading{0.5e-9}, writing{1e-9};
+  // The last is that of copying a piece back to new memory.
+  Pace reading{0.5e-9}, writing{1e-9}, pulling{0.5e-9};
   std::uint64_t bytes_read = 0, bytes_written = 0;
 
  private:

@@ -22,7 +22,8 @@ std::size_t Pager::slack_bytes() const {
 }
 
 double Pager::price_of(const Piece& piece) const {
-  return disk_.reading.seconds_per_byte() + piece.is_dirty() * disk_.writing.seconds_per_byte();
+  return disk_.reading.seconds_per_byte() +
+         piece.is_dirty() * (disk_.writing.seconds_per_byte() + disk_.pulling.seconds_per_byte());
 }
 
 MemstowOffer Pager::offer() {

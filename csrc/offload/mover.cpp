@@ -236,6 +236,8 @@ void Mover::share(const Pieces& pieces, bool must_reach_disk) {
 }
 
 void Mover::pull(const Pieces& pieces) {
+  const Clock::time_point start = Clock::now();
+  std::size_t bytes = 0;
   std::vector<Move> moves;
   for (Piece* const piece : pieces) {
     // Without this, a page that cannot be read would kill the process.
@@ -243,12 +245,14 @@ void Mover::pull(const Pieces& pieces) {
       disk_.fail(DiskError::kCannotRead, EIO);
     } else if (Mapping memory = Mapping::of_memory(piece->data, piece->bytes)) {
       moves.push_back({piece, Backing::kMemory, nullptr, std::move(memory)});
+      bytes += piece->bytes;
     }
   }
   replace(moves, [](Move& move) {
     std::memcpy(move.mapping.data(), move.piece->data, move.piece->bytes);
     return true;
   });
+  if (bytes) disk_.pulling.note(bytes, seconds_since(start));
 }
 
 // Both mappings show the same pages of the file, so no other thread has to wait.

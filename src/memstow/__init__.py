@@ -1,4 +1,4 @@
-"""Run tensor programs in the least memory they can have, as fast as the fastest malloc.
+"""Fit an unchanged PyTorch program in one number of bytes, with the same bits.
 
 Importing memstow changes nothing and imports no framework.
 """

@@ -28,25 +28,23 @@ def fit(
     offload: str | os.PathLike[str] | None = "auto",
     compile: bool = False,
 ) -> Model:
-    """Hold every training step of a model to a memory budget, with the same bits. Returns `model`.
+    """Hold a model's program to a memory budget, with the same bits. Returns `model`.
 
-    The training loop stays as it is. As far as the budget needs, the optimizer steps a few
-    parameters at a time, cross-entropy is computed by rows, optimizer state is kept off the device,
-    and saved tensors are dropped and recomputed in the backward pass. A budget that cannot be met
-    raises `BudgetError`.
+    The program stays as it is. As far as the budget needs, the optimizer steps a few parameters at
+    a time, cross-entropy is computed by rows, saved tensors are dropped and recomputed, and any
+    tensor is offloaded. A budget that cannot be met raises `BudgetError` before the first update.
 
     Args:
         model: Any `nn.Module`, on the CPU or a CUDA device.
         optimizer: Its optimizer, or a list of them. One that is made later is found by itself.
-        budget: The most bytes that all live tensors on the model's device may take, weights
+        budget: The most bytes that all resident tensors on the model's device may take, weights
             included. It is a number, text such as "2GiB", "auto" for what the GPU or the container
-            has room for, or "min" for the least that about one more forward pass can reach.
-        exact: False permits two savings that change the rounding of results, where the budget needs
-            them: the last projection is sliced together with its cross-entropy, and a long prompt
-            is prefilled in pieces.
-        offload: Where optimizer state goes when it must leave the device. "auto" is pinned memory
-            for a GPU, and a temporary file on a disk for the CPU. A folder puts the file there.
-            None keeps all state on the device.
+            has room for, or "min" for the least that dropping and offloading what is idle reach.
+        exact: False permits one saving that changes the rounding of results, where the budget needs
+            it: the last projection is sliced together with its loss.
+        offload: Where tensors go when they must leave the device. "auto" is pinned memory for a
+            GPU, and a temporary file on a disk for the CPU. A folder puts the file there; from a
+            GPU, only optimizer state can go to a file. None keeps everything on the device.
         compile: Also run each repeated block through memstow's compile backend, which traces one
             block for all of its kind. Rounding can then differ, as under any `torch.compile`.
     """
@@ -60,7 +58,7 @@ def fit(
 
 
 def unfit(model: Model) -> Model:
-    """Undo `fit`, and bring the optimizers' state back to the device. Returns `model`."""
+    """Undo `fit`, and bring what is offloaded back as far as there is room. Returns `model`."""
     _require_module("unfit", model)
     from memstow.torch._fit import api
 

@@ -34,7 +34,9 @@ def preload_for(program):
 
 @pytest.mark.parametrize("program", examples("python"))
 def test_python(program, tmp_path):
-    result = python("-c", program, preload=preload_for(program), cwd=tmp_path)
+    # Other libraries' warnings are their own affair, unless the example or memstow causes them.
+    strict = "import warnings; warnings.filterwarnings('error', module='__main__|memstow')\n"
+    result = python("-c", strict + program, preload=preload_for(program), cwd=tmp_path)
     assert result.stdout
     assert not re.search("|".join(OUR_WARNINGS), result.stderr), result.stderr
 

@@ -83,3 +83,16 @@ def test_bodies_nest_sixteen_deep(load_onnx):
     assert load_onnx(nested(16)).tensors["r16"] == 8
     with pytest.raises(memstow.FormatError, match="16 deep"):
         load_onnx(nested(17))
+
+
+def test_a_branch_that_is_never_taken_names_the_input_that_would_rule_it_out(load_onnx):
+    model = """g (float[1, 512] x, int64 sr) => (float[?, ?] y)
+        <int64 wide = {16000}, int64[2] halves = {2, 256}> {
+        c = Equal(sr, wide)
+        y = If<
+            then_branch = t () => (float[?, ?] r) { r = Reshape(x, halves) },
+            else_branch = e () => (float[?, ?] r) { a = Reshape(x, halves)  r = MatMul(a, x) }
+        >(c) }"""
+    with pytest.raises(memstow.FormatError, match=r"input .sr.*--dim sr=N"):
+        load_onnx(model)
+    assert load_onnx(model, sr=16000).shapes["y"] == (2, 256)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -253,3 +254,12 @@ def test_the_parts_of_a_concatenation_can_be_made_in_its_result(tmp_path):
 
 def test_the_table_of_effects_is_what_torch_s_schemas_say():
     assert json.loads(aten_effects.TABLE.read_text()) == aten_effects.effects(), "run `make format`"
+
+
+@pytest.mark.parametrize("version", [2, {"major": 5, "minor": 1}])
+def test_a_program_from_an_old_pytorch_is_called_too_old(tmp_path, version):
+    program = {"schema_version": version, "graph_module": {"graph": {"nodes": []}}}
+    with zipfile.ZipFile(tmp_path / "old.pt2", "w") as archive:
+        archive.writestr("serialized_exported_program.json", json.dumps(program))
+    with pytest.raises(memstow.FormatError, match=r"too old.*Export the model again"):
+        memstow.load(tmp_path / "old.pt2")

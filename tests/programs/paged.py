@@ -188,7 +188,8 @@ def faults(fit, folder):
                 model(torch.ones(1))
             except (memstow.FileError, RuntimeError) as error:
                 assert name not in harmless
-                assert isinstance(error, memstow.FileError) or "could not read" in str(error), error
+                if not isinstance(error, memstow.FileError) and "could not read" not in str(error):
+                    raise
                 errors += 1
             failures += (has_failed := disk.has_failed())
             disk.fail_after(b"", ctypes.c_long(-1))

@@ -117,6 +117,20 @@ def test_auto_fits_a_container_that_kills_the_plain_script_and_refuses_what_cann
         assert re.search(r"BudgetError: .*what the device has room for", refused.stderr)
 
 
+WIDE = "import torch; model = torch.nn.Sequential(*(torch.nn.Linear(999, 999) for _ in range(3)))\n"
+
+
+@pytest.mark.parametrize(
+    ("budget", "rows", "words"),
+    [("8MiB", [1], "refused"), ("16MiB", [1, 4000, 1], "the peak passed the budget by")],
+)
+def test_the_summary_agrees_with_what_happened(budget, rows, words):
+    program = WIDE + f"with torch.no_grad(): [model(torch.ones(n, 999)).sum() for n in {rows}]"
+    said = run(MEMSTOW, "run", "--budget", budget, "--offload", "none", "-c", program).stderr
+    assert re.search(f"^memstow: .*{words}", said, re.MULTILINE)
+    assert not re.search("nothing to act on|it fitted", said)
+
+
 SMALL = "from torch import nn, ones; nn.Sequential(nn.Linear(9, 9))(ones(9)).sum().backward()"
 
 
@@ -165,6 +179,7 @@ def test_expandable_segments_and_a_budget_with_nothing_to_act_on(given, expected
     ("options", "words"),
     [
         (["--budget", "lots"], '"auto" or "min"'),
+        (["--budget="], "--budget is empty"),
         (["--inexact"], "need a budget"),
         (["--budget", "min", "--offload", "/dev/shm"], "in memory"),
         (["--budget", "min", "--offload", "nowhere"], "does not exist"),

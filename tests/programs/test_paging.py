@@ -1,4 +1,4 @@
-"""Any tensor can leave main memory: in whole programs, in real containers, and on a failing disk."""
+"""Any tensor can leave main memory: in whole programs, in containers, and on a failing disk."""
 
 import contextlib
 import re

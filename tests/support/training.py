@@ -22,6 +22,7 @@ import sim_device
 from bits import assert_same_bits
 from memstow.torch._device import interface_for
 from memstow.torch._events import events
+from memstow.torch._fit import usage
 from memstow.torch._fit.fitter import Fitter
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
@@ -33,8 +34,14 @@ if DEVICE == "sim":
 
 
 @pytest.fixture(autouse=True)
-def measured_device():
-    """Import this into a test file. A warning about the budget fails a test that expects none."""
+def measured_device(request, monkeypatch):
+    """Import this into a test file. A warning about the budget fails a test that expects none.
+
+    Whether a tensor is dropped or offloaded depends on measured times. So dropping goes first,
+    except in a file that sets `MEASURES_PRICES`.
+    """
+    if not getattr(request.module, "MEASURES_PRICES", False):
+        monkeypatch.setattr(usage, "_LEAST_PAGING_PRICE", 1.0)
     if DEVICE == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(False)
@@ -47,6 +54,7 @@ def measured_device():
     _freeze_libraries(len(sys.modules))
     with warnings.catch_warnings():
         warnings.simplefilter("error", memstow.BudgetWarning)
+        warnings.filterwarnings("default", ".* times as slow", memstow.BudgetWarning)
         yield
     # A budget holds for the whole process, so one that was left would reach the next test.
     fitter = events().listener(Fitter)

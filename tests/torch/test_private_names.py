@@ -33,6 +33,21 @@ def test_a_backward_pass_is_noticed(retains):
     assert (seen, _internals.is_in_backward()) == ([(True, retains)], False)
 
 
+def test_a_custom_function_is_told_from_no_grad():
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            seen.append(_internals.is_in_custom_function())
+            return x + 1
+
+    seen = []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(_internals.is_in_custom_function())
+    Noting.apply(torch.ones(1))
+    assert seen == [False, False, False, True]
+
+
 def test_the_address_of_a_view_is_its_storage_s():
     tensor = torch.arange(7.0, 17.0)
     assert ctypes.c_float.from_address(_internals.address_of(tensor[3:])).value == 7

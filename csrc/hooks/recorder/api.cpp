@@ -71,6 +71,13 @@ MEMSTOW_EXPORT void memstow_close_job(Handle* job) {
   (*job)->mode = kIdle;
   (*job)->is_paged = false;
   (*job)->offload = nullptr;
+  // A copy that is under way keeps its storage alive.
+  if (!Recorder::Lock::is_taken() && !DevicePager::captures) {
+    error_of([&] {
+      const Recorder::Lock lock((*job)->recorder);
+      (*job)->recorder.pager.finish_copies();
+    });
+  }
   delete job;
 }
 
@@ -81,8 +88,10 @@ MEMSTOW_EXPORT void memstow_enter(Handle* job, bool sees_ops) {
   const Recorder::Lock lock(recorder);
   // The pager's homes and copies are ordered by the stream that it began on.
   if (!recorder.tape.has_saves() && !recorder.device.is_cpu() && !recorder.pager.is_at_work()) {
+    const c10::Stream earlier = recorder.stream;
     recorder.stream =
         c10::impl::VirtualGuardImpl(recorder.device.type()).getStream(recorder.device);
+    recorder.pager.was_blind |= recorder.stream != earlier;
   }
   // Writes must be seen for as long as anything could be recomputed.
   sees_ops |= recorder.tape.has_saves();

@@ -6,6 +6,8 @@
 
 namespace memstow::recorder {
 
+constexpr std::uint64_t kCopiesForOneTiming = 16;
+
 // The context of an offloaded storage's pointer.
 struct DevicePager::AtHome {
   ~AtHome() { offloaded_bytes -= bytes; }
@@ -20,6 +22,10 @@ bool DevicePager::is_offloaded(c10::StorageImpl* storage) const {
   return storage->data_ptr().get_deleter() == &AtHome::destroy;
 }
 
+std::shared_ptr<char> DevicePager::home_of(const Entry& entry) {
+  return static_cast<AtHome*>(entry.impl()->data_ptr().get_context())->home;
+}
+
 void DevicePager::start_copy(Entry& entry, void* to, const void* from, bool is_inward) {
   const c10::Device device = recorder_.device, host(c10::kCPU);
   std::optional<c10::Stream>& stream = is_inward ? inward_ : outward_;
@@ -28,12 +34,13 @@ void DevicePager::start_copy(Entry& entry, void* to, const void* from, bool is_i
   c10::Event ready(device.type());
   ready.record(recorder_.stream);
   ready.block(*stream);
-  read_pace();
-  const bool is_timed = !timing_;
-  if (is_timed) {
+  const bool is_due = copy_count_++ % kCopiesForOneTiming == 0;
+  if (is_due) read_pace();
+  std::optional<Timing> timing;
+  if (is_due && !timing_) {
     const auto flag = c10::EventFlag::BACKEND_DEFAULT;
-    timing_ = Timing{{device.type(), flag}, {device.type(), flag}, entry.bytes};
-    timing_->start.record(*stream);
+    timing = Timing{{device.type(), flag}, {device.type(), flag}, entry.bytes};
+    timing->start.record(*stream);
   }
   {
     const c10::StreamGuard on_stream(*stream);
@@ -41,7 +48,8 @@ void DevicePager::start_copy(Entry& entry, void* to, const void* from, bool is_i
     as_bytes(storage_over(to, entry.bytes, is_inward ? device : host))
         .copy_(as_bytes(storage_over(from, entry.bytes, is_inward ? host : device)), true);
   }
-  if (is_timed) timing_->end.record(*stream);
+  if (timing) timing->end.record(*stream), timing_ = std::move(timing);
+  entry.has_moved = true;
   entry.copied.emplace(device.type()).record(*stream);
 }
 
@@ -55,6 +63,7 @@ void DevicePager::read_pace() {
 }
 
 bool DevicePager::start_leaving(Job& job, Entry& entry) {
+  if (!can_move(entry)) return false;
   c10::Storage storage(entry.weak.lock());
   if (!storage) return false;
   recorder_.release_later(storage);
@@ -64,11 +73,12 @@ bool DevicePager::start_leaving(Job& job, Entry& entry) {
   }
   is_writing_ = !entry.home;
   if (entry.home) return move_home(entry), true;
-  entry.home = homes.take(entry.bytes, static_cast<std::size_t>(job.most_pinned_bytes));
-  job.is_host_full |= !entry.home;
-  if (!entry.home) return false;
+  auto home = homes.take(entry.bytes, static_cast<std::size_t>(job.most_pinned_bytes));
+  job.is_host_full |= !home;
+  if (!home) return false;
   const bool is_watched = watch(entry);
-  start_copy(entry, entry.home.get(), entry.data, /*is_inward=*/false);
+  start_copy(entry, home.get(), entry.data, /*is_inward=*/false);
+  entry.home = std::move(home);
   entry.strong = std::move(storage);
   entry.place = kLeaving;
   entry.copied_at = order_.now();
@@ -81,6 +91,9 @@ bool DevicePager::start_leaving(Job& job, Entry& entry) {
 }
 
 void DevicePager::move_home(Entry& entry) {
+  // The block may belong to another stream, which would reuse it at once.
+  c10::impl::VirtualGuardImpl(recorder_.device.type())
+      .recordDataPtrOnStream(entry.impl()->data_ptr(), recorder_.stream);
   char* const data = entry.home.get();
   offloaded_bytes_ += entry.bytes;
   auto* const context = new AtHome{std::move(entry.home), entry.bytes, offloaded_bytes_};
@@ -120,8 +133,7 @@ void DevicePager::end_copy(Entry& entry, bool moves) {
     if (moves) move_home(entry);
   } else if (moves) {
     // It can leave again without a copy, for as long as nothing writes to it.
-    const auto* const old = static_cast<AtHome*>(entry.impl()->data_ptr().get_context());
-    if (entry.has_barrier) entry.home = old->home;
+    if (entry.has_barrier) entry.home = home_of(entry);
     entry.data = entry.incoming.get();
     entry.impl()->set_data_ptr_noswap(std::move(entry.incoming));
     entry.place = kDevice;

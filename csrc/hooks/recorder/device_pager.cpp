@@ -10,6 +10,8 @@ namespace memstow::recorder {
 
 using offload::UseOrder;
 
+constexpr std::uint64_t kMostRawOperands = 16;
+
 DevicePager::Entry* DevicePager::find(c10::StorageImpl* storage) {
   const auto found = entries_.find(storage);
   return found == entries_.end() ? nullptr : &found->second;
@@ -56,6 +58,9 @@ void DevicePager::sweep() {
 
 bool DevicePager::can_move(const Entry& entry) const {
   if (entry.is_held || entry.running_ops || entry.bytes < kLeastBytes || !entry.data) return false;
+  // The kernel that a raw pointer is for may still be allocating its results.
+  const bool is_latest = entry.raw_number && raw_count_ - entry.raw_number < kMostRawOperands;
+  if (is_latest && order_.now() - entry.raw_at <= UseOrder::kRecentOps) return false;
   // A second reference to a storage that only Python holds would need Python's lock.
   if (entry.weak.use_count() == 1 && has_python_object(*entry.impl())) return false;
   const c10::DataPtr& pointer = entry.impl()->data_ptr();
@@ -64,7 +69,7 @@ bool DevicePager::can_move(const Entry& entry) const {
 }
 
 bool DevicePager::watch(Entry& entry) {
-  return entry.has_barrier = set_write_barrier(*entry.impl());
+  return entry.has_barrier = !entry.is_held && set_write_barrier(*entry.impl());
 }
 
 bool DevicePager::needs_barrier(c10::StorageImpl* storage) const {
@@ -79,8 +84,9 @@ void DevicePager::before_raw_write(c10::StorageImpl* storage) {
   end_copy(*entry, /*moves=*/false);
   entry->home = nullptr;
   entry->has_barrier = false;
-  // The kernel that the pointer is for has yet to be launched.
-  entry->last = order_.now();
+  entry->raw_number = ++raw_count_, entry->raw_at = order_.now();
+  unwatched_.push_back(storage);
+  if (captures || !is_on_own_stream()) hold(*entry, /*may_fetch=*/false);
 }
 
 bool DevicePager::is_on_own_stream() const {
@@ -88,19 +94,29 @@ bool DevicePager::is_on_own_stream() const {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device) == recorder_.stream;
 }
 
-void DevicePager::hold(const c10::Storage& storage) {
-  Entry* const entry = track(storage);
-  if (!entry || std::exchange(entry->is_held, true) || captures) return;
-  const bool has_moved = entry->place != kDevice || entry->home;
-  if (entry->place == kHome) start_arriving(recorder_.job().get(), *entry);
-  end_copy(*entry, /*moves=*/entry->place == kArriving);
-  entry->home = nullptr;
-  entry->has_barrier = false;
-  if (!recorder_.find(entry->impl())) clear_write_barrier(*entry->impl());
-  if (!has_moved || is_on_own_stream()) return;
-  c10::Event here(recorder_.device.type());
-  here.record(recorder_.stream);
-  here.block(c10::impl::VirtualGuardImpl(recorder_.device.type()).getStream(recorder_.device));
+void DevicePager::hold(Entry& entry, bool may_fetch) {
+  if (!std::exchange(entry.is_held, true)) {
+    if (!captures && may_fetch && entry.place == kHome)
+      start_arriving(recorder_.job().get(), entry);
+    end_copy(entry, /*moves=*/entry.place == kArriving);
+    // The allocator cannot tell when another stream is done with a home, so it is never reused.
+    if (entry.place == kHome) held_homes_.push_back(home_of(entry));
+    entry.home = nullptr;
+    entry.has_barrier = false;
+    if (!recorder_.find(entry.impl())) clear_write_barrier(*entry.impl());
+    if (entry.has_moved && !captures) {
+      entry.settled.emplace(recorder_.device.type()).record(recorder_.stream);
+    }
+  }
+  // Only the program's own stream has waited for its copies.
+  if (entry.settled && !captures && !is_on_own_stream()) {
+    const c10::Device device = recorder_.device;
+    entry.settled->block(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  }
+}
+
+void DevicePager::adopt(const c10::Storage& storage) {
+  if (Entry* const entry = track(storage); entry && !entry->running_ops) watch(*entry);
 }
 
 void DevicePager::bring_back() {
@@ -113,9 +129,8 @@ void DevicePager::bring_back() {
     entry.has_barrier = false;
     if (!recorder_.find(storage)) clear_write_barrier(*storage);
   }
-  // Copies may still be reading the homes.
-  if (inward_) inward_->synchronize();
-  if (outward_) outward_->synchronize();
+  // Copies and kernels may still be using the homes.
+  if (outward_) recorder_.stream.synchronize();
   homes.release_unused();
 }
 
@@ -204,18 +219,24 @@ void DevicePager::read_ahead(Job& job, std::size_t growth, const Entry* unforese
 }
 
 DevicePager::Running::Running(Recorder& recorder, std::vector<Operand> operands, Facts facts)
-    : recorder_(recorder), operands_(std::move(operands)), facts_(facts) {
+    : recorder_(recorder), operands_(std::move(operands)), facts_(facts), outer_(innermost) {
   DevicePager& pager = recorder.pager;
   std::optional<Recorder::Lock> lock(std::in_place, recorder);
   const std::shared_ptr<Job> job = recorder.job();
   const bool must_hold = facts.holds_addresses || captures || !pager.is_on_own_stream();
   pager.order_.begin_op();
+  for (c10::StorageImpl* const storage : std::exchange(pager.unwatched_, {})) {
+    if (Entry* const entry = pager.find(storage)) pager.watch(*entry);
+  }
+  // Any other op that is running has taken its operands' addresses already.
+  c10::SmallVector<Entry*, 8> own;
   std::size_t missing = 0, total = 0;
   const Entry* unforeseen = nullptr;
   for (const Operand& operand : operands_) {
     Entry* const entry = pager.track(operand.storage);
     if (!entry) continue;
     const bool is_first = !entry->running_ops++;
+    if (is_first) own.push_back(entry);
     if (operand.is_skimmed) {
       pager.end_copy(*entry, /*moves=*/entry->place == kArriving);
       continue;
@@ -232,14 +253,15 @@ DevicePager::Running::Running(Recorder& recorder, std::vector<Operand> operands,
   const bool may_fetch = job && !captures && (job->is_soft || std::int64_t(total) < job->limit);
   lock.reset();
   try {
-    if (!captures) recorder.make_room(facts.growth + missing * may_fetch);
+    recorder.make_room(facts.growth + missing * may_fetch);
     lock.emplace(recorder);
     for (const Operand& operand : operands_) {
-      if (must_hold) pager.hold(operand.storage);
       Entry* const entry = pager.find(operand.storage.unsafeGetStorageImpl());
-      if (!entry || operand.is_skimmed) continue;
+      if (!entry) continue;
+      const bool is_own = entry->place == kHome && std::count(own.begin(), own.end(), entry);
+      if (must_hold) pager.hold(*entry, is_own);
       const auto needed = static_cast<std::int64_t>(entry->bytes + facts.growth);
-      if (may_fetch && entry->place == kHome && !entry->is_held &&
+      if (may_fetch && is_own && !operand.is_skimmed && entry->place == kHome && !entry->is_held &&
           std::int64_t(recorder.live_bytes()) + needed <= job->limit &&
           pager.start_arriving(job.get(), *entry)) {
         job->copy_seconds += static_cast<double>(entry->bytes) * pager.seconds_per_byte_;
@@ -254,22 +276,27 @@ DevicePager::Running::Running(Recorder& recorder, std::vector<Operand> operands,
   } catch (...) {
     lock.emplace(recorder);
     for (const Operand& operand : operands_) {
-      if (Entry* const entry = pager.find(operand.storage.unsafeGetStorageImpl()))
-        --entry->running_ops;
+      pager.finish_use(operand.storage.unsafeGetStorageImpl());
     }
     throw;
   }
+  innermost = this;
+}
+
+void DevicePager::finish_use(c10::StorageImpl* storage) {
+  Entry* const entry = find(storage);
+  // The op may have made a small storage large enough to be tracked.
+  if (!entry || !entry->running_ops || --entry->running_ops) return;
+  if (!watch(*entry)) entry->home = nullptr;
 }
 
 DevicePager::Running::~Running() {
+  innermost = outer_;
   const Recorder::Lock lock(recorder_);
   for (const Operand& operand : operands_) {
-    Entry* const entry = recorder_.pager.find(operand.storage.unsafeGetStorageImpl());
-    // The op may have made a small storage large enough to be tracked.
-    if (!entry || !entry->running_ops || --entry->running_ops) continue;
-    entry->has_barrier = entry->home && recorder_.pager.watch(*entry);
-    if (!entry->has_barrier) entry->home = nullptr;
+    recorder_.pager.finish_use(operand.storage.unsafeGetStorageImpl());
   }
+  for (const auto& storage : temporaries_) recorder_.pager.finish_use(storage._unsafe_get_target());
 }
 
 void DevicePager::Running::note_results(c10::ArrayRef<c10::IValue> results) {
@@ -278,7 +305,16 @@ void DevicePager::Running::note_results(c10::ArrayRef<c10::IValue> results) {
   const bool must_hold = facts_.holds_addresses || captures || !pager.is_on_own_stream();
   for_each_tensor(results, [&](const at::Tensor& tensor, Position) {
     if (!is_plain(tensor) || tensor.device() != recorder_.device) return;
-    if (Entry* const entry = pager.track(tensor.storage())) entry->is_held |= must_hold;
+    Entry* const entry = pager.track(tensor.storage());
+    if (!entry) return;
+    if (must_hold) pager.hold(*entry, /*may_fetch=*/false);
+    if (outer_ && &outer_->recorder_ == &recorder_) {
+      // The kernel that has called this op may keep the result's address until it returns.
+      ++entry->running_ops;
+      outer_->temporaries_.push_back(entry->weak);
+    } else if (!entry->running_ops) {
+      pager.watch(*entry);
+    }
   });
 }
 

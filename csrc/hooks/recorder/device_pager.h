@@ -50,15 +50,16 @@ class DevicePager {
     Recorder& recorder_;
     const std::vector<Operand> operands_;
     const Facts facts_;
+    static inline thread_local Running* innermost = nullptr;
+    Running* const outer_;
+    // What the ops that it has called have made.
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> temporaries_;
   };
 
   explicit DevicePager(Recorder& recorder) : recorder_(recorder) {}
 
-  void adopt(const c10::Storage& storage) { track(storage); }
-  // Brings a storage to the device if there is room, and then keeps it at that address for good.
-  void hold(const c10::Storage& storage);
+  void adopt(const c10::Storage& storage);
   void before_raw_write(c10::StorageImpl* storage);
-  bool knows(c10::StorageImpl* storage) const { return entries_.count(storage); }
   bool needs_barrier(c10::StorageImpl* storage) const;
   bool is_offloaded(c10::StorageImpl* storage) const;
 
@@ -82,7 +83,8 @@ class DevicePager {
   Homes homes;
   // Whether ops have gone unseen, so that other streams may be using any storage.
   bool was_blind = true;
-  // While a graph is being captured, nothing may move, and all that it touches stays for good.
+  // While a graph is being captured, nothing may move or be asked about, and all that it touches
+  // stays for good.
   static inline std::atomic<int> captures = 0;
 
  private:
@@ -105,7 +107,11 @@ class DevicePager {
     std::optional<c10::Event> copied;
     c10::DataPtr incoming;
     int running_ops = 0;
-    bool is_held = false, has_barrier = false, was_read_in_vain = false;
+    // Which raw pointer was the last one to it, and when that was taken.
+    std::uint64_t raw_number = 0, raw_at = 0;
+    // For one that is held: when its last copy is done.
+    std::optional<c10::Event> settled;
+    bool has_moved = false, is_held = false, has_barrier = false, was_read_in_vain = false;
   };
   struct AtHome;
 
@@ -115,6 +121,10 @@ class DevicePager {
   void sweep();
   bool can_move(const Entry& entry) const;
   bool watch(Entry& entry);
+  // Keeps a storage at one address for good, on the device if it may and can be fetched.
+  void hold(Entry& entry, bool may_fetch);
+  void finish_use(c10::StorageImpl* storage);
+  static std::shared_ptr<char> home_of(const Entry& entry);
   bool is_on_own_stream() const;
   std::size_t window_bytes(const Job& job) const;
 
@@ -132,6 +142,10 @@ class DevicePager {
   std::unordered_map<c10::StorageImpl*, Entry> entries_;
   std::size_t sweep_at_ = 0;
   std::deque<Entry*> leaving_;
+  std::vector<std::shared_ptr<char>> held_homes_;
+  // Those whose barriers have gone off since the last op.
+  std::vector<c10::StorageImpl*> unwatched_;
+  std::uint64_t raw_count_ = 0, copy_count_ = 0;
   std::size_t leaving_bytes_ = 0;
   // A storage's deleter lowers this, on any thread.
   std::atomic<std::size_t> offloaded_bytes_ = 0;
@@ -139,7 +153,7 @@ class DevicePager {
   std::uint64_t next_read_ahead_ = 0;
   bool is_writing_ = true;
 
-  // One copy at a time is timed, by events that are read once they have passed.
+  // Some copies are timed, by events that are read once they have passed.
   struct Timing {
     c10::Event start, end;
     std::size_t bytes;

@@ -141,6 +141,14 @@ class Dispatch {
       const bool is_skimmed = facts_.skims_first && position.index == 0;
       found.push_back({tensor.storage(), is_written && !facts_.is_reshaping, is_skimmed});
     });
+    // Some collectives take lists of lists.
+    for (const c10::IValue& argument :
+         facts_.is_communication ? arguments_ : decltype(arguments_)()) {
+      if (!argument.isList() || argument.isTensorList()) continue;
+      for_each_tensor(argument.toListRef(), [&](const at::Tensor& tensor, Position) {
+        if (is_on_device(tensor)) found.push_back({tensor.storage(), true});
+      });
+    }
     return found;
   }
 
@@ -176,7 +184,7 @@ class Dispatch {
         const double seconds_per_byte = op_.hasTag(at::Tag::pointwise) ? 1e-12 : 1e-11;
         cost->seconds = 5e-6 + static_cast<double>(bytes + cost->growth) * seconds_per_byte;
       }
-    } else if (cost->end && cost->end->query()) {
+    } else if (cost->end && !DevicePager::captures && cost->end->query()) {
       cost->seconds = std::max(5e-6, cost->start->elapsedTime(*cost->end) / 1000);
       cost->start.reset(), cost->end.reset();
     }

@@ -29,7 +29,7 @@ struct Panel {
   std::int64_t is_in_backward = 0, is_in_update = 0;
   // A call's serial number in the high half, and its module's number in the low half.
   tape::Place place = 0;
-  // What `Job::offload` could free, and at what price.
+  // What `Job::offload` could free, and at what price. A pager's price is at least this.
   std::int64_t movable_bytes = 0;
   double offload_seconds_per_byte = 0;
   // The TensorImpl whose next slot must keep its present values, whatever is written to it later.

@@ -107,7 +107,8 @@ void Recorder::recompute(const std::shared_ptr<TensorStorage>& wanted, Job& job)
       if (!variable.is_given) continue;
       const c10::Storage storage = static_cast<TensorStorage&>(*variable.storage).lock();
       // Another stream may have made it, and would reuse it as soon as the tape lets go.
-      if (!device.is_cpu() && !variable.storage->value->maker) {
+      if (!device.is_cpu() && !variable.storage->value->maker &&
+          !variable.storage->is_offloaded()) {
         c10::impl::VirtualGuardImpl(device.type())
             .recordDataPtrOnStream(storage.data_ptr(), stream);
       }

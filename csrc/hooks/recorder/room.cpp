@@ -96,7 +96,7 @@ void Recorder::evict(Job& job, std::size_t bytes, double most_seconds_per_byte, 
 }
 
 void Recorder::make_room(std::size_t bytes, bool is_certain) {
-  if (Lock::is_taken() || is_offloading) return;
+  if (Lock::is_taken() || is_offloading || (DevicePager::captures && !device.is_cpu())) return;
   std::optional<Lock> lock(std::in_place, *this, /*may_release=*/false);
   const std::shared_ptr<Job> job = this->job();
   if (job && job->is_paged && !device.is_cpu()) return make_room_on_accelerator(*job, bytes);
@@ -139,7 +139,8 @@ void Recorder::make_room_by_paging(std::optional<Lock>& lock, Job& job, std::siz
     const double start = seconds_now();
     tape.sweep();
     tape.release_unprofitable();
-    evict(job, bytes + offer.reserve_bytes, offer.seconds_per_byte, /*is_nested=*/false);
+    evict(job, bytes + offer.reserve_bytes,
+          std::max(offer.seconds_per_byte, job.offload_seconds_per_byte), /*is_nested=*/false);
     lock.reset();
     const bool fits = paging::pager->make_room(bytes);
     lock.emplace(*this, /*may_release=*/false);
@@ -156,15 +157,18 @@ void Recorder::make_room_on_accelerator(Job& job, std::size_t bytes) {
     const auto leaving = static_cast<std::int64_t>(pager.leaving_bytes());
     return static_cast<std::size_t>(std::max<std::int64_t>(excess(job, more) - leaving, 0));
   };
-  if (const std::size_t early = bytes + pager.reserve_bytes(job); lack(early)) {
+  // An op's growth is only a guess, so a little more is freed where that is easy.
+  const std::size_t wanted = bytes + std::max<std::int64_t>(job.limit, 0) / 128 * !job.is_soft;
+  if (const std::size_t early = wanted + pager.reserve_bytes(job); lack(early)) {
     tape.sweep();
     tape.release_unprofitable();
     if (early > pager.leaving_bytes()) {
-      evict(job, early - pager.leaving_bytes(), pager.seconds_per_byte(), /*is_nested=*/false);
+      evict(job, early - pager.leaving_bytes(),
+            std::max(pager.seconds_per_byte(), job.offload_seconds_per_byte), /*is_nested=*/false);
     }
     if (const std::size_t all = lack(early)) pager.evict(job, lack(bytes), all - lack(bytes));
   }
-  while (excess(job, bytes) > 0 && pager.finish_leaving()) continue;
+  while (excess(job, wanted) > 0 && pager.finish_leaving()) continue;
   if (excess(job, bytes) > 0) drop_at_any_price(job, bytes, /*has_other_lever=*/false);
   note_usage(job, bytes);
 }

@@ -32,6 +32,9 @@ def budget_variables(
     budget: str | None, inexact: bool, offload: str | None, device: str
 ) -> dict[str, str]:
     """The variables that pass these options on. An option that is left out keeps its variable."""
+    for option, value in (("--budget", budget), ("--offload", offload)):
+        if value is not None and not value.strip():
+            raise ArgumentError(f"the value of {option} is empty")
     options = {
         BUDGET_VARIABLE: budget,
         INEXACT_VARIABLE: "1" if inexact else None,

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",
         metavar="SIZE",
-        help="hold each training step to this many bytes of live tensors (such as 2GiB), with "
+        help="hold the program to this many bytes of live tensors (such as 2GiB), with "
         "'auto' to what the container or GPU has room for, or with 'min' to the least it can take",
     )
     parser.add_argument(
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--offload",
         metavar="FOLDER",
-        help="where the budget may keep optimizer state, or 'none' to keep it on the device",
+        help="where the budget may offload tensors, or 'none' to keep them all on the device",
     )
     parser.add_argument(
         "--limit",

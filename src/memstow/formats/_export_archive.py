@@ -22,6 +22,8 @@ _PROGRAM = re.compile(r"(?:[^/]*/)?(?:models/[^/]+|serialized_exported_program)\
 _WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
 _COND = "higher_order.cond"
 _STRIDED = 7
+# That of torch 2.5.
+_OLDEST_SCHEMA = 7
 
 
 def read_export_archive(file: IO[bytes], name: str, dims: Mapping[str, int]) -> Graph:
@@ -31,8 +33,20 @@ def read_export_archive(file: IO[bytes], name: str, dims: Mapping[str, int]) -> 
     except Error:
         raise
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        _refuse_if_old(program)
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise FormatError(f"the exported program is damaged, or too new ({cause})") from None
+
+
+def _refuse_if_old(program: Any) -> None:
+    version = program.get("schema_version") if isinstance(program, dict) else None
+    major = version.get("major") if isinstance(version, dict) else version
+    if type(major) is int and 0 < major < _OLDEST_SCHEMA:
+        raise FormatError(
+            f"the exported program is too old: it has schema version {major}, and memstow reads "
+            f"{_OLDEST_SCHEMA} and later. Export the model again with torch.export.export and "
+            "torch.export.save, under torch 2.5 or later"
+        ) from None
 
 
 def _read_program(file: IO[bytes]) -> Any:

@@ -25,16 +25,23 @@ def describe_run(own: Stats | None, children: Sequence[Stats]) -> list[str]:
 
 
 def describe_jobs(jobs: Sequence[JobReport]) -> list[str]:
-    """What a budget did and what that cost, in up to three lines for each device."""
+    """What a budget did and what that cost, in a few lines for each device."""
     lines = []
-    for job in {job.device: job for job in jobs if job.peak_bytes}.values():
+    for job in {job.device: job for job in jobs if job.peak_bytes or job.was_refused}.values():
         steps = f"{job.steps:,} step{'s' * (job.steps != 1)}"
         lines.append(
             f"budget of {format_size(job.budget)} on {job.device}: "
             f"peak {format_size(job.peak_bytes)} of tensors over {steps}"
         )
         actions = "; ".join(f"{label}: {text}" for label, text in job.actions().items())
-        lines.append(f"  last step: {actions or 'it fitted, so nothing was recomputed or moved'}")
+        if job.was_refused:
+            lines.append("  last step: refused, since it does not fit")
+        else:
+            lines.append(f"  last step: {actions or 'nothing was recomputed or moved'}")
+        if job.peak_bytes > job.budget and not job.was_refused:
+            lines.append(
+                f"  the peak passed the budget by {format_size(job.peak_bytes - job.budget)}"
+            )
         if job.total_extra_seconds:
             lines.append(
                 f"  cost: {job.extra_seconds:,.2f} s in that step, and "

@@ -37,7 +37,7 @@ _held: dict[int, _Terms] = {}
 
 
 class Limit:
-    """One claim on the pager. The latest to be set holds, and an earlier one once that has ended."""
+    """One claim on the pager. The latest that was set holds, until it ends."""
 
     def __init__(self, folders: Sequence[Path], *, is_soft: bool) -> None:
         self._folders, self._is_soft = list(map(os.fsencode, folders)), is_soft

@@ -123,13 +123,15 @@ class JobReport:
     sliced_rows: int = 0
     """With `exact=False`, the rows of the latest loss that was sliced with its projection."""
     prefill_pieces: int = 0
-    """With `exact=False`, the pieces into which the latest long prompt was cut."""
+    """Always 0, since a prompt is never cut into pieces."""
     offloaded_by_category: Mapping[str, int] = field(default_factory=dict)
     """`offloaded_bytes`, split like `by_category`."""
     bytes_read: int = 0
     """The bytes that came back to the device in the latest step."""
     bytes_written: int = 0
     """The bytes that were copied off the device in the latest step."""
+    was_refused: bool = False
+    """Whether the latest step ended in a `BudgetError`."""
 
     def actions(self) -> dict[str, str]:
         """Each thing that was done to the latest step, in words."""
@@ -141,7 +143,6 @@ class JobReport:
             "by rows": self.loss_rows and f"cross-entropy over {self.loss_rows:,} rows",
             "sliced": self.sliced_rows
             and f"the last projection and its loss, over {self.sliced_rows:,} rows",
-            "prefilled": self.prefill_pieces and f"a prompt in {self.prefill_pieces:,} pieces",
         }
         return {label: text for label, text in done.items() if text}
 

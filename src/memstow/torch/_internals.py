@@ -34,6 +34,11 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def keeps_graph() -> bool:
     """Whether the backward pass that is running has `retain_graph`."""
     return bool(_C._autograd._get_current_graph_task_keep_graph())

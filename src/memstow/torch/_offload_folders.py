@@ -1,4 +1,4 @@
-"""Chooses and checks the folders in which optimizer state can be kept."""
+"""Chooses and checks the folders to which tensors can be offloaded."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ _MEMORY_DISKS = "/dev/zram", "/dev/ram"
 
 
 def _is_in_memory(folder: Path) -> bool:
-    """Whether a folder's files are kept in memory, so that moving state there would save none."""
+    """Whether a folder's files are kept in memory, so that moving tensors there would save none."""
     number = folder.stat().st_dev
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
         before, _, after = line.partition(" - ")
@@ -23,11 +23,11 @@ def _is_in_memory(folder: Path) -> bool:
 
 
 def _objection_to(folder: Path) -> str | None:
-    """Why state cannot be kept in this folder, or None if it can."""
+    """Why tensors cannot be kept in this folder, or None if it can."""
     if not folder.is_dir():
         return "is not a folder" if folder.exists() else "does not exist"
     if _is_in_memory(folder):
-        return "is itself in memory (tmpfs), so keeping state there would save nothing"
+        return "is itself in memory (tmpfs), so keeping tensors there would save nothing"
     return None if os.access(folder, os.W_OK | os.X_OK) else "cannot be written to"
 
 

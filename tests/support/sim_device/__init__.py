@@ -39,7 +39,7 @@ class Counters(ctypes.Structure):
 
 
 class Speeds(ctypes.Structure):
-    """For each second: operations in float32, and bytes of memory and of the bus in each direction."""
+    """A second's operations in float32, bytes of memory, and bytes over the bus each way."""
 
     _fields_ = tuple((name, ctypes.c_double) for name in ("flops", "memory_bytes", "bus_bytes"))
 

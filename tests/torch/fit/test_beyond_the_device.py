@@ -1,4 +1,4 @@
-"""Models of four times an accelerator's memory load, train and generate there with the same bits."""
+"""Models of four times an accelerator's memory run there with the same bits."""
 
 import contextlib
 import copy
@@ -17,8 +17,8 @@ from bits import assert_same_bits
 from memstow.torch._device import interface_for
 from memstow.torch._fit import device_paging
 from memstow.torch._fit.recompute.recorder import library
-from processes import MiB
-from sim_device.timing import prefill_ratio
+from memstow.torch._internals import address_of
+from processes import IMPORT_PATH, MiB, python
 from training import (
     DEVICE,
     HAS_WRITE_BARRIER,
@@ -40,6 +40,7 @@ pytestmark = [
     pytest.mark.skipif(not IS_GPU, reason="it needs an accelerator"),
 ]
 __all__ = ["measured_device"]
+MEASURES_PRICES = True
 on_sim = pytest.mark.skipif(DEVICE != "sim", reason="it needs the simulated device")
 with_barrier = pytest.mark.skipif(not HAS_WRITE_BARRIER, reason="it needs torch 2.13")
 
@@ -175,8 +176,9 @@ def test_a_warm_step_never_waits_and_reads_nothing_across_the_bus():
     # Weights come in for both passes and the update, gradients once, and Adam's two tensors once.
     # All four go out once. What the device holds between the phases is spared.
     whole = weight_bytes(model)
-    assert counts[-1].bytes_to_device <= 1.1 * (6 * whole - 3 * capacity)
-    assert counts[-1].bytes_to_host <= 1.1 * (4 * whole - capacity)
+    room = whole // 4
+    assert counts[-1].bytes_to_device <= 1.1 * (6 * whole - 3 * room)
+    assert counts[-1].bytes_to_host <= 1.1 * (4 * whole - room)
 
 
 @on_sim
@@ -188,8 +190,8 @@ def test_inference_copies_hardly_more_than_the_weights_that_do_not_fit():
         for _ in range(4):
             sim_device.take_counters()
             model(randn(16, 256))
-    counts, least = sim_device.take_counters(), weight_bytes(model) - capacity
-    assert least <= counts.bytes_to_device <= 1.1 * least
+    counts, least = sim_device.take_counters(), 3 * weight_bytes(model) // 4
+    assert weight_bytes(model) - capacity <= counts.bytes_to_device <= 1.1 * least
     assert (counts.bytes_to_host, counts.bytes_across_bus, counts.synchronizations) == (0, 0, 0)
 
 
@@ -197,7 +199,10 @@ def test_inference_copies_hardly_more_than_the_weights_that_do_not_fit():
 @with_barrier
 @pytest.mark.parametrize("gpu", sim_device.GPUS)
 def test_on_a_simulated_clock_the_copies_hide_behind_longer_arithmetic(gpu):
-    assert prefill_ratio(gpu, layers=192, width=128, arithmetic_share=1.3) <= 1.1
+    # What other tests have left on the device would be offloaded in place of the weights.
+    code = "from sim_device.timing import *; sim_device.load()\n"
+    code += f"print(prefill_ratio({gpu!r}, layers=192, width=128, arithmetic_share=1.3))"
+    assert 1 <= float(python("-c", code, env={"PYTHONPATH": IMPORT_PATH}).stdout) + 1e-6 <= 1.1
 
 
 def started(budget=2 * MiB):
@@ -222,7 +227,8 @@ def test_a_raw_write_is_kept_wherever_the_storage_is(layer):
     twin = copy.deepcopy(model).cpu()
     twin[layer][0].weight.data.fill_(0)
     weight = model[layer][0].weight
-    address = weight.data_ptr()
+    # This is how a C++ extension gets it, with no word to Python.
+    address = torch._C.TensorBase.data_ptr(weight)
     torch.accelerator.synchronize()
     ctypes.memset(address, 0, weight.nbytes)
     run_twice(model)
@@ -241,13 +247,13 @@ def test_writes_by_other_threads_and_on_other_streams_are_kept():
     with stream:
         first.add_(1)
     torch.accelerator.current_stream().wait_stream(stream)
-    address = first.data_ptr()
+    address = address_of(first)
     run_twice(model)
-    assert first.data_ptr() == address
+    assert address_of(first) == address
     assert_same_bits(frozen(list(model.parameters())), frozen(expected))
 
 
-@pytest.mark.parametrize("holder", ["export", "capture", "record_stream"])
+@pytest.mark.parametrize("holder", ["export", "capture", "record_stream", "pointer"])
 def test_a_storage_whose_address_is_held_stays(holder):
     model = started(3 * MiB)
     held = [each[0].weight.data for each in (model[0], model[8], model[15])]
@@ -260,12 +266,37 @@ def test_a_storage_whose_address_is_held_stays(holder):
             library().memstow_note_capture(1)
             weight.sum()
             library().memstow_note_capture(-1)
+        elif holder == "pointer":
+            weight.data_ptr()
         else:
             weight.record_stream(torch.Stream(DEVICE))
-    addresses = [each.data_ptr() for each in held]
+    addresses = list(map(address_of, held))
     for layer in [*model, *model]:
         run_twice(layer)
-        assert [each.data_ptr() for each in held] == addresses
+        assert list(map(address_of, held)) == addresses
+
+
+@on_sim
+def test_a_kernel_s_own_temporaries_stay_while_it_allocates_more():
+    @torch.library.custom_op("beyond::three", mutates_args=())
+    def three(x: torch.Tensor) -> torch.Tensor:
+        first = torch.empty(MiB, dtype=torch.uint8, device=DEVICE)
+        address, others = address_of(first), [x.new_empty(MiB // 4) for _ in range(3)]
+        return x.new_full([len(others)], address_of(first) == address)
+
+    model = started()  # noqa: F841
+    assert three(randn(1)).all()
+
+
+def test_a_second_stream_waits_for_the_fetch_that_holding_began():
+    model, stream = started(3 * MiB), torch.Stream(DEVICE)
+    for weight in (each[0].weight.data for each in model[10:13]):
+        stream.wait_stream(torch.accelerator.current_stream())
+        weight.record_stream(stream)
+        with stream:
+            doubled = weight * 2
+        torch.accelerator.current_stream().wait_stream(stream)
+        assert torch.equal(doubled, weight + weight)
 
 
 def test_the_host_is_never_pinned_to_death(monkeypatch):

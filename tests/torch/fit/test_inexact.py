@@ -1,6 +1,5 @@
-"""With exact=False, `fit` slices the last projection with its loss, and prefills in pieces."""
+"""With exact=False, `fit` slices the last projection with any loss that treats rows apart."""
 
-import copy
 import pickle
 
 import pytest
@@ -15,6 +14,7 @@ from slices import assert_as_accurate
 from training import (
     DEVICE,
     Program,
+    frozen,
     live_bytes,
     measured_device,
     peak_bytes,
@@ -66,6 +66,23 @@ def outcome(model, loss_of, **settings):
     return [loss.detach(), *(p.grad for p in model.parameters())], peak
 
 
+def log_probabilities_and_entropy(logits):
+    logs, chosen = (logits[:, :-1] / 0.7).log_softmax(-1), labels().clamp(min=0)[:, 1:, None]
+    return (0.01 * (logs.exp() * logs).sum(-1) - logs.gather(-1, chosen)[..., 0]).mean()
+
+
+def sequence_by_sequence(logits):
+    chosen = torch.gather(logits, dim=-1, index=labels().clamp(min=0)[..., None])[..., 0]
+    with torch.no_grad():
+        pieces = (
+            functional.softmax(each, dim=-1) for each in logits.reshape(-1, CLASSES).split(500)
+        )
+        confidence = torch.cat([each.amax(-1) for each in pieces]).view(BATCH, LENGTH)
+    return (
+        (torch.stack([torch.logsumexp(each, dim=-1) for each in logits]) - chosen) / confidence
+    ).mean()
+
+
 LOSSES = {
     "mean": flat_loss,
     "each row": lambda logits: flat_loss(logits, reduction="none"),
@@ -79,6 +96,11 @@ LOSSES = {
         weight=torch.arange(1, CLASSES + 1, device=DEVICE).to(logits.dtype),
         label_smoothing=0.1,
     ),
+    "log-probabilities and entropy": log_probabilities_and_entropy,
+    "sequence by sequence": sequence_by_sequence,
+    "chosen rows": lambda logits: flat_loss(logits[labels() >= 0], labels()[labels() >= 0]),
+    "two losses": lambda logits: flat_loss(logits) + logits.logsumexp(-1).square().mean(),
+    "the largest": lambda logits: logits.max(-1).values.mean() + logits.topk(3).values.std(),
 }
 
 
@@ -88,10 +110,26 @@ LOSSES = {
 def test_whole_logits_never_exist(name, dtype):
     actual, peak = outcome(head().to(dtype), LOSSES[name], budget=LOGITS_BYTES // 4, exact=False)
     assert peak < LOGITS_BYTES // 4
-    assert memstow.explain().jobs[-1].sliced_rows >= BATCH * (LENGTH - 1)
+    assert memstow.explain().jobs[-1].sliced_rows >= BATCH * LENGTH * 0.8
     assert "the last projection and its loss" in str(memstow.explain())
     eager = outcome(head().to(dtype), LOSSES[name])[0]
     assert_as_accurate(actual, eager, outcome(head().to(dtype).double(), LOSSES[name])[0])
+
+
+def test_distillation_has_neither_model_s_whole_logits():
+    def distill(**settings):
+        teacher, student, source = head().requires_grad_(False), head(), randn(BATCH, LENGTH, 8)
+        for model in (teacher, student) if settings else ():
+            memstow.fit(model, **settings)
+        base = live_bytes()
+        reset_peak()
+        wanted, given = (teacher(source) / 2).softmax(-1), student(source).log_softmax(-1)
+        (loss := functional.kl_div(given, wanted, reduction="batchmean")).backward()
+        return [loss.detach(), *(p.grad for p in student.parameters())], peak_bytes() - base
+
+    expected, (actual, peak) = distill()[0], distill(budget=LOGITS_BYTES // 3, exact=False)
+    assert peak < LOGITS_BYTES // 3
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_nothing_changes_if_there_is_room():
@@ -110,10 +148,51 @@ def changed_through_a_view(logits):
     return flat_loss(logits) + copied.mean()
 
 
+def hooked_late(logits, pick=lambda logits: logits):
+    picked = pick(logits)
+    loss = picked.logsumexp(-1).mean() + logits.square().mean()
+    picked.register_hook(lambda gradient: gradient.clamp(-1e-7, 1e-7))
+    return loss
+
+
+def hooked_and_read(logits):
+    logits.register_hook(lambda gradient: gradient.clamp(-1e-7, 1e-7))
+    return flat_loss(logits) + logits.cumsum(1).mean()
+
+
+def differentiated(logits, **options):
+    loss = flat_loss(logits)
+    return loss * torch.autograd.grad(loss, logits, retain_graph=True, **options)[0].square().sum()
+
+
+def with_retained_gradient(logits):
+    logits.retain_grad()
+    (loss := flat_loss(logits)).backward(retain_graph=True)
+    return loss * logits.grad.abs().sum()
+
+
+def with_a_tensor_that_changes(logits):
+    offsets = torch.linspace(0, 1, CLASSES, dtype=logits.dtype, device=DEVICE)
+    shifted = logits + offsets
+    offsets.zero_()
+    return flat_loss(shifted)
+
+
 @pytest.mark.parametrize(
     "loss_of",
     [
-        lambda logits: flat_loss(logits) + logits.logsumexp(-1).square().mean(),
+        hooked_late,
+        lambda logits: hooked_late(logits, lambda each: each[:, 1:]),
+        lambda logits: hooked_late(logits, lambda each: each / 2),
+        hooked_and_read,
+        differentiated,
+        lambda logits: differentiated(logits, create_graph=True),
+        with_retained_gradient,
+        with_a_tensor_that_changes,
+        lambda logits: (logits - logits.logsumexp(-1, True)).exp().square().sum(),
+        lambda logits: logits.softmax(1).square().sum() + logits[..., 5].mean(),
+        lambda logits: logits[:, None, 3].sum(-1).mean() + logits[0, 0].logsumexp(-1),
+        lambda logits: (logits.detach() * logits).transpose(0, 1).mean(-1)[7].sum(),
         lambda logits: Doubling.apply(logits[:, 1:] / 2.0).square().mean(),
         lambda logits: functional.cross_entropy(
             logits[..., :9].flatten(0, 1), labels().flatten() % 9
@@ -162,7 +241,9 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_refusal_says_how_low_a_language_model_goes(name):
     tokens = labels().clamp(min=0)[:, :200].contiguous()
-    program = Program(MODELS[name], lambda model, _: model(tokens, labels=tokens).loss)
+    program = Program(
+        MODELS[name], lambda model, _: model(tokens, labels=tokens).loss, torch.optim.SGD
+    )
     with pytest.raises(memstow.BudgetError, match="With exact=False") as refusal:
         program.run(LOGITS_BYTES // 2, offload=None)
     least = refusal.value.least_inexact_bytes
@@ -173,65 +254,41 @@ def test_a_refusal_says_how_low_a_language_model_goes(name):
     assert fitted.report.peak_bytes <= least
 
 
-@pytest.mark.parametrize("name", ["Llama", "Gemma 2"])
-@pytest.mark.devices("cpu", "sim")
-def test_a_long_prompt_is_prefilled_in_pieces(name):
-    torch.manual_seed(0)
-    model = MODELS[name]().to(DEVICE).eval()
-    prompt = labels().clamp(min=0)
-    mask = torch.ones_like(prompt)
-    mask[0, :70] = 0
-    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-
-    def generated(model):
-        base = live_bytes()
-        reset_peak()
-        output = model.generate(prompt, attention_mask=mask, do_sample=False, **options)
-        return [output.sequences, *output.logits], peak_bytes() - base
-
-    expected, plain_peak = generated(model)
-    fitted = copy.deepcopy(model)
-    memstow.fit(fitted, budget=live_bytes() + plain_peak // 2, exact=False)
-    actual, peak = generated(fitted)
-    memstow.unfit(fitted)
-    assert peak <= plain_peak // 2
-    assert memstow.explain().jobs[-1].prefill_pieces > 1
-    torch.testing.assert_close(actual, expected)
+def test_a_loss_that_is_kept_holds_no_copy_of_the_weight():
+    model, source = (
+        memstow.fit(head(), budget="min", exact=False, offload=None),
+        randn(BATCH, LENGTH, 8),
+    )
+    losses, counts = [], []
+    for _ in range(3):
+        losses.append(flat_loss(model(source)))
+        losses[-1].backward()
+        counts.append(live_bytes())
+    assert counts[2] - counts[1] < model[2].weight.nbytes / 8
 
 
-@pytest.mark.parametrize("has_labels", [False, True])
-@pytest.mark.parametrize("name", ["Llama", "GPT-2", "OPT"])
-def test_a_long_text_is_scored_in_pieces_without_whole_logits(name, has_labels):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 4000, "max_position_embeddings": 2048, "num_hidden_layers": 2}
-    sizes |= {"hidden_size": 32, "num_attention_heads": 2}
-    config = {
-        "Llama": transformers.LlamaConfig(**sizes, intermediate_size=1024),
-        "GPT-2": transformers.GPT2Config(**sizes, n_inner=1024),
-        "OPT": transformers.OPTConfig(**sizes, ffn_dim=2048, word_embed_proj_dim=32),
-    }[name]
-    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
-    tokens = torch.randint(4000, (2, 2000), device=DEVICE)
-    options, room = {"labels": tokens} if has_labels else {}, 20 * 2**20
+def steered():
+    model = MODELS["Llama"]()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out - out.mean(1, True))
+    return model
+
+
+PROMPTED = {
+    "a hook that looks along the prompt": steered,
+    "a window that the model ignores": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SMALL, sliding_window=32)
+    ),
+    "a decoder that is the head": lambda: transformers.ModernBertDecoderForCausalLM(
+        transformers.ModernBertDecoderConfig(**SMALL, pad_token_id=0)
+    ),
+    "a model that looks ahead": MODELS["BERT"],
+}
+
+
+@pytest.mark.parametrize("name", PROMPTED)
+def test_a_long_prompt_gives_the_plain_logits(name):
+    model, tokens = PROMPTED[name]().to(DEVICE).eval(), labels().clamp(min=0)
     with torch.no_grad():
-        expected = model(tokens, **options)
-        base = live_bytes()
-        memstow.fit(model, budget=base + room, exact=False)
-        reset_peak()
-        actual = model(tokens, **options)
-        assert peak_bytes() - base <= room < expected.logits.nbytes / 3
-        assert memstow.explain().jobs[-1].prefill_pieces > 1
-        memstow.unfit(model)
-        torch.testing.assert_close(actual.loss, expected.loss)
-        torch.testing.assert_close(actual.logits.clone(), expected.logits)
-    assert "forward" not in vars(model.get_decoder())
-
-
-def test_a_model_that_looks_ahead_is_called_whole():
-    model, tokens = MODELS["BERT"]().to(DEVICE).eval(), labels().clamp(min=0)
-    with torch.no_grad():
-        expected = model(tokens).logits
+        expected = frozen(model(tokens).logits)
         memstow.fit(model, budget="min", exact=False)
-        assert_same_bits(model(tokens).logits.clone(), expected)
-    memstow.unfit(model)
-    assert memstow.explain().jobs[-1].prefill_pieces == 0
+        assert_same_bits(frozen(model(tokens).logits.cpu()), expected)

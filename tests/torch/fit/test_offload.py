@@ -32,6 +32,7 @@ from training import (
 # What other files' tests leave behind would be offloaded first.
 pytestmark = [pytest.mark.hooked(alone=True), pytest.mark.devices("cpu", "sim")]
 __all__ = ["measured_device"]
+MEASURES_PRICES = True
 on_sim = pytest.mark.skipif(DEVICE != "sim", reason="it needs the simulated device")
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it is about the CPU's file")
 

@@ -31,6 +31,7 @@ from training import (
 
 pytestmark = pytest.mark.hooked
 __all__ = ["measured_device"]
+MEASURES_PRICES = True
 
 OPTIONS = {
     "Adam": [{}, {"amsgrad": True, "weight_decay": 0.1, "maximize": True}, {"fused": True}],
@@ -131,7 +132,7 @@ def test_an_optimizer_that_couples_parameters_runs_whole(make):
     step = plain_step if make is Normalized else with_closure
     loss = lambda model, _: mean_square(model, rows=2048)  # noqa: E731
     report = Program(stack, loss, make, step).check(0.7).report
-    assert report.recomputed
+    assert report.recomputed or report.offloaded_bytes
 
 
 def with_clipping(model, optimizer, loss):

@@ -167,9 +167,71 @@ def test_code_outside_the_model_gets_one_warning(is_kept):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         Program(stack, mean_square, step=step, steps=4).run(live_bytes() + 40 * MiB, offload=None)
-    (message,) = [str(each.message) for each in caught if each.category is memstow.BudgetWarning]
+    # A hog that is kept is still there when the next one is made, which is clearly higher.
+    message, *others = messages_of(caught)
+    assert len(others) == is_kept
     assert "Code outside the model" in message
     assert "passes a budget of" in message
+
+
+def messages_of(caught):
+    return [str(each.message) for each in caught if each.category is memstow.BudgetWarning]
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_after_progress_a_long_batch_is_reported_if_it_is_clearly_higher(is_training):
+    model = stack().to(DEVICE)
+    optimizer, counts = torch.optim.AdamW(model.parameters()), []
+    memstow.fit(model, optimizer, budget=live_bytes() + 8 * MiB, offload=None)
+    plain_step(model, optimizer, lambda: mean_square(model, rows=64))
+    for rows in (6000, 6010, 64, 12000):
+        with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled(is_training):
+            warnings.simplefilter("always")
+            if is_training:
+                plain_step(model, optimizer, lambda rows=rows: mean_square(model, rows=rows))
+            else:
+                mean_square(model, rows=rows)
+        counts.append(len(messages_of(caught)))
+    assert counts == [1, 0, 0, 1]
+
+
+def test_an_overshoot_while_resuming_is_reported():
+    model = memstow.fit(stack().to(DEVICE), budget=live_bytes() + 8 * MiB, offload=None)
+    torch.zeros(20 * MiB, dtype=torch.uint8, device=DEVICE)
+    with pytest.warns(memstow.BudgetWarning, match="Code outside the model"):
+        mean_square(model, rows=8).backward()
+
+
+def test_the_state_of_an_unknown_optimizer_is_a_warning_since_the_weights_have_changed():
+    class Hoarding(torch.optim.SGD):
+        def step(self):
+            self.hoard = torch.zeros(20 * MiB, dtype=torch.uint8, device=DEVICE)
+            super().step()
+
+    model = memstow.fit(stack().to(DEVICE), budget=live_bytes() + 8 * MiB, offload=None)
+    with pytest.warns(memstow.BudgetWarning, match="The run goes on"):
+        plain_step(model, Hoarding(model.parameters()), lambda: mean_square(model, rows=8))
+
+
+def test_batch_size_finders_carry_on_after_a_refusal_that_leaves_no_gradient():
+    from accelerate import find_executable_batch_size
+    from lightning.pytorch.utilities.memory import is_oom_error
+
+    model = memstow.fit(stack().to(DEVICE), budget=live_bytes() + 8 * MiB, offload=None)
+
+    @find_executable_batch_size(starting_batch_size=2400)
+    def train(rows):
+        assert all(each.grad is None for each in model.parameters())
+        try:
+            mean_square(model, rows=rows).backward()
+        except memstow.BudgetError as error:
+            assert is_oom_error(error)  # noqa: PT017
+            assert memstow.explain().jobs[-1].was_refused
+            raise
+        return rows
+
+    assert 100 < train() < 2400
+    assert not memstow.explain().jobs[-1].was_refused
 
 
 @pytest.mark.parametrize(
@@ -282,13 +344,17 @@ def test_random_models_and_budgets(seed):
     program = Program(make, loss, lambda each: kind(each, lr=1e-3), step, len(rows))
     plain = program.run()
     budget = live_bytes() + int(share * (plain.peak_bytes - live_bytes()))
-    # Each refusal knows only the steps so far, and a later step may be longer.
-    for _ in range(len(rows) * passes + 2):
+    # Only the first step can be refused. A later one that is longer gets a warning.
+    for _ in range(3):
         try:
-            outcome = program.run(budget, offload=offload)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", memstow.BudgetWarning)
+                outcome = program.run(budget, offload=offload)
             break
         except memstow.BudgetError as error:
             assert error.least_bytes > budget  # noqa: PT017
             budget = error.least_bytes
-    assert outcome.peak_bytes <= budget
+    is_told = any("passes a budget" in str(each.message) for each in caught)
+    assert is_told == (outcome.peak_bytes > budget)
+    assert outcome.reports[0].peak_bytes <= budget or passes > 1
     assert_same_bits(outcome.bits, plain.bits)

@@ -116,7 +116,8 @@ def test_weights_that_numpy_has_only_looked_at_are_still_used_to_recompute():
 def test_a_write_through_a_pointer_that_was_kept_is_an_error_and_never_a_wrong_result():
     model = stack().to(DEVICE)
     weight = floats_at(model[0].up.weight.data_ptr(), 64 * 256)
-    memstow.fit(model, budget="min")
+    # An accelerator's pager cannot know of a pointer that is older than it is.
+    memstow.fit(model, budget="min", offload="auto" if DEVICE == "cpu" else None)
     loss = mean_square(model)
     weight[5000] *= 1 + 2**-20
     with pytest.raises(memstow.RecomputeError, match="came back with other bits"):

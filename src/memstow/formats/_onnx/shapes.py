@@ -65,6 +65,7 @@ class Shapes:
         self._values: dict[str, TensorProto] = {}
         self._bounded_values: set[str] = set()
         self._declared: dict[str, onnx.TypeProto] = {}
+        self._inputs = {entry.name for entry in model.graph.input}
         self.enter(model.graph)
         for entry in model.graph.input:
             if entry.name in self.types:
@@ -83,6 +84,11 @@ class Shapes:
             self._add_constant(tensor.name, tensor)
         for sparse in graph.sparse_initializer:
             self.add(sparse.values.name, TensorType(sparse.values.data_type, tuple(sparse.dims)))
+
+    def is_open_scalar(self, name: str) -> bool:
+        """Whether this is an input of the model's that could be given a value, and has none."""
+        found = self.types.get(name) if name in self._inputs and name not in self._values else None
+        return found is not None and found.element in _WHOLE_NUMBERS and math.prod(found.shape) == 1
 
     def value_of(self, name: str) -> np.ndarray | None:
         is_exact = name in self._values and name not in self._bounded_values

@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto
 
 from memstow._errors import FormatError
+from memstow._text import listed, printable
 from memstow.formats._fences import FencedOps
 from memstow.formats._onnx.scopes import bodies_of, constants_of, reads_of
 from memstow.formats._onnx.shapes import Shapes
@@ -35,9 +36,11 @@ class Unfolding:
         self.constants: dict[str, None] = {}
         """The weights of the branches and bodies."""
         self._shapes, self._repeated_nodes = shapes, 0
+        self._makers: dict[str, onnx.NodeProto] = {}
 
     def add_graph(self, graph: onnx.GraphProto, given: Sequence[str]) -> None:
         nodes = {node.name: node for node in graph.node}
+        self._makers |= {name: node for node in graph.node for name in node.output}
         ops = [
             Op(name, node.op_type, reads_of(node), [*filter(None, node.output)])
             for name, node in nodes.items()
@@ -73,6 +76,21 @@ class Unfolding:
         )
         return [entry.name for entry in body.output]
 
+    def _hint_for(self, node: onnx.NodeProto) -> str:
+        """What would choose one branch, since the other may not work with the given sizes."""
+        names, seen = [node.input[0]], {node.input[0]}
+        for name in names:
+            maker = self._makers.get(name)
+            fresh = [each for each in (maker.input if maker else ()) if each not in seen]
+            names += fresh
+            seen.update(fresh)
+        scalars = [name for name in names if self._shapes.is_open_scalar(name)]
+        options = " ".join(f"--dim {printable(name)}=N" for name in scalars)
+        return options and (
+            f"an If depends on the input {listed(scalars)}, so both of its branches were tried. "
+            f"Give the value that you use ({options}), and only its branch is planned"
+        )
+
     def _add_if(self, node: onnx.NodeProto, op: Op) -> None:
         shapes, bodies = self._shapes, bodies_of(node)
         keys = ["then_branch", "else_branch"]
@@ -80,11 +98,18 @@ class Unfolding:
             keys = [keys[0 if condition.all() else 1]]
         copies = [f"{node.name}/then_branch/result {index}" for index in range(len(node.output))]
         self.fenced.add_fence(Op(f"{node.name}/begin", "If", [node.input[0]]))
-        results = [self._add_body(bodies[keys[0]], op)]
-        if len(keys) == 2:
-            self.fenced.add_fence(Op(f"{node.name}/else", "If", results[0], copies))
-            results.append(self._add_body(bodies[keys[1]], op))
+        hint = self._hint_for(node) if len(keys) == 2 else ""
+        try:
+            results = [self._add_body(bodies[keys[0]], op)]
+            if len(keys) == 2:
+                self.fenced.add_fence(Op(f"{node.name}/else", "If", results[0], copies))
+                results.append(self._add_body(bodies[keys[1]], op))
+        except FormatError as error:
+            if not hint or hint in str(error):
+                raise
+            raise FormatError(f"{error}; {hint}") from None
         if not all(map(self._are_known, results)):
+            shapes.problems |= dict.fromkeys(filter(None, [hint]))
             return
         for name, copy, *choices in zip(node.output, copies, *results, strict=True):
             if len(choices) == 1:

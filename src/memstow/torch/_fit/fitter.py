@@ -120,8 +120,8 @@ class Fitter(Listener):
             if not thread.jobs or thread.jobs[-1]() is not job:
                 others = [each for each in thread.jobs if each() not in (None, job)]
                 thread.jobs = [*others, weakref.ref(job)]
-            call = partial(job.call_model, module, run, partial(registry.refresh, fitting))
-            return job.inexact.call_model(module, args, kwargs, call)
+            job.inexact.begin_call()
+            return job.call_model(module, run, partial(registry.refresh, fitting), args, kwargs)
         finally:
             thread.inside = None
             job.lock.release()

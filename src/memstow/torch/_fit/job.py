@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memstow._errors import RecomputeError
+from memstow._errors import BudgetError, RecomputeError
 from memstow.torch._device import TorchDevice
 from memstow.torch._fit.budget.ledger import Cause
 from memstow.torch._fit.inexact.savings import InexactSavings
@@ -74,7 +74,7 @@ class Job:
         )
         self._serials = itertools.count(1)
         self._pass: _Pass | None = None
-        self.has_run = self.is_tight = self._is_first_inference = False
+        self.has_run = self.is_tight = self._is_first_inference = self._has_trained = False
         self._inferring: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._layer_bytes = 0
 
@@ -105,8 +105,10 @@ class Job:
         if not self.has_run:
             self.updates.check_floor()
             self.usage.evict_excess()
-            # Whatever the program did between `fit` and its first step is not part of the job.
-            self.usage.meter.take()
+            # What the program did before its first step, such as resuming, is no part of the peak.
+            earlier_bytes = self.usage.meter.take().peak_bytes
+            if isinstance(self.usage.budget.setting, int) and not self.usage.paging:
+                self.usage.ledger.note_overshoot(earlier_bytes, Cause.OUTSIDE)
             self.has_run = True
         if self._pass is not None and self._is_over(self._pass):
             self._end_pass()
@@ -143,6 +145,8 @@ class Job:
     ) -> _Pass:
         usage, panel = self.usage, self.panel
         usage.accounts.begin_step()
+        # An evaluation that came before any training is no progress of the training's.
+        usage.ledger.has_made_progress = self._has_trained or bool(usage.accounts.steps)
         kind, live_bytes = self._begin_call(module, refresh, args, kwargs)
         kind = kind, self.survey.training_state()
         self.recorder.trim(begins_pass=True)
@@ -228,6 +232,7 @@ class Job:
             usage.measure(Cause.EXHAUSTED, has_activations=True)
             usage.publish(is_training=False)
             self._settle()
+            usage.ledger.has_made_progress = True
             usage.warn_if_slow()
         return result
 
@@ -236,6 +241,24 @@ class Job:
         return self._pass is not None or bool(self.panel.slots)
 
     def run_backward(self, backward: Callable[[], Any], *, is_inside_model: bool) -> Any:
+        """A refusal leaves no gradient of this pass, so that the program can try a smaller one."""
+        usage = self.usage
+        may_be_refused = self.is_tight or not usage.ledger.has_made_progress
+        weights = [w for w in usage.accounts.weights() if w.is_leaf] if may_be_refused else []
+        # What is added to a gradient cannot be taken out again.
+        usage.ledger.has_made_progress |= any(each.grad is not None for each in weights)
+        without = [each for each in weights if each.grad is None]
+        try:
+            result = self._run_backward(backward, is_inside_model=is_inside_model)
+        except BudgetError:
+            for weight in without:
+                weight.grad = None
+            raise
+        if not is_inside_model:
+            usage.ledger.has_made_progress = self._has_trained = True
+        return result
+
+    def _run_backward(self, backward: Callable[[], Any], *, is_inside_model: bool) -> Any:
         usage, panel = self.usage, self.panel
         if panel.mode == RECORD or panel.slots:
             self.recorder.trim()
@@ -343,7 +366,7 @@ class Job:
             self._end_pass()
 
     def stand_by(self) -> None:
-        """Lets the pager hold the device to the budget, though no model may ever be called on it."""
+        """Lets the pager hold the device to the budget, before any model is called on it."""
         self.usage.set_limit()
 
     def report_from_aside(self) -> None:

@@ -50,7 +50,9 @@ class Updates:
         }
         usage.budget.note_least(sum(parts.values()))
         if sum(parts.values()) > usage.budget.bytes:
-            raise usage.ledger.refusal_before_running(parts)
+            refusal = usage.ledger.refusal_before_running(parts)
+            usage.publish(is_training=False)
+            raise refusal
         usage.publish(is_training=False)
 
     def note_backward(self, *, is_tight: bool) -> None:
@@ -70,7 +72,7 @@ class Updates:
             offloader.recount(optimizer)
         is_known = base_class_of(optimizer) is not None
         self._needs_recount = is_first or not is_known or _makes_state(optimizer)
-        usage.panel.is_in_update = True
+        usage.panel.is_in_update = usage.ledger.has_made_progress = True
         is_ample = usage.ledger.peak_bytes * AMPLE_ROOM <= usage.limit()
         is_settled = not (self._needs_recount or usage.offloaded_bytes())
         if not is_known or (is_settled and (is_ample or self._updater.still_fits_whole(optimizer))):

@@ -28,6 +28,8 @@ from memstow.torch._tensors import parts_of
 
 # On an accelerator, room is made from what each op took last time, which may be a little off.
 _SHARE_IN_RESERVE = 1 / 128
+# No bus or disk takes fewer seconds for a byte, whatever a short measurement says.
+_LEAST_PAGING_PRICE = 2e-12
 
 
 class Usage:
@@ -49,7 +51,7 @@ class Usage:
             device, settings.offload, self.costs, self.meter.include, is_paged=bool(self.paging)
         )
         self.accounts = Accounts(device.device, modules)
-        self.ledger = Ledger(self.budget, lambda: str(this._advice()))
+        self.ledger = Ledger(self.budget, lambda: str(this._advice()), device.device)
         self._offloaded = self.paging and Offloaded(
             self.paging, self.accounts.weights, self.offloader.tensors
         )
@@ -111,7 +113,9 @@ class Usage:
         if self.paging and panel.is_paged:
             self.paging.hold(self.meter.foreign_bytes)
         panel.movable_bytes = offloader.movable_bytes
-        panel.offload_seconds_per_byte = offloader.seconds_per_byte
+        panel.offload_seconds_per_byte = (
+            _LEAST_PAGING_PRICE if self.paging else offloader.seconds_per_byte
+        )
 
     def _reserve_bytes(self) -> int:
         return int(self.budget.bytes * _SHARE_IN_RESERVE) if self._device.is_asynchronous else 0
@@ -217,7 +221,12 @@ class Usage:
             # An error from a step that has been made would invite the program to make it again.
             return
         self._raise_if_disk_failed()
-        self.ledger.settle(inexact_bytes)
+        had_refused = self.ledger.has_refused
+        try:
+            self.ledger.settle(inexact_bytes)
+        finally:
+            if self.ledger.has_refused != had_refused:
+                self.publish(is_training=False)
 
     def note_traffic(self, *, has_activations: bool = False, is_training: bool = True) -> None:
         """Adds what has been offloaded and fetched since the last call to the step's figures."""
@@ -259,7 +268,7 @@ class Usage:
     def _advice(self) -> str:
         if self.paging:
             full = " No more can be offloaded, since main memory is full too."
-            return full * self.panel.is_host_full + self.accounts.advice(None, None)
+            return full * bool(self.panel.is_host_full) + self.accounts.advice(None, None)
         optimizers, is_cpu = self.offloader.optimizers, self._device.device.type == "cpu"
         unknown = (type(each).__name__ for each in optimizers if not base_class_of(each))
         wanted = None

@@ -37,7 +37,7 @@ class Accounts:
         self.work = Work()
         self._last_training: Work | None = None
         self.kept: dict[str, str] = {}
-        self.steps = self.prefill_pieces = 0
+        self.steps = 0
         self._has_stepped = False
         self._earlier_extra_seconds = 0.0
         self._record = JobRecord()
@@ -97,7 +97,7 @@ class Accounts:
             total_extra_seconds=self.total_extra_seconds,
             steps=self.steps,
             sliced_rows=self.work.sliced_rows,
-            prefill_pieces=self.prefill_pieces,
+            was_refused=ledger.has_refused,
         )
         self._record.publish(report)
 

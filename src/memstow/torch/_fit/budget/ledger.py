@@ -18,6 +18,8 @@ from memstow.torch._fit.settings import AUTO, MIN
 _SPLIT_AGAIN_AT = 1.01
 # The least with exact=False is an estimate, which should err on the side of a budget that works.
 _INEXACT_MARGIN = 1.05
+# After a warning, only a peak that is this many times as high gets another.
+_CLEARLY_HIGHER = 1.1
 
 
 class Cause(enum.Enum):
@@ -32,12 +34,21 @@ class Cause(enum.Enum):
 
 
 class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
-    """The device itself ran out. Handlers of either error catch this."""
+    """A step needs more than there is. Handlers of either error catch this."""
 
 
 class Ledger:
-    def __init__(self, budget: Budget, advice: Callable[[], str]) -> None:
+    def __init__(self, budget: Budget, advice: Callable[[], str], device: torch.device) -> None:
         self._budget, self._advice = budget, advice
+        # Batch-size finders, such as accelerate's and Lightning's, look for PyTorch's own words.
+        self._last_words = (
+            " (In PyTorch's words, DefaultCPUAllocator: can't allocate memory.)"
+            if device.type == "cpu"
+            else " (In PyTorch's words, CUDA out of memory.)"
+        )
+        self.has_made_progress = False
+        """From then on, only the device's own end stops the run."""
+        self.has_refused = False
         self.peak_bytes = 0
         self._split: dict[str, int] = {}
         self._split_at = 0
@@ -46,7 +57,7 @@ class Ledger:
         self._least_bytes = 0
         self._is_refused = False
         self._overshoot: tuple[int, bool] | None = None
-        self._has_warned = False
+        self._warned_bytes = 0
 
     @property
     def is_over(self) -> bool:
@@ -87,6 +98,9 @@ class Ledger:
             self.require(needed, margin_bytes)
         elif cause is Cause.SURPRISE:
             self._budget.note_least(needed)
+        self.note_overshoot(peak_bytes, cause)
+
+    def note_overshoot(self, peak_bytes: int, cause: Cause) -> None:
         if peak_bytes > self._budget.bytes and self._budget.setting != MIN:
             excess = peak_bytes - self._budget.bytes
             is_outside = cause is Cause.OUTSIDE or self.added_outside_bytes >= excess
@@ -97,7 +111,7 @@ class Ledger:
         self._least_bytes = max(self._least_bytes, needed + margin_bytes)
         self._budget.note_least(needed)
         # "auto" has a margin, so a step that passed it and lived goes on.
-        if isinstance(self._budget.setting, int):
+        if isinstance(self._budget.setting, int) and not self.has_made_progress:
             self._is_refused |= needed - self.added_outside_bytes > self._budget.bytes
 
     def settle(self, inexact_bytes: int = 0) -> None:
@@ -107,6 +121,7 @@ class Ledger:
         """
         is_refused, least, overshoot = self._is_refused, self._least_bytes, self._overshoot
         self.excuse()
+        self.has_refused = is_refused = is_refused and not self.has_made_progress
         if is_refused:
             # A run with that budget makes other choices, whose small tensors differ a little.
             least += least // 100 + 2**14
@@ -116,19 +131,21 @@ class Ledger:
                 " With exact=False (--inexact), which changes rounding, it would need about "
                 f"{format_enough(inexact)}."
             )
-            raise BudgetError(
+            raise OutOfMemoryBudgetError(
                 f"this step cannot be held to {self._describe_budget()}: it needs "
                 f"{format_enough(least)}. {self._describe_peak()}{lower * is_lower}"
-                f"{self._advice()}",
+                f"{self._advice()}{self._last_words}",
                 least,
                 inexact if is_lower else None,
             )
-        if overshoot and not self._has_warned:
-            self._has_warned = True
+        if overshoot and overshoot[0] > _CLEARLY_HIGHER * self._warned_bytes:
             peak_bytes, is_outside = overshoot
+            self._warned_bytes = peak_bytes
             cause = (
                 "Code outside the model took the memory, and fit cannot lower that."
                 if is_outside
+                else f"Nothing more could be freed.{self._advice()} The run goes on."
+                if least
                 else "The step took more than earlier ones. Later steps will allow for it."
             )
             warn(
@@ -142,7 +159,7 @@ class Ledger:
 
     def refusal_before_running(self, parts: dict[str, int]) -> BudgetError:
         """The error for a budget that is too small even without activations."""
-        least = sum(parts.values())
+        least, self.has_refused = sum(parts.values()), True
         return BudgetError(
             f"this model cannot be held to {self._describe_budget()}: it needs "
             f"{format_enough(least)} before any activation ({format_categories(parts)})."
@@ -153,7 +170,7 @@ class Ledger:
     def refusal_for(self, error: BaseException, peak_bytes: int) -> BudgetError:
         """The error for a step in which the device itself ran out of memory."""
         self.excuse()
-        self.peak_bytes = max(self.peak_bytes, peak_bytes)
+        self.peak_bytes, self.has_refused = max(self.peak_bytes, peak_bytes), True
         least = self.peak_bytes + 1
         return OutOfMemoryBudgetError(
             f"this step cannot be held to {self._describe_budget()}: it ran out of memory, and "

@@ -1,13 +1,13 @@
 """One job's savings that change rounding, and what they would save where they are not allowed."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from memstow.torch._fit.budget.accounts import Accounts
-from memstow.torch._fit.inexact import lazy_logits, prefill, sliced_loss
+from memstow.torch._fit.inexact import lazy_logits
+from memstow.torch._fit.inexact import rows as row_math
 from memstow.torch._fit.levers import Room
 
 # Whole logits are kept if the room has space for this many of them. The exact loss may hold two.
@@ -31,10 +31,10 @@ class InexactSavings:
             is_large = _COPIES_OF_LOGITS * logits_bytes > self._free_bytes()
             put_off = lazy_logits.put_off(head, hidden, self) if is_large else None
             return call() if put_off is None else put_off
-        rows = sliced_loss.rows_within(0, head.out_features, 1)
+        rows = row_math.rows_within(0, head.out_features, 1)
         # The weight's gradient takes as much again as its copy.
         growth = 2 * (head.weight.nbytes * head.weight.requires_grad + hidden.nbytes)
-        growth += sliced_loss.slice_bytes(rows, head.out_features, _USUAL_STEPS)
+        growth += row_math.slice_bytes(rows, head.out_features, _USUAL_STEPS)
         self._least_bytes = self._least_bytes or self._fixed_bytes() + growth
         logits = call()
         self._logits = StorageWeakRef(logits.untyped_storage()), logits_bytes  # type: ignore[no-untyped-call]
@@ -42,29 +42,11 @@ class InexactSavings:
 
     def rows_per_slice(self, rows: int, classes: int, step_count: int, fixed_bytes: int) -> int:
         room = int((self._free_bytes() - fixed_bytes) * _SHARE_FOR_SLICE)
-        self._accounts.work.sliced_rows = rows
-        return min(sliced_loss.rows_within(room, classes, step_count), _MOST_ROWS, rows)
+        self._accounts.work.sliced_rows = max(self._accounts.work.sliced_rows, rows)
+        return min(row_math.rows_within(room, classes, step_count), _MOST_ROWS, rows)
 
-    def call_model(
-        self, model: nn.Module, args: Any, kwargs: Any, call: Callable[[Any, Any], Any]
-    ) -> Any:
-        """Calls a model, in pieces if it is given a prompt that is too long for the budget."""
+    def begin_call(self) -> None:
         self._least_bytes, self._logits = 0, None
-        if (prompt := prefill.prompt_in(model, args, kwargs)) is None:
-            return call(args, kwargs)
-        length = prompt.piece_length(self._free_bytes())
-        if not self._is_allowed or length == prompt.length:
-            self._least_bytes = self._fixed_bytes() + prompt.least_bytes
-            return call(args, kwargs)
-
-        def note() -> None:
-            self._accounts.prefill_pieces = -(-prompt.length // length)
-
-        if prompt.keeps_all:
-            with prefill.decoder_in_pieces(model, length, note):
-                return call(args, kwargs)
-        note()
-        return prefill.in_pieces(prompt, length, lambda piece: call((), piece))
 
     def least_bytes(self, working_bytes: int) -> int:
         """An estimate of what the latest call would need with these savings, or 0 if there is none.

@@ -20,7 +20,7 @@ def install(patches: Patches) -> None:
     patches.apply(UntypedStorage, "resize_", _announcing)
     if not library().memstow_has_write_barrier():
         for name in ("data_ptr", "numpy", "__dlpack__"):
-            patches.apply(Tensor, name, _announcing)
+            patches.apply(Tensor, name, _announcing, tag="announce")
 
 
 def _announcing(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,9 +11,16 @@ import torch
 import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
+from memstow._text import words
 from memstow.torch._events import Patches
 from memstow.torch._fit.recompute.recorder import check, library
 from memstow.torch._tensors import is_plain
+
+# These only compare addresses, or pass them straight to a kernel.
+_KEEP_NO_POINTER = words("""
+    accelerate bitsandbytes copy diffusers huggingface_hub lightning memstow peft safetensors torch
+    transformers triton
+""")
 
 MakeRoom = Callable[[torch.device, int], None]
 
@@ -30,13 +37,15 @@ def install(patches: Patches, make_room: MakeRoom) -> None:
     )
     for holder, name in exports:
         patches.apply(holder, name, _holding)
+    for holder in (Tensor, UntypedStorage):
+        patches.apply(holder, "data_ptr", _holding_for_strangers)
     patches.apply(Tensor, "__cuda_array_interface__", lambda old: property(_holding(old.fget)))
     patches.apply(torch.cuda.CUDAGraph, "capture_begin", _beginning_capture)
     patches.apply(torch.cuda.CUDAGraph, "capture_end", _ending_capture)
 
 
 def patch_libraries(patches: Patches) -> None:
-    """transformers takes one block of the whole model's size, only to warm the allocator's cache."""
+    """transformers takes a block of the whole model's size, only to warm the allocator."""
     if hasattr(utils := sys.modules.get("transformers.modeling_utils"), "caching_allocator_warmup"):
         patches.apply(utils, "caching_allocator_warmup", lambda _: lambda *_, **__: None)
 
@@ -76,6 +85,20 @@ def _holding(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(target, *args, **kwargs)
 
     return export
+
+
+def _holding_for_strangers(original: Callable[..., int]) -> Callable[..., int]:
+    """Code that is not known to use a pointer at once may keep it."""
+    hold = _holding(original)
+
+    @functools.wraps(original)
+    def data_ptr(target: Any) -> int:
+        if torch.compiler.is_compiling() or target.device.type == "cpu":
+            return original(target)
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return (original if package in _KEEP_NO_POINTER else hold)(target)
+
+    return data_ptr
 
 
 def _beginning_capture(original: Callable[..., None]) -> Callable[..., None]:
