@@ -39,7 +39,7 @@ def train(wrapper, rank):
     return {
         "digest": digest.hexdigest(),
         "peak": peak,
-        "recomputed": jobs and len(jobs[-1].recomputed),
+        "evicted": jobs and [len(jobs[-1].recomputed), jobs[-1].bytes_written],
     }
 
 

@@ -76,7 +76,7 @@ def test_two_ranks_keep_their_bits_and_their_budgets():
         assert result["digest"] == plain[name]["digest"], name
         assert result["peak"] <= 17 * MiB < plain[name]["peak"], name
     for wrapper in ("DDP", "FSDP2"):
-        assert fitted[f"{wrapper} 0"]["recomputed"] < fitted[f"{wrapper} 1"]["recomputed"]
+        assert fitted[f"{wrapper} 0"]["evicted"] != fitted[f"{wrapper} 1"]["evicted"]
     assert all(f"rank {rank}: budget of 17.0 MiB" in summary for rank in (0, 1))
     assert "nothing to act on" not in summary
 

@@ -118,6 +118,14 @@ def test_rss_follows_the_budget_while_a_model_is_built_and_after_a_save(tmp_path
     assert "nothing to act on" not in result.stderr
 
 
+def test_the_report_says_what_was_offloaded(tmp_path):
+    code = START + "model = nn.Sequential(*(nn.Linear(999, 999) for _ in range(8)))\n"
+    code += "model(torch.ones(999)).sum().backward()"
+    succeed(MEMSTOW, "run", "--budget", "16MiB", "--report", tmp_path / "run.html", "-c", code)
+    page = (tmp_path / "run.html").read_text()
+    assert re.search(r"<li>last step: .*offloaded: .*weights.* read, .* written", page)
+
+
 def test_a_kill_leaves_no_file(tmp_path):
     code = f"""
 import os, torch

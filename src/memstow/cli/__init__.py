@@ -27,8 +27,8 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = _Parser(
         prog="memstow",
-        description="Run tensor programs in the least memory they can have. "
-        "Start with: memstow run train.py",
+        description="Fit an unchanged PyTorch program in one number of bytes, with the same bits. "
+        "Start with: memstow run --budget auto train.py",
     )
     parser.add_argument("--version", action="version", version=f"memstow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -72,6 +72,7 @@ class Recording:
         from memstow.report._breakdown import by_category, live_at, moment_of
         from memstow.report._page import save_run_report
         from memstow.report._prediction import predict
+        from memstow.report._run_summary import describe_budget
 
         trace, lines = run.trace, []
         split = by_category(trace, live_at(trace, moment_of(trace)))
@@ -86,7 +87,7 @@ class Recording:
         if stored:
             trace.save(stored)
         if page:
-            save_run_report(run, page, points if advice else [], advice)
+            save_run_report(run, page, points if advice else [], advice, describe_budget())
         return [*lines, *(f"wrote {printable(path)}" for path in (stored, page) if path)]
 
 

@@ -21,11 +21,10 @@ from memstow import numpy as numpy_hook
 from memstow._errors import Error
 from memstow.cli._budget import BUDGET_VARIABLE, apply_budget
 from memstow.cli._recording import REPORT_VARIABLE, Recording, Request, Written
-from memstow.report._run_summary import NOTHING_FITTED, describe_jobs, describe_paging, describe_run
+from memstow.report._run_summary import NOTHING_FITTED, describe_budget, describe_run
 from memstow.runtime._devices import stats
 from memstow.runtime._settings import KIND_VARIABLE, LIMIT_VARIABLE
 from memstow.runtime._stats import Stats
-from memstow.torch._explain import explain
 from memstow.torch._hooks import install as torch_hook
 
 # The startup files read this one too.
@@ -167,16 +166,12 @@ def _own_rank() -> str:
     return rank if pid == str(os.getpid()) else ""
 
 
-def _describe_budget() -> list[str]:
-    return describe_jobs(explain().jobs) + describe_paging()
-
-
 def _print_summary(children: list[_Child]) -> None:
     rank, have_ranks_spoken = _own_rank(), any(child.rank for child in children)
     lines = describe_run(
         _counters() if _is_watching else None, [Stats(**child.counters) for child in children]
     )
-    jobs = _describe_budget() + [job for c in children if not c.rank for job in c.jobs]
+    jobs = describe_budget() + [job for c in children if not c.rank for job in c.jobs]
     has_budget = os.environ.get(BUDGET_VARIABLE, "").strip()
     lines += jobs or ([NOTHING_FITTED] if has_budget and not have_ranks_spoken else [])
     if REPORT_VARIABLE in os.environ:
@@ -215,7 +210,7 @@ def _report_to_first_process() -> None:
             is_wanted = _recording is not None and not os.environ.get(_RANK_PID_VARIABLE)
             to_beat = _largest_report(_children()).peak_bytes if is_wanted else 0
             _written = _written or (_finish_recording("", if_above=to_beat) if is_wanted else None)
-            entry = _Child(counters, _describe_budget(), rank, _written)
+            entry = _Child(counters, describe_budget(), rank, _written)
             lines.write(json.dumps([os.getpid(), entry]) + "\n")
 
 

@@ -42,9 +42,21 @@ def save_report(
 
 
 def save_run_report(
-    run: Run, path: FilePath, curve: Sequence[Point], advice: Sequence[Advice]
+    run: Run,
+    path: FilePath,
+    curve: Sequence[Point],
+    advice: Sequence[Advice],
+    budget_lines: Sequence[str],
 ) -> None:
-    _write(make_plan(run.trace, timeout=_RUN_SECONDS), path, None, run.samples, curve, advice)
+    _write(
+        make_plan(run.trace, timeout=_RUN_SECONDS),
+        path,
+        None,
+        run.samples,
+        curve,
+        advice,
+        budget_lines,
+    )
 
 
 def _write(
@@ -54,6 +66,7 @@ def _write(
     samples: Sequence[Sample] = (),
     curve: Sequence[Point] = (),
     advice: Sequence[Advice] = (),
+    budget_lines: Sequence[str] = (),
 ) -> None:
     import jinja2
     from plotly.offline import get_plotlyjs
@@ -76,6 +89,7 @@ def _write(
         tree=module_tree(trace, live) if trace else [],
         categories=CATEGORIES,
         advice=advice,
+        budget_lines=budget_lines,
         samples=samples,
         groups=groups_of(plan, live),
         savings=savings(plan, timeout),

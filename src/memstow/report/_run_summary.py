@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from memstow import _core
 from memstow._sizes import format_size
 from memstow.runtime._stats import Stats
+from memstow.torch._explain import explain
 from memstow.torch._explanation import JobReport
 
 NOTHING_FITTED = "the budget found nothing to act on: no torch.nn.Module with parameters was called"
@@ -24,7 +25,11 @@ def describe_run(own: Stats | None, children: Sequence[Stats]) -> list[str]:
     return lines
 
 
-def describe_jobs(jobs: Sequence[JobReport]) -> list[str]:
+def describe_budget() -> list[str]:
+    return _describe_jobs(explain().jobs) + _describe_paging()
+
+
+def _describe_jobs(jobs: Sequence[JobReport]) -> list[str]:
     """What a budget did and what that cost, in a few lines for each device."""
     lines = []
     for job in {job.device: job for job in jobs if job.peak_bytes or job.was_refused}.values():
@@ -50,7 +55,7 @@ def describe_jobs(jobs: Sequence[JobReport]) -> list[str]:
     return lines
 
 
-def describe_paging() -> list[str]:
+def _describe_paging() -> list[str]:
     """All that this process has offloaded from main memory, with or without a model."""
     figures = _core.paging_figures()
     if not figures.peak_offloaded_bytes:

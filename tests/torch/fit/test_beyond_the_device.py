@@ -301,11 +301,12 @@ def test_a_second_stream_waits_for_the_fetch_that_holding_began():
 
 def test_the_host_is_never_pinned_to_death(monkeypatch):
     monkeypatch.setattr(device_paging, "memory_info", lambda _: (1028 * MiB, 8192 * MiB))
-    model = layers(96)
-    with small_device(6 * MiB) if DEVICE == "sim" else contextlib.nullcontext():
-        memstow.fit(model, budget=live_bytes() + 6 * MiB)
+    # Earlier tests may have left some pinned memory, which is used first.
+    model = layers(24, width=1024)
+    with small_device(24 * MiB) if DEVICE == "sim" else contextlib.nullcontext():
+        memstow.fit(model, budget=live_bytes() + 24 * MiB)
         with pytest.raises(RuntimeError, match="main memory is full too"):
-            run_twice(model.to(DEVICE))
+            model.to(DEVICE)(randn(4, 1024)).sum().backward()
 
 
 @pytest.mark.skipif(IS_GPU and torch.accelerator.device_count() < 2, reason="it needs two devices")
