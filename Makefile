@@ -54,7 +54,6 @@ bench-offload: $(VENV)/.package $(VENV)/.dev
 
 bench-programs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.programs $(ARGS)
-	$(VENV)/bin/python -m benchmarks.containers
 
 bench-startup: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.startup $(ARGS)

@@ -31,9 +31,3 @@ def memory_cgroup(limit_bytes: int) -> Iterator[Path]:
 def inside(folder: Path, command: list[str]) -> list[str]:
     """The command that runs `command` in a cgroup."""
     return ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', str(folder), *command]
-
-
-def anonymous_bytes(folder: Path) -> int:
-    """The memory of a cgroup that is not page cache, and so cannot be taken back."""
-    found = re.search(r"^(?:rss|anon) (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
-    return int(found[1]) if found else 0

@@ -105,7 +105,7 @@ MEMSTOW_EXPORT void memstow_stand_by(Handle* job) { (*job)->recorder.stand_by(*j
 
 // `callable` takes the index of an accelerator, before the first op on it. Python owns it.
 MEMSTOW_EXPORT void memstow_set_on_new_device(void* callable) {
-  Recorder::on_new_device = callable;
+  Recorder::set_on_new_device(callable);
 }
 
 // Lets the pagers see this thread's ops.

@@ -4,12 +4,9 @@
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/hash.h>
-#include <torch/library.h>
 
 #include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
-#include "hooks/recorder/slot.h"
 #include "hooks/recorder/trial.h"
 
 namespace memstow::recorder {
@@ -20,22 +17,8 @@ using Use = Call::Operand::Use;
 
 // An input this small is copied if its bytes could change unseen.
 constexpr std::size_t kMostCopiedBytes = 16 * 1024;
-constexpr std::size_t kMostCosts = 1 << 16;
 // An op's time is revised only for a clear change, so that steps come to make the same choices.
 constexpr double kFasterBy = 0.6;
-
-// The accelerator that an op names or has a tensor on, or else the CPU.
-c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
-  c10::Device device(c10::kCPU);
-  for_each_tensor(arguments, [&](const at::Tensor& tensor, Position) {
-    if (device.is_cpu()) device = tensor.device();
-  });
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isDevice() && !argument.toDevice().is_cpu()) device = argument.toDevice();
-  }
-  if (device.is_cpu() || device.has_index() || device.is_meta()) return device;
-  return c10::impl::VirtualGuardImpl(device.type()).getDevice();
-}
 
 // Whether an argument means the same later, and holds no tensor's bytes.
 bool is_constant(const c10::IValue& value) {
@@ -159,36 +142,8 @@ class Dispatch {
                     !c10::InferenceMode::is_enabled() &&
                     at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
     if (!is_recording_ && recorder_.device.is_cpu()) return;
-    std::size_t shapes = kind_ = Trial::kind_of(op_, arguments_);
-    std::size_t bytes = 0;
-    for_each_tensor(arguments_, [&](const at::Tensor& tensor, Position) {
-      if (!is_plain(tensor)) return;
-      for (const std::int64_t size : tensor.sizes()) shapes = c10::hash_combine(shapes, size);
-      shapes = c10::hash_combine(shapes, tensor.is_contiguous());
-      bytes += tensor.nbytes();
-    });
-    for (const c10::IValue& argument : arguments_) {
-      if (argument.isInt()) shapes = c10::hash_combine(shapes, argument.toInt());
-      if (!argument.isList()) continue;
-      for (const c10::IValue& each : argument.toListRef()) {
-        if (each.isInt()) shapes = c10::hash_combine(shapes, each.toInt());
-      }
-    }
-    if (recorder_.costs.size() > kMostCosts) recorder_.costs.clear();
-    std::shared_ptr<Cost>& cost = recorder_.costs[shapes];
-    if (!cost) {
-      cost = std::make_shared<Cost>();
-      if (!recorder_.device.is_cpu()) {
-        cost->growth = guess_growth(op_, arguments_);
-        // Until it has been timed, an op that is not pointwise is taken to be a product.
-        const double seconds_per_byte = op_.hasTag(at::Tag::pointwise) ? 1e-12 : 1e-11;
-        cost->seconds = 5e-6 + static_cast<double>(bytes + cost->growth) * seconds_per_byte;
-      }
-    } else if (cost->end && !DevicePager::captures && cost->end->query()) {
-      cost->seconds = std::max(5e-6, cost->start->elapsedTime(*cost->end) / 1000);
-      cost->start.reset(), cost->end.reset();
-    }
-    cost_ = cost;
+    kind_ = Trial::kind_of(op_, arguments_);
+    cost_ = recorder_.cost_of(op_, arguments_, kind_);
   }
 
   // Nothing can be evicted under the recorder's lock, where inputs may be copied.
@@ -531,46 +486,11 @@ class Dispatch {
   bool is_recording_ = false, is_see_through_ = false;
 };
 
-void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  // In older versions of torch, subclasses and modes come after the recorder. It sees their ops
-  // next.
-  if (keys.has(c10::DispatchKey::Python)) return op.redispatchBoxed(keys_after(keys), stack);
-  if (InsideGraph* const inside = InsideGraph::current()) return inside->call(op, keys, *stack);
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  const c10::Device device = device_of(arguments);
-  if (!device.is_cpu() && !device.is_meta()) Recorder::announce(device);
-  Recorder* const recorder = Recorder::find(device);
-  if (!recorder || Recorder::Lock::is_taken()) return op.redispatchBoxed(keys_after(keys), stack);
-  Dispatch(*recorder, op, keys, *stack, arguments).run();
-}
-
-// Setting `tensor.data` is no op, but it asks this one whether it may go ahead.
-void check_set_data(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                    torch::jit::Stack* stack) {
-  Slot::before_set_data(torch::jit::peek(*stack, 0, 2).toTensor());
-  op.redispatchBoxed(keys_after(keys), stack);
-}
-
 }  // namespace
 
-void install_dispatch() {
-  for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA,
-                         c10::DispatchKey::AutogradXPU, c10::DispatchKey::AutogradPrivateUse1}) {
-    (new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__))
-        ->impl("_has_compatible_shallow_copy_type",
-               torch::CppFunction::makeFromBoxedFunction<&check_set_data>());
-  }
-  (new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__))
-      ->fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch>());
-  // A view is only geometry, so it need not pay for a boxed call.
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = name.getNamespace() == "aten" ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && (is_view(op->schema()) || name.name == "aten::_unsafe_view")) {
-      aten.impl(c10::toString(name).c_str(), torch::CppFunction::makeFallthrough());
-    }
-  }
+void handle_op(Recorder& recorder, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+               torch::jit::Stack& stack, c10::ArrayRef<c10::IValue> arguments) {
+  Dispatch(recorder, op, keys, stack, arguments).run();
 }
 
 }  // namespace memstow::recorder

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
@@ -80,7 +81,8 @@ class Recorder {
   }
   // Gives a device that has no job yet to Python, which may open one.
   static void announce(c10::Device device);
-  static inline std::atomic<void*> on_new_device = nullptr;
+  // Each device is announced once more after this.
+  static void set_on_new_device(void* callable);
   // The write barrier.
   static void before_raw_write(c10::StorageImpl* storage);
 
@@ -100,6 +102,8 @@ class Recorder {
   void before_write(TensorStorage& storage, tape::Reason reason);
   void note_if_kept(TensorStorage& storage, Job& job);
   void forget(TensorStorage& storage);
+  std::shared_ptr<Cost> cost_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                                std::size_t kind);
   void release_later(c10::Storage storage) { released_.push_back(std::move(storage)); }
 
   // These take it.

@@ -32,6 +32,8 @@ constexpr double kRisePerPass = 0.05;
 
 thread_local double seconds_on_room = 0;
 thread_local bool is_offloading = false;
+std::atomic<void*> on_new_device = nullptr;
+std::atomic<bool> is_announced[128];
 
 void call_python(const std::atomic<void*>& function, std::int64_t bytes) {
   is_offloading = true;
@@ -173,15 +175,17 @@ void Recorder::make_room_on_accelerator(Job& job, std::size_t bytes) {
   note_usage(job, bytes);
 }
 
+void Recorder::set_on_new_device(void* callable) {
+  on_new_device = callable;
+  for (std::atomic<bool>& each : is_announced) each = false;
+}
+
 void Recorder::announce(c10::Device device) {
-  // Each device is announced once for each callable.
-  static std::atomic<void*> told[128];
-  void* const callable = on_new_device.load();
   const auto index = static_cast<std::size_t>(device.index());
-  if (!callable || index >= std::size(told) || is_offloading || Lock::is_taken()) return;
-  if (told[index].load() == callable) return;
+  if (!on_new_device || index >= std::size(is_announced) || is_announced[index]) return;
+  if (is_offloading || Lock::is_taken()) return;
   call_python(on_new_device, device.index());
-  told[index] = callable;
+  is_announced[index] = true;
 }
 
 void Recorder::drop_at_any_price(Job& job, std::size_t bytes, bool has_other_lever) {

@@ -160,6 +160,27 @@ def test_loading_straight_onto_the_device(tmp_path, monkeypatch, way):
         assert_same_bits(frozen(loaded), frozen(model.state_dict()))
 
 
+UNEDITED = """
+import sim_device, torch
+sim_device.load()
+from memstow.cli._budget import apply_budget
+apply_budget()
+with sim_device.capacity(4 * 2**20):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(64))).to("sim")
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(8, 256, device="sim")).sum().backward()
+    optimizer.step()
+print("trained")
+"""
+
+
+@on_sim
+def test_the_budget_of_memstow_run_holds_from_the_first_tensor():
+    """`memstow run` makes that call when torch is imported, which is too early for this device."""
+    environment = {"PYTHONPATH": IMPORT_PATH, "MEMSTOW_BUDGET": "auto"}
+    assert python("-c", UNEDITED, env=environment).stdout == "trained\n"
+
+
 @on_sim
 def test_a_warm_step_never_waits_and_reads_nothing_across_the_bus():
     model = layers()

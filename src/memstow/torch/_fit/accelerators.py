@@ -15,15 +15,13 @@ from memstow.torch._fit.recompute import raw_pointers, unseen_uses
 from memstow.torch._fit.recompute.recorder import library
 from memstow.torch._fit.registry import Registry
 
-# The recorder tells each of these of each device once, and knows them by their addresses.
-_listeners: list[Any] = []
-
 
 class Accelerators:
     def __init__(self, registry: Registry, patches: Patches) -> None:
         self._registry, self._patches = registry, patches
         self._fitting: weakref.ref[Fitting] | None = None
         self._hook: Any = None
+        self._on_new_device = partial(_open, weakref.ref(self))
 
     def follow(self, fitting: Fitting) -> None:
         """Gives the devices that the program has used, or goes on to use, to this fitting."""
@@ -34,8 +32,7 @@ class Accelerators:
         self._hook = self._hook or nn.modules.module.register_module_parameter_registration_hook(
             lambda *_: unseen_uses.patch_libraries(self._patches)
         )
-        _listeners.append(partial(_open, weakref.ref(self)))
-        library().memstow_set_on_new_device(id(_listeners[-1]))
+        library().memstow_set_on_new_device(id(self._on_new_device))
         tensors = (itertools.chain(each.parameters(), each.buffers()) for each in fitting.models)
         for device in {each.device for each in itertools.chain.from_iterable(tensors)}:
             self.open(device)

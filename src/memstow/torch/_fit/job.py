@@ -159,7 +159,7 @@ class Job:
             usage.count_holdings(live_bytes)
         panel.mode = WATCH if unrecorded_bytes else RECORD
         panel.tripwire = live_bytes - usage.meter.foreign_bytes + unrecorded_bytes
-        return _Pass(kind, live_bytes, not unrecorded_bytes, usage.paging_seconds)
+        return _Pass(kind, live_bytes, not unrecorded_bytes, usage.traffic.paging_seconds)
 
     def _begin_call(
         self, module: nn.Module, refresh: Callable[[], None], args: Any, kwargs: Any
@@ -177,7 +177,7 @@ class Job:
         usage.input_bytes = total_bytes(inputs, device)
         live_bytes, _ = usage.measure(Cause.OUTSIDE)
         usage.set_limit()
-        usage.note_traffic(is_training=False)
+        usage.traffic.note(may_be_rough=True)
         usage.settle()
         # An error may have cut a step short.
         panel.is_in_update = False
@@ -194,7 +194,7 @@ class Job:
         # Compiled code would be compiled again each time that the recorder came or went.
         is_needed = panel.mode == RECORD or makes_room or self.survey.has_compiled
         # The pager fetches ahead only for ops that it hears of, inside a model or outside.
-        may_page = self.usage.has_paged or (panel.mode and self._is_first_inference)
+        may_page = self.usage.traffic.has_paged or (panel.mode and self._is_first_inference)
         # Between calls the program may load another model, which an accelerator needs room for.
         may_load = self.device.is_asynchronous and not panel.mode
         is_paged = panel.is_paged and (may_page or may_load)
@@ -226,7 +226,7 @@ class Job:
         finally:
             panel.mode, panel.tripwire = earlier
             self._is_first_inference = False
-            usage.note_traffic(is_training=False)
+            usage.traffic.note(may_be_rough=True)
             self.enter()
         if is_alone:
             usage.measure(Cause.EXHAUSTED, has_activations=True)
@@ -264,7 +264,7 @@ class Job:
             self.recorder.trim()
         if not panel.is_exhausted:
             usage.set_limit()
-        usage.note_traffic(has_activations=True)
+        usage.traffic.note(has_activations=True)
         panel.mode = panel.mode or WATCH
         self.enter()
         try:
@@ -323,7 +323,9 @@ class Job:
         self.updates.note_pass(current.peak_bytes)
         # A graph that outlives its pass holds memory that a later pass will need to drop.
         has_evicted = panel.dropped_bytes or panel.is_exhausted or self.offloader.evict_seconds
-        has_evicted = has_evicted or self.usage.paging_seconds > current.earlier_paging_seconds
+        has_evicted = (
+            has_evicted or self.usage.traffic.paging_seconds > current.earlier_paging_seconds
+        )
         is_known = current.has_run_backward and not has_evicted and not panel.slots
         growth = current.peak_bytes - current.start_bytes if is_known else math.inf
         if current.has_run_backward or has_evicted:

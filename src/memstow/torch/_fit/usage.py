@@ -18,11 +18,11 @@ from memstow.torch._fit.budget.slowdown import Slowdown
 from memstow.torch._fit.device_paging import DevicePaging
 from memstow.torch._fit.offload.offloader import Offloader
 from memstow.torch._fit.offload.paging import HostPaging, Paging, folders_for
-from memstow.torch._fit.offloaded import Offloaded
 from memstow.torch._fit.optimizer_state import StepCosts
 from memstow.torch._fit.recompute import unseen_uses
 from memstow.torch._fit.recompute.recorder import Recorder
 from memstow.torch._fit.settings import AUTO, MIN, Settings
+from memstow.torch._fit.traffic import TrafficLog
 from memstow.torch._optimizers import base_class_of
 from memstow.torch._tensors import parts_of
 
@@ -52,13 +52,8 @@ class Usage:
         )
         self.accounts = Accounts(device.device, modules)
         self.ledger = Ledger(self.budget, lambda: str(this._advice()), device.device)
-        self._offloaded = self.paging and Offloaded(
-            self.paging, self.accounts.weights, self.offloader.tensors
-        )
+        self.traffic = TrafficLog(self.paging, self.offloader, self.accounts)
         self._slowdown = Slowdown()
-        self.has_paged = False
-        """Whether the pager has had to work in this job."""
-        self.paging_seconds = 0.0
         self.input_bytes = self._other_bytes = self._first_gradient_bytes = 0
         self._most_dropped_bytes = self._most_room_bytes = 0
         self._first_other_bytes: int | None = None
@@ -66,9 +61,8 @@ class Usage:
     def _open_paging(self) -> Paging | None:
         settings, device = self._settings, self._device.device
         if device.type == "cpu":
-            return (
-                HostPaging(settings.budget, folders) if (folders := folders_for(settings)) else None
-            )
+            folders = folders_for(settings)
+            return HostPaging(settings.budget, folders) if folders else None
         can_page = settings.offload == AUTO and not unseen_uses.has_graphs()
         return DevicePaging(device, self.recorder) if can_page else None
 
@@ -139,16 +133,14 @@ class Usage:
                     if part.device == self._device.device:
                         self.recorder.adopt(part)
 
-    def _paged_out_bytes(self) -> int:
-        return self.paging.offloaded_bytes() if self.paging else 0
-
     def count_holdings(self, live_bytes: int) -> None:
         """Notes how much the program holds besides the model, its state and its inputs."""
         offloader = self.offloader
         self._first_gradient_bytes = self.accounts.gradient_bytes()
         known = self.accounts.weight_bytes() + self._first_gradient_bytes + self.input_bytes
         known += offloader.movable_bytes + offloader.fixed_bytes
-        self._other_bytes = max(0, live_bytes + self._paged_out_bytes() - known)
+        known -= self.paging.offloaded_bytes() if self.paging else 0
+        self._other_bytes = max(0, live_bytes - known)
         if self._first_other_bytes is None:
             self._first_other_bytes = self._other_bytes
         added = self._other_bytes - self._first_other_bytes
@@ -191,9 +183,8 @@ class Usage:
             INPUTS: self.input_bytes,
             OTHER: self._other_bytes,
         }
-        if self._offloaded:
-            away = self._offloaded.by_category(has_activations=has_activations)
-            split = {name: max(0, nbytes - away.get(name, 0)) for name, nbytes in split.items()}
+        away = self.traffic.paged_out(has_activations)
+        split = {name: max(0, nbytes - away.get(name, 0)) for name, nbytes in split.items()}
         # The recorder knows of activations only while it records.
         activations = panel.activations_at_peak or peak_bytes - sum(split.values())
         return {**split, ACTIVATIONS: activations * has_activations}
@@ -228,27 +219,9 @@ class Usage:
             if self.ledger.has_refused != had_refused:
                 self.publish(is_training=False)
 
-    def note_traffic(self, *, has_activations: bool = False, is_training: bool = True) -> None:
-        """Adds what has been offloaded and fetched since the last call to the step's figures."""
-        work = self.accounts.work
-        self._most_dropped_bytes = max(self._most_dropped_bytes, self.panel.dropped_bytes)
-        if not (self.paging and self._offloaded):
-            work.offloaded = {STATE: nbytes} if (nbytes := self.offloader.offloaded_bytes) else {}
-            return
-        traffic, offloaded_bytes = self.paging.take_traffic(), self.paging.offloaded_bytes()
-        self.has_paged |= bool(traffic.bytes_written or offloaded_bytes)
-        self.paging_seconds += traffic.seconds
-        work.bytes_read += traffic.bytes_read
-        work.bytes_written += traffic.bytes_written
-        work.extra_seconds += traffic.seconds
-        if offloaded_bytes > sum(work.offloaded.values()):
-            split = self._offloaded.by_category
-            work.note_offloaded(
-                split(has_activations=has_activations, may_be_rough=not is_training)
-            )
-
     def publish(self, *, is_training: bool = True) -> None:
-        self.note_traffic(is_training=is_training)
+        self.traffic.note(may_be_rough=not is_training)
+        self._most_dropped_bytes = max(self._most_dropped_bytes, self.panel.dropped_bytes)
         budget = max(self.budget.bytes, self.ledger.peak_bytes * (self.budget.setting == MIN))
         self.accounts.publish(
             self.ledger, max(budget, self._most_room_bytes), is_training=is_training
@@ -261,7 +234,7 @@ class Usage:
         if isinstance(self.paging, HostPaging):
             ample = self.paging.peak_total_bytes() + self.meter.foreign_bytes
         # Dropping can go on, where it is not what takes the time.
-        ample += self._most_dropped_bytes * (self.paging_seconds < 0.8 * seconds)
+        ample += self._most_dropped_bytes * (self.traffic.paging_seconds < 0.8 * seconds)
         if message := self._slowdown.check(seconds, self.budget.bytes, ample + ample // 50):
             warn(message)
 
