@@ -49,7 +49,8 @@ class Disk {
   void fail(DiskError::Kind kind, int number) noexcept;
   std::optional<DiskError> take_error() { return std::exchange(error_, std::nullopt); }
 
-  void before_fork() noexcept { forks_.before_fork(!files_.empty()); }
+  bool has_children() const { return forks_.has_children(0, forks_.count()); }
+  void before_fork(bool is_paging) noexcept { forks_.before_fork(is_paging || !files_.empty()); }
   void after_fork_in_parent() noexcept { forks_.after_fork_in_parent(); }
   void after_fork_in_child() noexcept;
 

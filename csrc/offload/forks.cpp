@@ -27,9 +27,9 @@ bool Forks::has_children(std::uint64_t first, std::uint64_t end) const noexcept 
   return fcntl(locks_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-void Forks::before_fork(bool has_files) noexcept {
+void Forks::before_fork(bool must_follow) noexcept {
   const std::uint64_t number = count_++;
-  if (!has_files) return;
+  if (!must_follow) return;
   if (!locks_) locks_ = Descriptor(memfd_create("memstow-forks", MFD_CLOEXEC));
   char path[32];
   std::snprintf(path, sizeof path, "/proc/self/fd/%d", locks_.get());

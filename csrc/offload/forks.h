@@ -18,7 +18,7 @@ class Forks {
   // Whether a child of the forks from `first` up to `end` may be alive.
   bool has_children(std::uint64_t first, std::uint64_t end) const noexcept;
 
-  void before_fork(bool has_files) noexcept;
+  void before_fork(bool must_follow) noexcept;
   void after_fork_in_parent() noexcept { token_ = {}; }
   // The child keeps its token for good, and counts its own forks.
   void after_fork_in_child() noexcept;

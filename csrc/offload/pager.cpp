@@ -90,7 +90,8 @@ void* Pager::allocate(Kind kind, Request request, Source source) {
   } catch (const OutOfMemory&) {
     lock.lock();
     promised_bytes_ -= request.bytes;
-    if (is_on_ && (block = allocate_in_file(lock, request, source))) return block;
+    if ((is_on_ || has_paging_parent_) && (block = allocate_in_file(lock, request, source)))
+      return block;
     throw;
   } catch (...) {
     lock.lock();
@@ -294,7 +295,7 @@ void Pager::before_fork() noexcept {
   if (mover_.has_shared_pieces()) {
     for (auto& [data, piece] : pieces_) set_leaving(piece, false), mover_.freeze(piece);
   }
-  disk_.before_fork();
+  disk_.before_fork(is_on_);
 }
 
 void Pager::after_fork_in_parent() noexcept {
@@ -319,6 +320,7 @@ void Pager::after_fork_in_child() noexcept {
   if (!sources_.empty()) {
     for (auto& [data, piece] : pieces_) piece.source = nullptr;
   }
+  has_paging_parent_ |= is_on_;
   is_on_ = has_tried_workers_ = has_workers_ = false;
   running_ops_ = own_running_ops_;
   promised_bytes_ = 0, waited_seconds_ = 0;

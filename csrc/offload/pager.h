@@ -157,6 +157,8 @@ class Pager final : private ForkAware {
   std::condition_variable has_reads_, has_writes_, has_written_, wakes_watcher_;
   Settings settings_;
   bool is_on_ = false, is_stopping_ = false;
+  // If so, the parent has taken the room, and a block that finds none gets a file's pages.
+  bool has_paging_parent_ = false;
 
   Disk disk_;
   Mover mover_{heap_, disk_};

@@ -57,7 +57,9 @@ Clock::duration Pager::read_room(Lock& lock) {
   const MemoryInfo info = read ? read() : allocator_.device().memory_info();
   lock.lock();
   const std::size_t held = std::min(held_before, held_bytes(is_near));
-  const std::size_t margin = std::min(kMarginBytes, info.total_bytes / 4) + info.total_bytes / 50;
+  std::size_t margin = std::min(kMarginBytes, info.total_bytes / 4) + info.total_bytes / 50;
+  // Data workers fill their batches faster than a disk can make room.
+  if (mover_.offloaded_bytes() && disk_.has_children()) margin += info.total_bytes / 8;
   const std::size_t spare = subtract_or_zero(info.free_bytes, margin) / settings_.sharers;
   room_bytes_ = subtract_or_zero(held + spare, subtract_or_zero(margin, info.free_bytes));
   const std::size_t total = resident_bytes() + mover_.offloaded_bytes();

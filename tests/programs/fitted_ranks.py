@@ -11,7 +11,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import memstow
+from memstow.torch._events import events
+from memstow.torch._fit.fitter import Fitter
 from training import stack
+
+
+def dropped_bytes():
+    (job,) = events().listener(Fitter).registry.adopting.jobs.values()
+    return job.panel.dropped_bytes
 
 
 def train(wrapper, rank):
@@ -39,7 +46,7 @@ def train(wrapper, rank):
     return {
         "digest": digest.hexdigest(),
         "peak": peak,
-        "evicted": jobs and [len(jobs[-1].recomputed), jobs[-1].bytes_written],
+        "evicted": jobs and dropped_bytes() + jobs[-1].bytes_written,
     }
 
 

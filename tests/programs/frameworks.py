@@ -188,7 +188,7 @@ def main():
         results[way] = {
             "digest": hashlib.sha256(weights).hexdigest(),
             "peak": memstow.stats().peak_live_bytes,
-            "recomputed": len(jobs[-1].recomputed) if jobs else 0,
+            "evicted": bool(jobs and (jobs[-1].recomputed or jobs[-1].offloaded_bytes)),
         }
         del model
         if state := sys.modules.get("accelerate.state"):

@@ -29,7 +29,7 @@ STRICT = {"PYTHONPATH": IMPORT_PATH, "OMP_NUM_THREADS": "1"}
 
 
 def results_of(result):
-    assert "BudgetWarning" not in result.stderr
+    assert "passes a budget" not in result.stderr
     return json.loads(re.search(r"^results (.*)", result.stdout, re.MULTILINE)[1])
 
 
@@ -49,7 +49,7 @@ def test_frameworks_train_to_the_same_bits_within_the_budget(tmp_path):
             expected = plain["trainer" if way == "resumed" else way]
             assert result["digest"] == expected["digest"], way
             assert result["peak"] <= BUDGET, way
-            assert way == "whole" or (expected["peak"] > BUDGET and result["recomputed"]), way
+            assert way == "whole" or (expected["peak"] > BUDGET and result["evicted"]), way
     assert re.search(
         r"budget of 62.0 MiB on cpu: peak .*\n.*last step: .*\n.*cost: ", unchanged.stderr
     )
@@ -76,7 +76,7 @@ def test_two_ranks_keep_their_bits_and_their_budgets():
         assert result["digest"] == plain[name]["digest"], name
         assert result["peak"] <= 17 * MiB < plain[name]["peak"], name
     for wrapper in ("DDP", "FSDP2"):
-        assert fitted[f"{wrapper} 0"]["evicted"] != fitted[f"{wrapper} 1"]["evicted"]
+        assert fitted[f"{wrapper} 0"]["evicted"] < fitted[f"{wrapper} 1"]["evicted"]
     assert all(f"rank {rank}: budget of 17.0 MiB" in summary for rank in (0, 1))
     assert "nothing to act on" not in summary
 

@@ -64,6 +64,14 @@ for epoch in range(2):
             each.load_state_dict(state)
 show(model.parameters())
 """,
+    "a worker that needs room": """
+class Pictures(torch.utils.data.Dataset):
+    __len__ = lambda self: 3
+    __getitem__ = lambda self, at: torch.full((40 * 2**20,), at / 7)[::40].clone()
+weights = [torch.full((2**22,), at / 3) for at in range(30)]
+show(torch.utils.data.DataLoader(Pictures(), num_workers=1))
+show(weights)
+""",
     "an op that is larger than the container": """
 with torch.no_grad():
     result = nn.Linear(8, 2**15)(torch.randn(5000, 8)).mul_(2)

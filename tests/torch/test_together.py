@@ -9,6 +9,7 @@ from torch import nn
 
 import memstow
 from bits import assert_same_bits
+from memstow.torch._fit import usage
 from processes import MiB
 
 pytestmark = [
@@ -31,6 +32,12 @@ KNOWN_FAULTS = {
 CASES = [
     pytest.param(case, marks=KNOWN_FAULTS.get(case, ())) for case in (*PAIRS, *ALL_BUT_ONE, ALL)
 ]
+
+
+@pytest.fixture(autouse=True)
+def dropping_goes_first(monkeypatch):
+    """Otherwise it would depend on measured times whether anything is recomputed."""
+    monkeypatch.setattr(usage, "_LEAST_PAGING_PRICE", 1.0)
 
 
 class Block(nn.Sequential):

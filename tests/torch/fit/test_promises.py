@@ -100,7 +100,8 @@ def test_a_workspace_that_is_taken_once_is_forgotten():
 
 
 def test_min_recomputes_each_op_at_most_once():
-    report = Program(lambda: stack(depth=24), mean_square).check(0.25, "min").report
+    program = Program(lambda: stack(depth=24), mean_square, torch.optim.SGD)
+    report = program.check(0.25, "min", offload=None).report
     assert set(report.recomputed.values()) == {1}
 
 
@@ -175,7 +176,9 @@ def test_code_outside_the_model_gets_one_warning(is_kept):
 
 
 def messages_of(caught):
-    return [str(each.message) for each in caught if each.category is memstow.BudgetWarning]
+    """Those about overshoots. A slow machine may also give one about time."""
+    messages = (str(each.message) for each in caught if each.category is memstow.BudgetWarning)
+    return [each for each in messages if "times as slow" not in each]
 
 
 @pytest.mark.parametrize("is_training", [True, False])
