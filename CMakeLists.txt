@@ -46,6 +46,9 @@ add_library(memstow_core STATIC
   csrc/device/host_memory.cpp
   csrc/device/host_range.cpp
   csrc/device/simulated_device.cpp
+  csrc/forecast/dry_mover.cpp
+  csrc/forecast/forecast.cpp
+  csrc/forecast/program.cpp
   csrc/formats/pickle_screen.cpp
   csrc/hooks/cuda_hooks.cpp
   csrc/hooks/host_hooks.cpp
@@ -86,7 +89,9 @@ add_library(memstow_core STATIC
   csrc/step/plan.cpp
   csrc/step/recording.cpp
   csrc/step/step.cpp
-  csrc/step/stepper.cpp)
+  csrc/step/stepper.cpp
+  csrc/tape/eviction.cpp
+  csrc/tape/tape.cpp)
 target_include_directories(memstow_core PUBLIC csrc)
 target_compile_options(memstow_core PRIVATE -fno-plt)
 target_link_libraries(memstow_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -101,6 +106,7 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
+  csrc/bindings/forecast.cpp
   csrc/bindings/hooks.cpp
   csrc/bindings/manager.cpp
   csrc/bindings/module.cpp
@@ -124,5 +130,5 @@ install(DIRECTORY csrc/tape DESTINATION memstow/_recorder)
 install(FILES csrc/offload/use_order.h csrc/offload/use_order.cpp DESTINATION memstow/_recorder/offload)
 install(FILES csrc/util/linked_list.h DESTINATION memstow/_recorder/util)
 install(DIRECTORY csrc/hooks/recorder DESTINATION memstow/_recorder/hooks)
-install(FILES csrc/hooks/hook_api.h DESTINATION memstow/_recorder/hooks)
+install(FILES csrc/hooks/hook_api.h csrc/hooks/op_log.h DESTINATION memstow/_recorder/hooks)
 install(FILES src/startup/memstow.pth src/startup/_memstow_startup.py DESTINATION .)

@@ -110,7 +110,7 @@ def main() -> None:
     if "MEMSTOW_RUN_REPORT" in os.environ:
         from memstow.cli._recording import Recording
 
-        Recording().watch_torch()
+        Recording().watch_torch(has_budget=False)
     if is_numpy:
         from benchmarks.arrays.workloads import load_turn as load_array_turn
 

@@ -7,6 +7,7 @@ namespace memstow {
 // Sets one of the errors of memstow._errors, without throwing.
 void set_error(const char* class_name, const char* message) noexcept;
 
+void bind_forecast(nanobind::module_& module);
 void bind_hooks(nanobind::module_& module);
 void bind_manager(nanobind::module_& module);
 void bind_paging(nanobind::module_& module);

@@ -81,7 +81,7 @@ bool Pager::load(Lock& lock, Spans operands) {
   for (const std::span<char> pages : unloaded) {
     if (const Piece* const piece = piece_at(pages.data()); !piece || piece->is_loaded) continue;
     lock.unlock();
-    const bool is_read = populate(pages.data(), pages.size());
+    const bool is_read = mover_.read(pages);
     lock.lock();
     if (!is_read) return disk_.fail(DiskError::kCannotRead, EIO), false;
     if (Piece* const piece = piece_at(pages.data())) piece->is_loaded = piece->is_resident;

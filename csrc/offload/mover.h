@@ -16,28 +16,33 @@ inline double seconds_since(Clock::time_point start) {
 //
 // Whatever reads a piece's bytes and then replaces its pages does both in one Pause, and the old
 // pages go only after the new ones are whole. A move that fails leaves its piece as it was. Not
-// thread-safe.
+// thread-safe, except for read().
+//
+// The report's forecast overrides the moves that a pager without threads makes.
 class Mover {
  public:
   Mover(Heap& heap, Disk& disk);
+  virtual ~Mover() = default;
 
   void add(Piece& piece) noexcept { count(piece, 1); }
   // Gives the addresses back to their owner, for a block that is being freed.
-  void remove(Piece& piece) noexcept;
+  virtual void remove(Piece& piece) noexcept;
   void set_resident(Piece& piece, bool is_resident) noexcept;
 
   // For a block that the heap has made with Use::kInFile.
   void start_in_memory(Piece& piece) noexcept;
-  bool start_in_file(Piece& piece) noexcept;
+  virtual bool start_in_file(Piece& piece) noexcept;
 
+  // Reads a file's pages into their mapping. False if the file cannot be read.
+  virtual bool read(std::span<char> pages) noexcept { return populate(pages.data(), pages.size()); }
   // Takes the pages of pieces in files out of the process. It finds and skips changed ones.
-  void release(const Pieces& pieces, bool must_uncache) noexcept;
+  virtual void release(const Pieces& pieces, bool must_uncache) noexcept;
   // Copies pieces to a file while the other threads wait.
-  void write_out(const Pieces& pieces, bool must_reach_disk);
+  virtual void write_out(const Pieces& pieces, bool must_reach_disk);
   // Lets the kernel page these pieces out while they are being written to.
-  void share(const Pieces& pieces, bool must_reach_disk);
+  virtual void share(const Pieces& pieces, bool must_reach_disk);
   // Copies pieces from their files to memory.
-  void pull(const Pieces& pieces);
+  virtual void pull(const Pieces& pieces);
 
   // A piece that has been written to an extent from a copy, while the program went on.
   struct Written {
@@ -68,6 +73,13 @@ class Mover {
   std::size_t pieces_in_files() const { return pieces_in_files_; }
   bool has_shared_pieces() const { return shared_pieces_ > 0; }
 
+ protected:
+  void count(const Piece& piece, int sign) noexcept;
+  void set_state(Piece& piece, Backing backing, bool is_resident) noexcept;
+
+  Heap& heap_;
+  Disk& disk_;
+
  private:
   struct Move {
     Piece* piece;
@@ -80,8 +92,6 @@ class Mover {
   };
 
   const PageMap& page_map() { return page_map_ ? *page_map_ : page_map_.emplace(); }
-  void count(const Piece& piece, int sign) noexcept;
-  void set_state(Piece& piece, Backing backing, bool is_resident) noexcept;
   void plan_move(std::vector<Move>& moves, Piece& piece, std::shared_ptr<Extent> extent);
   template <typename Prepare>
   void replace(std::vector<Move>& moves, Prepare prepare) noexcept;
@@ -89,8 +99,6 @@ class Mover {
   void in_pause(Work work) noexcept;
   bool has_spare_mappings(const Piece& piece) noexcept;
 
-  Heap& heap_;
-  Disk& disk_;
   std::optional<PageMap> page_map_;
   std::size_t offloaded_bytes_ = 0, peak_offloaded_bytes_ = 0, cached_bytes_ = 0;
   std::size_t pieces_in_files_ = 0, shared_pieces_ = 0, moved_pieces_ = 0;

@@ -8,7 +8,10 @@
 
 namespace memstow::offload {
 
-Pager::Pager(DeviceAllocator& allocator) : allocator_(allocator), heap_(allocator.heap()) {
+Pager::Pager(DeviceAllocator& allocator, const MakeMover& make_mover)
+    : allocator_(allocator),
+      heap_(allocator.heap()),
+      own_mover_(make_mover ? make_mover(heap_, disk_) : std::make_unique<Mover>(heap_, disk_)) {
   watch_forks(*this);
 }
 
@@ -29,7 +32,7 @@ void Pager::start(Settings settings) {
   settings_ = std::move(settings);
   if (!is_new) return;
   soft_limit_bytes_ = 0;
-  if (threads_.empty()) start_thread("memstow-watch", &Pager::watch);
+  if (threads_.empty() && settings_.has_threads) start_thread("memstow-watch", &Pager::watch);
   read_room(lock);
   for (auto& [data, block] : blocks_) {
     if (!block.has_pieces) cut_resident(static_cast<char*>(data), block);

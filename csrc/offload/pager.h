@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <map>
 #include <thread>
 #include <unordered_map>
@@ -34,11 +35,13 @@ class Pager final : private ForkAware {
     std::size_t limit_bytes = kUnlimited;
     // If set, the limit rises to what is in use, and so nothing in use ever leaves.
     bool is_soft = false;
-    std::vector<std::string> folders;
+    std::vector<std::string> folders = {};
     // How many processes draw on the same free memory.
     std::size_t sharers = 1;
-    // Stands in for the system's figures, in tests.
+    // Stands in for the system's figures, in tests and forecasts.
     MemoryInfo (*read_memory)() = nullptr;
+    // Without threads, nothing moves except within a call.
+    bool has_threads = true;
   };
   struct Figures {
     std::size_t limit_bytes, offloaded_bytes, peak_offloaded_bytes;
@@ -49,8 +52,9 @@ class Pager final : private ForkAware {
     double seconds;
   };
   using Spans = std::span<const MemstowSpan>;
+  using MakeMover = std::function<std::unique_ptr<Mover>(Heap&, Disk&)>;
 
-  explicit Pager(DeviceAllocator& allocator);
+  explicit Pager(DeviceAllocator& allocator, const MakeMover& make_mover = {});
   ~Pager();
 
   // Starts to hold a limit, or changes it. A forked child has none until it calls this.
@@ -161,7 +165,8 @@ class Pager final : private ForkAware {
   bool has_paging_parent_ = false;
 
   Disk disk_;
-  Mover mover_{heap_, disk_};
+  const std::unique_ptr<Mover> own_mover_;
+  Mover& mover_ = *own_mover_;
   UseOrder order_;
   std::unordered_map<void*, Block> blocks_;
   // Blocks are cut into pieces only while there is a limit.

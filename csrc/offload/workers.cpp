@@ -42,7 +42,7 @@ void Pager::start_thread(const char* name, void (Pager::*run)(Lock&)) {
 
 // Without workers, the threads that need room do the reading and writing themselves.
 bool Pager::start_workers() {
-  if (std::exchange(has_tried_workers_, true)) return has_workers_;
+  if (!settings_.has_threads || std::exchange(has_tried_workers_, true)) return has_workers_;
   try {
     for (int count = 0; count < kWorkers; ++count) {
       const bool reads = count % 2 == 0;

@@ -82,7 +82,7 @@ double Evictor::seconds_per_byte(const Storage& storage, bool is_nested) const {
   const double near = kNearShare * static_cast<double>(tape_.pass_bytes());
   const double distance = static_cast<double>(tape_.distance_to(storage)) + bytes;
   const auto made = static_cast<double>(std::max(value.maker->result_bytes, value.bytes));
-  const double price = seconds / made + check_seconds_ / bytes + check_seconds_per_byte_;
+  const double price = seconds / made + check_cost_.per_storage / bytes + check_cost_.per_byte;
   return price * std::max(1.0, near / distance);
 }
 

@@ -18,6 +18,16 @@ namespace memstow::tape {
 // A smaller storage takes about as much memory as its record does.
 inline constexpr std::size_t kLeastDroppedBytes = 512;
 
+// Callers let it free one part in this many of their limit beyond what they need.
+inline constexpr std::size_t kLimitsPerSpare = 256;
+
+// A drop also takes two checksums, which cost these seconds for each byte and for each storage.
+struct CheckCost {
+  double per_byte, per_storage;
+};
+// They read the bytes twice. On an accelerator they also launch some ten kernels.
+inline constexpr CheckCost kCheckCostOnCpu{1e-10, 2e-6}, kCheckCostOnAccelerator{4e-12, 5e-5};
+
 struct Demand {
   std::size_t bytes = 0;
   // More that it may free if that is as cheap, so that the next allocations find room.
@@ -31,11 +41,7 @@ bool can_drop(const Storage& storage);
 
 class Evictor {
  public:
-  // A drop also takes two checksums, which cost these seconds for each byte and for each storage.
-  Evictor(Tape& tape, double check_seconds_per_byte, double check_seconds)
-      : tape_(tape),
-        check_seconds_per_byte_(check_seconds_per_byte),
-        check_seconds_(check_seconds) {}
+  Evictor(Tape& tape, CheckCost check_cost) : tape_(tape), check_cost_(check_cost) {}
 
   // Returns the bytes that it has freed, which may be too few.
   std::size_t evict(const Demand& demand);
@@ -47,7 +53,7 @@ class Evictor {
   bool suits_one_level(const Storage& storage) const;
 
   Tape& tape_;
-  const double check_seconds_per_byte_, check_seconds_;
+  const CheckCost check_cost_;
   std::size_t largest_segment_bytes_ = 0;
   bool has_nested_ = false;
   std::vector<Value*> open_;

@@ -196,6 +196,29 @@ def finish_history(
     int | None,
 ]: ...
 
+class Paces:
+    def __init__(
+        self, writing: float, reading: float, releasing: float, pulling: float, faulting: float, /
+    ) -> None: ...
+
+def measure_paces(folders: Sequence[bytes], /) -> Paces | None: ...
+
+class ForecastOutcome:
+    peak_bytes: int
+    recomputing_seconds: float
+    paging_seconds: float
+    bytes_read: int
+    bytes_written: int
+    do_ops_fit: bool
+
+class LoggedProgram:
+    steps: int
+    seconds: float
+    peak_bytes: int
+    unseen_bytes: int
+    def __init__(self, events: bytes, /) -> None: ...
+    def run(self, budget: int, paces: Paces, /) -> ForecastOutcome: ...
+
 class PagingFigures:
     limit_bytes: int
     offloaded_bytes: int

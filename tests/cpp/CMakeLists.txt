@@ -13,8 +13,6 @@ add_executable(core_tests
   test_steps.cpp
   test_tape.cpp
   test_usage.cpp
-  test_use_order.cpp
-  ../../csrc/tape/eviction.cpp
-  ../../csrc/tape/tape.cpp)
+  test_use_order.cpp)
 target_link_libraries(core_tests PRIVATE memstow_core)
 memstow_warnings(core_tests)

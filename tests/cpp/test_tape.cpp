@@ -99,7 +99,7 @@ struct Program {
   }
 
   Tape tape;
-  Evictor evictor{tape, 0, 0};
+  Evictor evictor{tape, {0, 0}};
   std::vector<std::pair<Handle, std::uint64_t>> slots;
   std::uint64_t ops = 0;
   std::uint32_t most_times = 0;

@@ -5,6 +5,7 @@
 
 #include "hooks/hook_api.h"
 #include "hooks/recorder/dispatch.h"
+#include "hooks/recorder/op_logger.h"
 #include "hooks/recorder/paging.h"
 #include "hooks/recorder/recorder.h"
 #include "hooks/recorder/slot.h"
@@ -112,6 +113,41 @@ MEMSTOW_EXPORT void memstow_set_on_new_device(void* callable) {
 MEMSTOW_EXPORT void memstow_page_thread() {
   Recorder::is_bystander = !Recorder::job_of_thread();
   c10::impl::tls_set_dispatch_key_included(kKey, true);
+}
+
+// Starts to log this thread's ops, unless the CPU has had a job. Call it once.
+MEMSTOW_EXPORT OpLogger* memstow_start_log(Recorder::ReadLiveBytes read, void* allocator,
+                                           void (*set_gate)(MemstowGate)) {
+  if (host_recorder) return nullptr;
+  OpLogger& logger = OpLogger::start(read, allocator);
+  set_gate(&OpLogger::allocate);
+  memstow_page_thread();
+  return &logger;
+}
+
+// These three do nothing on another thread, or once the log has stopped. The first is needed since
+// leaving inference mode puts back the thread's earlier keys.
+MEMSTOW_EXPORT void memstow_resume_log() {
+  if (OpLogger::of_thread() && !host_recorder) memstow_page_thread();
+}
+
+MEMSTOW_EXPORT void memstow_mark_log(int kind) {
+  error_of([&] {
+    if (OpLogger* const logger = OpLogger::of_thread()) logger->mark(MemstowEventKind(kind));
+  });
+}
+
+MEMSTOW_EXPORT void memstow_stop_log() {
+  error_of([] {
+    if (OpLogger* const logger = OpLogger::of_thread()) logger->stop();
+  });
+}
+
+// Null while the log is still being written.
+MEMSTOW_EXPORT const void* memstow_read_log(OpLogger* logger, std::size_t* bytes) {
+  if (logger->is_on()) return nullptr;
+  *bytes = logger->events().size() * sizeof(MemstowEvent);
+  return logger->events().data();
 }
 
 // Call this with 1 before a graph's capture begins, and with -1 when it has ended.

@@ -171,9 +171,7 @@ class Dispatch {
 
   // Decides whether the op could run again, and tells the tape of all that it reads and writes.
   void prepare() {
-    bool has_other_tensors = false;
     for_each_tensor(arguments_, [&](const at::Tensor& tensor, Position position) {
-      has_other_tensors |= !is_plain(tensor);
       if (!is_on_device(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
       const auto access = facts_.is_known ? facts_.access[position.index] : OpFacts::kRead;
       const bool is_blank =
@@ -183,18 +181,9 @@ class Dispatch {
                                                  : Use::kWritten;
       operands_.push_back({tensor, position, use, nullptr});
     });
-    const bool has_own_generator =
-        facts_.is_known && facts_.generator < 0 && facts_.draws(arguments_);
-    // Such an op is not recorded itself, but the ops that it calls are.
-    is_see_through_ |= !facts_.is_known || facts_.is_reshaping || facts_.is_composite ||
-                       has_other_tensors || has_own_generator;
-    reason_ = facts_.is_communication                                    ? Reason::kCommunication
-              : has_own_generator                                        ? Reason::kOwnGenerator
-              : !facts_.is_known                                         ? Reason::kRawKernel
-              : facts_.has(kFillsNothing)                                ? Reason::kUnfilled
-              : is_see_through_ || facts_.has(kNeverAgain)               ? Reason::kUnrecordable
-              : facts_.is_nondeterministic(arguments_, recorder_.device) ? Reason::kNondeterministic
-                                                                         : Reason::kNotWorthIt;
+    reason_ = is_see_through_ ? Reason::kUnrecordable
+                              : facts_.reason_to_keep(arguments_, recorder_.device);
+    is_see_through_ |= reason_ != Reason::kNotWorthIt && facts_.is_see_through(arguments_);
     const Recorder::Lock lock(recorder_);
     if (!is_recording_ && recorder_.tape.storages().empty()) return operands_.clear();
     const bool is_on_other_stream =

@@ -4,6 +4,7 @@
 
 #include "hooks/recorder/call.h"
 #include "hooks/recorder/dispatch.h"
+#include "hooks/recorder/op_logger.h"
 #include "hooks/recorder/recorder.h"
 #include "hooks/recorder/slot.h"
 
@@ -32,6 +33,9 @@ void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
   const c10::Device device = device_of(arguments);
   if (!device.is_cpu() && !device.is_meta()) Recorder::announce(device);
   Recorder* const recorder = Recorder::find(device);
+  if (OpLogger* const logger = !recorder && device.is_cpu() ? OpLogger::of_thread() : nullptr) {
+    return logger->call(op, keys, *stack);
+  }
   if (!recorder || Recorder::Lock::is_taken()) return op.redispatchBoxed(keys_after(keys), stack);
   handle_op(*recorder, op, keys, *stack, arguments);
 }

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "hooks/recorder/tensors.h"
+#include "hooks/recorder/call.h"
 
 namespace memstow::recorder {
 namespace {
@@ -72,6 +72,26 @@ bool OpFacts::is_nondeterministic(c10::ArrayRef<c10::IValue> arguments, c10::Dev
       transposed >= 0 && arguments[transposed].isBool() && arguments[transposed].toBool();
   return has(kNondeterministic) ||
          (!device.is_cpu() && (has(kNondeterministicOnGpu) || is_transposed));
+}
+
+bool OpFacts::is_see_through(c10::ArrayRef<c10::IValue> arguments) const {
+  bool has_other_tensors = false;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor, Position) {
+    has_other_tensors |= !is_plain(tensor);
+  });
+  return !is_known || is_reshaping || is_composite || has_other_tensors ||
+         (generator < 0 && draws(arguments));
+}
+
+tape::Reason OpFacts::reason_to_keep(c10::ArrayRef<c10::IValue> arguments,
+                                     c10::Device device) const {
+  using tape::Reason;
+  if (is_communication) return Reason::kCommunication;
+  if (!is_known) return Reason::kRawKernel;
+  if (generator < 0 && draws(arguments)) return Reason::kOwnGenerator;
+  if (has(kFillsNothing)) return Reason::kUnfilled;
+  if (has(kNeverAgain) || is_see_through(arguments)) return Reason::kUnrecordable;
+  return is_nondeterministic(arguments, device) ? Reason::kNondeterministic : Reason::kNotWorthIt;
 }
 
 bool is_view(const c10::FunctionSchema& schema) {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "tape/tape.h"
+
 namespace memstow::recorder {
 
 // What a schema does not say. The numbers are those of `Rule` in op_rules.py.
@@ -26,6 +28,10 @@ struct OpFacts {
   // Whether this call draws random numbers.
   bool draws(c10::ArrayRef<c10::IValue> arguments) const;
   bool is_nondeterministic(c10::ArrayRef<c10::IValue> arguments, c10::Device device) const;
+  // Whether this call is left out of the record, and the ops that it calls are seen instead.
+  bool is_see_through(c10::ArrayRef<c10::IValue> arguments) const;
+  // Why this call cannot run again, or else kNotWorthIt.
+  tape::Reason reason_to_keep(c10::ArrayRef<c10::IValue> arguments, c10::Device device) const;
 
   std::uint32_t rules = 0;
   // Any other op may run the user's Python, so it is never run again.

@@ -22,6 +22,15 @@ struct Mapped {
   std::unique_ptr<void, c10::DeleterFnPtr> context;
 };
 
+void adopt_if_mapped(c10::StorageImpl& storage) {
+  const c10::DataPtr& data = storage.data_ptr();
+  const double start = seconds_now();
+  if (storage.resizable() || data.get_deleter() == &Mapped::destroy || start < next_look) return;
+  if (!adopt(storage)) next_look = start + (seconds_now() - start) / kShareForMisses;
+}
+
+}  // namespace
+
 MemstowSpan span_of(const at::Tensor& tensor, bool is_written) {
   std::size_t last = 0;
   for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
@@ -32,14 +41,11 @@ MemstowSpan span_of(const at::Tensor& tensor, bool is_written) {
           is_written};
 }
 
-void adopt_if_mapped(c10::StorageImpl& storage) {
+bool may_be_mapped(const c10::StorageImpl& storage) {
+  // Without a context, nothing says how long the mapping lasts.
   const c10::DataPtr& data = storage.data_ptr();
-  const double start = seconds_now();
-  if (storage.resizable() || data.get_deleter() == &Mapped::destroy || start < next_look) return;
-  if (!adopt(storage)) next_look = start + (seconds_now() - start) / kShareForMisses;
+  return !storage.resizable() && data.get_context() && data.get_context() != data.get();
 }
-
-}  // namespace
 
 bool has_offloaded_bytes(const c10::StorageImpl& storage) {
   return storage.nbytes() >= pager->least_block_bytes &&
@@ -55,10 +61,7 @@ bool adopt(c10::StorageImpl& storage) {
     return data.compare_exchange_deleter(of_malloc, c10::GetCPUAllocator()->raw_deleter()) &&
            pager->adopt(data.get(), storage.nbytes(), /*is_mapped=*/false);
   }
-  // Without a context, nothing says how long the mapping lasts.
-  const bool may_be_mapped =
-      !storage.resizable() && data.get_context() && data.get_context() != data.get();
-  if (!may_be_mapped || !pager->adopt(data.get(), storage.nbytes(), /*is_mapped=*/true)) {
+  if (!may_be_mapped(storage) || !pager->adopt(data.get(), storage.nbytes(), /*is_mapped=*/true)) {
     return false;
   }
   auto* const mapped = new Mapped{data.get(), data.move_context()};

@@ -13,6 +13,8 @@ namespace memstow::recorder::paging {
 inline const MemstowPagerApi* pager = nullptr;
 
 inline bool is_on() { return pager->offer().is_on; }
+MemstowSpan span_of(const at::Tensor& tensor, bool is_written);
+bool may_be_mapped(const c10::StorageImpl& storage);
 bool has_offloaded_bytes(const c10::StorageImpl& storage);
 // Hands the pager a storage that the heap did not make. Returns whether it has taken it.
 bool adopt(c10::StorageImpl& storage);

@@ -33,8 +33,7 @@ bool Recorder::Lock::is_taken() { return lock_depth > 0; }
 Recorder::Recorder(c10::Device on, ReadLiveBytes read, void* allocator)
     : device(on),
       stream(c10::Stream::DEFAULT, on),
-      // Two checksums read the bytes twice. On an accelerator they also launch some ten kernels.
-      evictor(tape, on.is_cpu() ? 1e-10 : 4e-12, on.is_cpu() ? 2e-6 : 5e-5),
+      evictor(tape, on.is_cpu() ? tape::kCheckCostOnCpu : tape::kCheckCostOnAccelerator),
       read_live_bytes_(read),
       allocator_(allocator) {}
 

@@ -91,7 +91,7 @@ void Recorder::evict(Job& job, std::size_t bytes, double most_seconds_per_byte, 
   std::optional<c10::StreamGuard> on_own_stream;
   if (!device.is_cpu()) on_own_stream.emplace(stream);
   const double start = seconds_now();
-  const auto spare = static_cast<std::size_t>(std::max<std::int64_t>(job.limit, 0) / 256);
+  const auto spare = std::size_t(std::max<std::int64_t>(job.limit, 0)) / tape::kLimitsPerSpare;
   job.dropped_bytes += evictor.evict({std::size_t(wanted), spare, most_seconds_per_byte, is_nested,
                                       std::size_t(job.least_dropped_bytes)});
   job.extra_seconds += seconds_now() - start;
@@ -131,7 +131,8 @@ void Recorder::make_room(std::size_t bytes, bool is_certain) {
   credit_ -= static_cast<std::int64_t>(headroom);
 }
 
-// Drops what is cheaper than the pager's next bytes, and leaves the rest to the pager.
+// Drops what is cheaper than the pager's next bytes, and leaves the rest to the pager. The forecast
+// in forecast/forecast.cpp asks the two in the same order.
 void Recorder::make_room_by_paging(std::optional<Lock>& lock, Job& job, std::size_t bytes) {
   const MemstowOffer offer = paging::pager->offer();
   if (offer.is_on && (!job.is_exhausted || job.is_soft)) {

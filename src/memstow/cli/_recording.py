@@ -44,13 +44,15 @@ class Recording:
         self.pid = os.getpid()
         start_history()
 
-    def watch_torch(self) -> None:
+    def watch_torch(self, *, has_budget: bool) -> None:
         # A process that the system kills could not write its page.
         refuse_when_memory_runs_out()
         if sys.modules["torch"].__version__ >= _LEAST_WATCHED_TORCH:
             from memstow.torch._watch.recorder import Recorder
 
-            self._recorder = Recorder(self._journal)
+            self._recorder = Recorder(
+                self._journal, logs_ops=bool(self._request.page) and not has_budget
+            )
 
     def finish(self, suffix: str, *, if_above: int) -> Written | None:
         """Writes the files, with `suffix` in their names, if the peak is above that of another."""
@@ -71,7 +73,6 @@ class Recording:
         from memstow.report._advice import advise
         from memstow.report._breakdown import by_category, live_at, moment_of
         from memstow.report._page import save_run_report
-        from memstow.report._prediction import predict
         from memstow.report._run_summary import describe_budget
 
         trace, lines = run.trace, []
@@ -81,13 +82,18 @@ class Recording:
             lines.append(
                 f"{when}: {format_size(sum(split.values()))}, of which {format_categories(split)}"
             )
-        points = [] if explain().jobs else predict(run)
-        advice = advise(points, trace.peak_live_bytes, self._request.program)
         page, stored = (path and suffix.join(os.path.splitext(path)) for path in self._request[:2])
         if stored:
             trace.save(stored)
         if page:
-            save_run_report(run, page, points if advice else [], advice, describe_budget())
+            is_fitted = bool(explain().jobs)
+            program = self._recorder and not is_fitted and self._recorder.op_log.finish()
+            advice = None if is_fitted else advise(program or None, trace, self._request.program)
+            save_run_report(run, page, advice, describe_budget())
+            lines += (
+                f"about {each.point.slowdown:.2f} times as long: {printable(each.command)}"
+                for each in (advice.choices if advice else ())
+            )
         return [*lines, *(f"wrote {printable(path)}" for path in (stored, page) if path)]
 
 

@@ -98,7 +98,7 @@ def execute(options: argparse.Namespace) -> NoReturn:
         _core.load_cuda_driver()
     budget = budget_variables(options.budget, options.inexact, options.offload, options.device)
     _require_startup_file()
-    if read_budget({**os.environ, **budget}):
+    if read_budget({**os.environ, **budget}) or (report and report.page):
         build_ahead()
     # Becoming python, in the same process, leaves signals, exit status and tracebacks its own.
     environment = open_session(options.limit, options.allocator, options.device, report)

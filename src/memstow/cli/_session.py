@@ -19,7 +19,7 @@ from memstow import _core
 from memstow import cupy as cupy_hook
 from memstow import numpy as numpy_hook
 from memstow._errors import Error
-from memstow.cli._budget import BUDGET_VARIABLE, apply_budget
+from memstow.cli._budget import BUDGET_VARIABLE, apply_budget, read_budget
 from memstow.cli._recording import REPORT_VARIABLE, Recording, Request, Written
 from memstow.report._run_summary import NOTHING_FITTED, describe_budget, describe_run
 from memstow.runtime._devices import stats
@@ -98,7 +98,7 @@ def _record(framework: str) -> None:
     if REPORT_VARIABLE in os.environ and not is_worker:
         _recording = _recording or Recording()
         if framework == "torch":
-            _recording.watch_torch()
+            _recording.watch_torch(has_budget=read_budget(os.environ) is not None)
 
 
 def _finish_recording(suffix: str, *, if_above: int) -> Written | None:

@@ -1,52 +1,68 @@
-"""Turns a prediction into a command that the user can paste."""
+"""Turns a forecast into commands that the user can paste."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memstow.report._prediction import Point
+from memstow import _core
+from memstow._sizes import format_size
+from memstow.planning._trace import Trace
+from memstow.report._forecast import Point, forecast, unit_for
+from memstow.torch._offload_folders import usual_folders
 
-# Advice that saves less than this share of the peak is not given.
-_LEAST_SAVING = 0.1
-_KIB, _MIB = 2**10, 2**20
+# Each is the lowest budget whose slowdown is at most this.
+_CHOICES = {"A cheap saving": 1.15, "A deeper one": 1.5, "The least": float("inf")}
+# A forecast is given only if the log lacks less than this share of the memory.
+_MOST_UNSEEN = 0.1
 
 
-class Advice(NamedTuple):
+class Choice(NamedTuple):
     title: str
     point: Point
     command: str
 
 
-def advise(points: Sequence[Point], peak_bytes: int, program: Sequence[str]) -> list[Advice]:
-    """The least budget, and before it the lowest that costs at most half as much, if that helps."""
-    useful = [_rounded(p) for p in points if p.budget <= peak_bytes * (1 - _LEAST_SAVING)]
-    if not useful:
-        return []
-    least = useful[-1]
-    cheap = [
-        p
-        for p in useful
-        if p.slowdown - 1 <= (least.slowdown - 1) / 2 and p.budget > 1.1 * least.budget
+class Advice(NamedTuple):
+    fallback: str
+    """The command that needs no forecast."""
+    basis: str
+    """What the forecast rests on, or else why there is none."""
+    curve: Sequence[Point] = ()
+    choices: Sequence[Choice] = ()
+    has_steps: bool = False
+
+
+def advise(program: _core.LoggedProgram | None, trace: Trace, words: Sequence[str]) -> Advice:
+    """`words` follow the budget in a command that repeats the run."""
+
+    def command(budget: str) -> str:
+        return shlex.join(["memstow", "run", "--budget", budget, *words])
+
+    fallback = command("auto")
+    if program is None:
+        return Advice(fallback, "no uncompiled model ran on the CPU")
+    if trace.refused is not None and not program.steps:
+        return Advice(fallback, "it ran out of memory before its first step was over")
+    if program.unseen_bytes >= _MOST_UNSEEN * program.peak_bytes:
+        return Advice(fallback, "much of its memory was not made by PyTorch's ops")
+    if (paces := _core.measure_paces([*map(os.fsencode, usual_folders())])) is None:
+        return Advice(fallback, "no folder on a disk could be tried for offloading")
+    _, *lower = curve = forecast(program, paces)
+    if not lower:
+        return Advice(fallback, "one op takes nearly all of its memory")
+    titles: dict[Point, str] = {}
+    for title, most in _CHOICES.items():
+        if fitting := [point for point in lower if point.slowdown <= most]:
+            titles.setdefault(fitting[-1], title)
+    choices = [
+        Choice(title, point, command(_word(point.budget))) for point, title in titles.items()
     ]
-    chosen = {"A cheaper saving": cheap[-1]} if cheap else {}
-    return [
-        Advice(
-            title,
-            point,
-            shlex.join(["memstow", "run", "--budget", _size_word(point.budget), *program]),
-        )
-        for title, point in (chosen | {"The least": least}).items()
-    ]
+    part = "the first steps" if program.steps else "the first calls of the model"
+    basis = f"{part}, whose peak was {format_size(program.peak_bytes)}"
+    return Advice(fallback, basis, curve, choices, bool(program.steps))
 
 
-def _unit(nbytes: int) -> int:
-    return _MIB if nbytes >= 64 * _MIB else _KIB
-
-
-def _rounded(point: Point) -> Point:
-    unit = _unit(point.budget)
-    return point._replace(budget=-(-point.budget // unit) * unit)
-
-
-def _size_word(nbytes: int) -> str:
-    return f"{nbytes // _MIB}MiB" if _unit(nbytes) == _MIB else f"{nbytes // _KIB}KiB"
+def _word(nbytes: int) -> str:
+    unit = unit_for(nbytes)
+    return f"{nbytes // unit}{'MiB' if unit == 2**20 else 'KiB'}"

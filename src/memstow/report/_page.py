@@ -16,7 +16,6 @@ from memstow.planning._trace import Trace
 from memstow.report._advice import Advice
 from memstow.report._breakdown import by_category, live_at, module_tree, moment_of
 from memstow.report._findings import groups_of, savings
-from memstow.report._prediction import Point
 from memstow.runtime._history import Run, Sample
 
 _ASSETS = Path(__file__).with_name("page")
@@ -42,21 +41,10 @@ def save_report(
 
 
 def save_run_report(
-    run: Run,
-    path: FilePath,
-    curve: Sequence[Point],
-    advice: Sequence[Advice],
-    budget_lines: Sequence[str],
+    run: Run, path: FilePath, advice: Advice | None, budget_lines: Sequence[str]
 ) -> None:
-    _write(
-        make_plan(run.trace, timeout=_RUN_SECONDS),
-        path,
-        None,
-        run.samples,
-        curve,
-        advice,
-        budget_lines,
-    )
+    plan = make_plan(run.trace, timeout=_RUN_SECONDS)
+    _write(plan, path, None, run.samples, advice, budget_lines)
 
 
 def _write(
@@ -64,8 +52,7 @@ def _write(
     path: FilePath,
     timeout: float | None,
     samples: Sequence[Sample] = (),
-    curve: Sequence[Point] = (),
-    advice: Sequence[Advice] = (),
+    advice: Advice | None = None,
     budget_lines: Sequence[str] = (),
 ) -> None:
     import jinja2
@@ -93,7 +80,7 @@ def _write(
         samples=samples,
         groups=groups_of(plan, live),
         savings=savings(plan, timeout),
-        data=_chart_data(plan, samples, moment) | {"curve": curve},
+        data=_chart_data(plan, samples, moment) | {"curve": advice.curve if advice else []},
         plotly=get_plotlyjs(),
     )
     with atomic_write(path) as file:

@@ -25,9 +25,6 @@ class Run(NamedTuple):
 
     trace: "Trace"
     samples: Sequence[Sample]
-    blocks: Sequence["Block"]
-    """The trace's buffers, with all that was recorded of each."""
-    journal: "Journal"
 
 
 def start_history() -> None:
@@ -47,7 +44,7 @@ def finish_history(name: str, journal: "Journal", *, ran_out: bool) -> Run:
     trace = labelled_trace(
         blocks, journal, journal.update_times, name=name, alignment=64, notes=notes, refused=refused
     )
-    return Run(trace, [Sample(*row) for row in samples], blocks, journal)
+    return Run(trace, [Sample(*row) for row in samples])
 
 
 def labelled_trace(

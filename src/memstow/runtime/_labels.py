@@ -20,20 +20,14 @@ from memstow._categories import (
     UPDATE,
 )
 
-BOUNDARY = "boundary"
-"""The mark of a block's output, which recomputing that block does not free."""
-
 _LABEL_BITS = 32
 
 
 class Label(NamedTuple):
     phase: str = OUTSIDE
     module: str = ""
-    block: str = ""
-    """The enclosing module that `fit` would recompute whole, if there is one."""
     is_call: bool = False
     """Whether a module is being called. In the backward pass, it is being recomputed."""
-    is_loss: bool = False
     origin: str = ""
     """The source line, where the Python stack cannot show it."""
 
@@ -57,21 +51,15 @@ class Block(NamedTuple):
 
 @dataclass
 class Journal:
-    """Numbers the labels and marks of one run, and holds what was learned of its steps."""
+    """Numbers the labels and marks of one run."""
 
     labels: list[Label] = field(default_factory=lambda: [Label()])
     marks: list[Mark] = field(default_factory=lambda: [Mark()])
     listeners: list[Callable[[int], None]] = field(default_factory=list)
     """Each is told every new tag."""
     call_count: int = 0
-    block_seconds: dict[str, float] = field(default_factory=dict)
-    """The time of each block's latest forward pass."""
-    step_seconds: float = 0.0
-    """The time of the latest forward and backward pass, and of the update that followed."""
     update_times: deque[int] = field(default_factory=lambda: deque(maxlen=100_000))
     """When the latest updates began. One of small weights, such as LoRA's, shows in no block."""
-    steps_in_parts: bool = True
-    """Whether `fit` could step every optimizer a few parameters at a time."""
     _numbers: dict[Label | Mark, int] = field(default_factory=lambda: {Label(): 0, Mark(): 0})
 
     def number_of(self, item: Label | Mark) -> int:
@@ -97,7 +85,7 @@ class Journal:
         born, died = self.label_of(block.born), self.label_of(block.died)
         marked = self.marks[block.mark].category
         # What one module returns may be given to another.
-        if marked not in ("", BOUNDARY) and (marked != INPUTS or not born.is_call):
+        if marked and (marked != INPUTS or not born.is_call):
             return marked
         is_brief = block.died is not None and self.call_of(block.died) == self.call_of(block.born)
         if born.phase == FORWARD or born.is_call:

@@ -16,7 +16,7 @@ from benchmarks import gpu_offload
 from bits import assert_same_bits
 from memstow.torch._device import interface_for
 from memstow.torch._fit import device_paging
-from memstow.torch._fit.recompute.recorder import library
+from memstow.torch._hooks.recorder_library import library
 from memstow.torch._internals import address_of
 from processes import IMPORT_PATH, MiB, python
 from training import (

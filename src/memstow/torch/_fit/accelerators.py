@@ -12,8 +12,8 @@ from memstow.torch._device import is_measurable
 from memstow.torch._events import Patches
 from memstow.torch._fit.fitting import Fitting
 from memstow.torch._fit.recompute import raw_pointers, unseen_uses
-from memstow.torch._fit.recompute.recorder import library
 from memstow.torch._fit.registry import Registry
+from memstow.torch._hooks.recorder_library import library
 
 
 class Accelerators:

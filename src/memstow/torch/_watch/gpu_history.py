@@ -59,7 +59,7 @@ class GpuHistory:
             )
         kept = ("name", "notes", "refused", "reserved", "peak_reserved_bytes", "initial_live_bytes")
         trace = labelled_trace(blocks, self._journal, **{key: getattr(plain, key) for key in kept})
-        return Run(trace, (), blocks, self._journal)
+        return Run(trace, ())
 
 
 def _now() -> int:

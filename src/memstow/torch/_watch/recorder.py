@@ -4,16 +4,21 @@ import torch
 
 from memstow.runtime._history import Run
 from memstow.runtime._labels import Journal
+from memstow.torch._events import events
 from memstow.torch._watch import current
 from memstow.torch._watch.gpu_history import GpuHistory
+from memstow.torch._watch.op_log import OpLog
 from memstow.torch._watch.watcher import Watcher
 
 
 class Recorder:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, *, logs_ops: bool) -> None:
         self._gpu = GpuHistory(journal)
         self._watcher = current.watcher = Watcher(journal, self._gpu.mark)
         self._watcher.install()
+        self.op_log = OpLog()
+        if logs_ops:
+            events().add(self.op_log)
         torch.cuda._lazy_call(self._gpu.start)  # type: ignore[no-untyped-call]
 
     def finish(self, name: str, *, ran_out: bool) -> Run | None:

@@ -6,7 +6,6 @@ its autograd node is told to announce the module that made it.
 
 import functools
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,11 +16,9 @@ from torch.optim import Optimizer
 
 from memstow import _core
 from memstow._categories import BACKWARD, FORWARD, INPUTS, UPDATE, WEIGHTS
-from memstow.runtime._labels import BOUNDARY, Journal, Label
+from memstow.runtime._labels import Journal, Label
 from memstow.torch._events import CallModule, Listener, events
 from memstow.torch._internals import is_in_backward, is_transformed, never_compile
-from memstow.torch._layers import find_layers, is_simple
-from memstow.torch._optimizers import base_class_of
 from memstow.torch._tensors import tensors_in
 from memstow.torch._watch.owners import GpuMarker, Owners
 
@@ -30,7 +27,6 @@ class _Place(NamedTuple):
     """A module's labels, by their numbers."""
 
     path: str
-    block: str
     forward: int
     backward: int
     recomputed: int
@@ -51,8 +47,6 @@ class Watcher(Listener):
         self._call_counts: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._thread = _Thread()
         self._label = 0
-        self._pass_start: float | None = None
-        self._pass_seconds = self._update_start = 0.0
 
     def install(self) -> None:
         events().add(self)
@@ -87,7 +81,7 @@ class Watcher(Listener):
         is_traced = torch.is_grad_enabled() and not thread.is_in_backward
         if is_traced and outer is not None:
             self._label_newest_node(args, outer.backward)
-        thread.place, start = place, time.perf_counter() if is_traced else 0
+        thread.place = place
         self.announce(place.recomputed if thread.is_in_backward else place.forward)
         try:
             result = proceed(module, args, kwargs)
@@ -96,10 +90,6 @@ class Watcher(Listener):
             self.announce(label)
         if is_traced:
             self._label_newest_node(result, place.backward)
-            if place.block == place.path:
-                self.journal.block_seconds[place.path] = time.perf_counter() - start
-                outputs = ((each, "") for each in tensors_in(result) if type(each) is Tensor)
-                self.owners.mark(BOUNDARY, outputs, replaces=False)
         return result
 
     def _begin_outermost(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -113,8 +103,6 @@ class Watcher(Listener):
         # Looking at every weight takes too long to do for each token of a generated text.
         if count.bit_count() == 1:
             self._name_modules(module)
-        if torch.is_grad_enabled() and self._pass_start is None:
-            self._pass_start = time.perf_counter()
         self.journal.call_count += 1
         inputs = ((each, "") for each in tensors_in((args, kwargs)) if type(each) is Tensor)
         self.owners.mark(INPUTS, inputs, replaces=False)
@@ -123,22 +111,15 @@ class Watcher(Listener):
     def _name_modules(self, root: nn.Module) -> None:
         known = self._places.get(id(root))
         top = known.path if known else type(getattr(root, "_orig_mod", root)).__name__
-        layers, paths, block = find_layers(root), {}, known.block if known else ""
+        paths = {}
         for name, module in root.named_modules():
             path = paths[module] = ".".join(
                 [top, *(p for p in name.split(".") if p and p != "_orig_mod")]
             )
-            if not block or not f"{path}.".startswith(f"{block}."):
-                is_block = module is not root and module in layers and not is_simple(module)
-                block = path if is_block else ""
             if id(module) not in self._places:
                 weakref.finalize(module, self._places.pop, id(module), None).atexit = False
-            labels = (
-                Label(FORWARD, path, block, True),
-                Label(BACKWARD, path, block),
-                Label(BACKWARD, path, block, True),
-            )
-            self._places[id(module)] = _Place(path, block, *map(self.journal.number_of, labels))
+            labels = Label(FORWARD, path, True), Label(BACKWARD, path), Label(BACKWARD, path, True)
+            self._places[id(module)] = _Place(path, *map(self.journal.number_of, labels))
         self.owners.add_modules(paths)
 
     def _label_newest_node(self, tensors: Any, label_number: int) -> None:
@@ -164,20 +145,12 @@ class Watcher(Listener):
         finally:
             self.owners.mark_gradients()
             restore()
-            if self._pass_start is not None:
-                self._pass_seconds = time.perf_counter() - self._pass_start
-                self.journal.step_seconds, self._pass_start = self._pass_seconds, None
 
     def cross_entropy(self, proceed: Callable[..., Tensor], *args: Any) -> Tensor:
         if is_transformed():
             return proceed(*args)
         place, restore, number_of = self._thread.place, self.restoring(), self.journal.number_of
-        # `fit` computes such a loss by rows, and may have put a stand-in in the logits' place.
-        goes_by_rows = not torch.is_tensor(args[0]) or args[0].dim() == 2
-        goes_by_rows &= args[2] is None and not args[5]
-        label = Label(
-            FORWARD, self.current_path, place.block if place else "", is_loss=goes_by_rows
-        )
+        label = Label(FORWARD, self.current_path)
         self._label_newest_node(args[:1], place.backward if place else number_of(Label(BACKWARD)))
         self.announce(number_of(label))
         try:
@@ -189,8 +162,6 @@ class Watcher(Listener):
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.owners.add_optimizer(optimizer)
-        self.journal.steps_in_parts &= base_class_of(optimizer) is not None
-        self._update_start = time.perf_counter()
         self.journal.update_times.append(_core.advance_history())
         self.announce(self.journal.number_of(Label(UPDATE)))
 
@@ -198,7 +169,6 @@ class Watcher(Listener):
         self.owners.mark_weights()
         self.owners.mark_state()
         self.announce(self.journal.number_of(Label(BACKWARD)) if is_in_backward() else 0)
-        self.journal.step_seconds = self._pass_seconds + time.perf_counter() - self._update_start
 
     def _note_parameter(self, _: nn.Module, __: str, parameter: Tensor | None) -> None:
         """Marks a weight at once, in case the run ends before its model is called."""

@@ -43,7 +43,6 @@ class Labeller:
                     label = Label(
                         BACKWARD if is_backward else FORWARD,
                         module,
-                        "",
                         is_call,
                         origin=kernel.source.line,
                     )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from memstow.torch._events import Patches
-from memstow.torch._fit.recompute.op_rules import GRAPH_OP
+from memstow.torch._hooks.op_rules import GRAPH_OP
 from memstow.torch._tensors import is_plain
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memstow.torch._events import Patches
-from memstow.torch._fit.recompute.recorder import check, library
+from memstow.torch._hooks.recorder_library import check, library
 from memstow.torch._tensors import is_plain
 
 

@@ -1,19 +1,15 @@
 """One job's handle on the recorder, which is C++: see csrc/hooks/recorder/ and csrc/tape/."""
 
 import ctypes
-import functools
 import weakref
 from collections.abc import Callable, Iterable
-from ctypes import c_bool, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from typing import Any
+from ctypes import c_double, c_int32, c_int64
 
 from torch import Tensor
 
-from memstow import _core
-from memstow._errors import HookError
 from memstow.torch._device import TorchDevice
-from memstow.torch._fit.recompute.op_rules import op_rules
 from memstow.torch._hooks.library import load_library
+from memstow.torch._hooks.recorder_library import check, library
 
 IDLE, WATCH, RECORD = range(3)
 DIFFERS, LOST = 1, 2
@@ -33,35 +29,6 @@ REASONS = (
 )
 """Why a tensor is kept, by the numbers of `Reason` in csrc/tape/tape.h."""
 
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "add_rule": (None, c_char_p, c_uint32),
-    "install_recorder": (c_char_p, c_void_p),
-    "adopt": (None, c_void_p, c_void_p),
-    "stand_by": (None, c_void_p),
-    "set_on_new_device": (None, c_void_p),
-    "page_thread": (None,),
-    "note_capture": (c_char_p, ctypes.c_int),
-    "hold_address": (c_char_p, c_void_p),
-    "make_room": (c_char_p, c_void_p, c_size_t),
-    "bring_back": (c_char_p, c_void_p),
-    "offloaded_bytes": (c_size_t, c_void_p, c_void_p),
-    "pinned_bytes": (c_size_t, c_void_p),
-    "has_write_barrier": (c_bool,),
-    "open_job": (c_void_p, c_char_p, c_void_p, c_void_p, c_void_p),
-    "panel": (c_void_p, c_void_p),
-    "set_offload": (None, c_void_p, ctypes.py_object),
-    "close_job": (None, c_void_p),
-    "enter": (None, c_void_p, c_bool),
-    "trim": (None, c_void_p, c_bool),
-    "cut": (None, c_void_p),
-    "finish_checks": (c_char_p, c_void_p),
-    "droppable_bytes": (c_size_t, c_void_p),
-    "note_weight": (None, c_void_p, c_void_p, c_bool),
-    "before_raw_write": (c_char_p, c_void_p),
-    "take_snapshot": (c_bool, c_void_p, c_void_p),
-    "take_notes": (c_size_t, c_void_p, c_void_p, c_size_t),
-}
-
 
 class Panel(ctypes.Structure):
     """Memory that Python and the recorder share. csrc/hooks/recorder/job.h explains each field."""
@@ -80,25 +47,6 @@ class Panel(ctypes.Structure):
         ("copy_seconds", c_double),
         ("is_host_full", c_int64),
     )
-
-
-@functools.cache
-def library() -> Any:
-    loaded = load_library(is_recorder=True)
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(loaded, f"memstow_{name}")
-        function.restype, function.argtypes = result, arguments
-    for name, rule in op_rules():
-        loaded.memstow_add_rule(name.encode(), rule)
-    if refusal := loaded.memstow_install_recorder(_core.pager_api_address()):
-        raise HookError(f"fit cannot record PyTorch's ops: {refusal.decode()}")
-    return loaded
-
-
-def check(error: bytes | None) -> None:
-    """Raises the error that one of the library's functions has returned."""
-    if error:
-        raise RuntimeError(error.decode())
 
 
 def _close(close_job: Callable[[int], None], handle: int, _offload: object) -> None:

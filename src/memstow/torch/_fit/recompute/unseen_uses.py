@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from memstow._text import words
 from memstow.torch._events import Patches
-from memstow.torch._fit.recompute.recorder import check, library
+from memstow.torch._hooks.recorder_library import check, library
 from memstow.torch._tensors import is_plain
 
 # These only compare addresses, or pass them straight to a kernel.
