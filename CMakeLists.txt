@@ -48,6 +48,7 @@ add_library(memstow_core STATIC
   csrc/device/simulated_device.cpp
   csrc/forecast/dry_mover.cpp
   csrc/forecast/forecast.cpp
+  csrc/forecast/paces.cpp
   csrc/forecast/program.cpp
   csrc/formats/pickle_screen.cpp
   csrc/hooks/cuda_hooks.cpp

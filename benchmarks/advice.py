@@ -21,7 +21,7 @@ turn = load_turn({name!r}, "plain", "cpu")
 for number in range({turns}):
     turn(number)
 """
-_STEPS = 5
+_STEPS = 9
 
 
 def advice_for(workload: str) -> dict[str, float]:

@@ -3,6 +3,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "bindings/bindings.h"
 
 namespace nb = nanobind;
@@ -11,13 +13,7 @@ namespace memstow {
 
 void bind_forecast(nb::module_& module) {
   using namespace forecast;
-  nb::class_<Paces>(module, "Paces")
-      .def(nb::init<double, double, double, double, double>())
-      .def_ro("writing", &Paces::writing)
-      .def_ro("reading", &Paces::reading)
-      .def_ro("releasing", &Paces::releasing)
-      .def_ro("pulling", &Paces::pulling)
-      .def_ro("faulting", &Paces::faulting);
+  nb::class_<Paces>(module, "Paces");
   module.def("measure_paces", [](const std::vector<nb::bytes>& names) {
     std::vector<std::string> folders;
     for (const nb::bytes& name : names) folders.emplace_back(name.c_str());

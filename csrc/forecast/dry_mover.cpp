@@ -1,55 +1,14 @@
 #include "forecast/dry_mover.h"
 
-#include <cstring>
-
-#include "device/host_device.h"
-#include "manager/device_allocator.h"
-
 namespace memstow::forecast {
 
 using offload::Backing;
 using offload::Piece;
 using offload::Pieces;
 
-std::optional<Paces> measure_paces(const std::vector<std::string>& folders) {
-  constexpr std::size_t kPieceBytes = 2 * MiB, kPieces = 16, kRounds = 5;
-  HostDevice device;
-  DeviceAllocator allocator(device);
-  offload::Disk disk;
-  disk.set_folders(folders);
-  offload::Mover mover(allocator.heap(), disk);
-  std::array<std::vector<double>, 5> samples;
-  for (std::size_t round = 0; round < kRounds; ++round) {
-    const Request request{kPieces * kPieceBytes, kPageBytes, Use::kDense};
-    char* const data = static_cast<char*>(allocator.heap().allocate(request));
-    std::vector<Piece> pieces(kPieces);
-    for (std::size_t index = 0; index < kPieces; ++index) {
-      pieces[index].data = data + index * kPieceBytes, pieces[index].bytes = kPieceBytes;
-    }
-    auto sample = samples.begin();
-    const auto time = [&](auto move) {
-      const Clock::time_point start = Clock::now();
-      for (Piece& piece : pieces) move(piece);
-      sample++->push_back(offload::seconds_since(start) / static_cast<double>(request.bytes));
-    };
-    time([](Piece& piece) {
-      for (std::size_t at = 0; at < piece.bytes; at += system_page_bytes()) piece.data[at] = 1;
-    });
-    time([&](Piece& piece) { mover.write_out({&piece}, false); });
-    const bool has_failed = !std::ranges::all_of(pieces, &Piece::is_in_file);
-    time([&](Piece& piece) { mover.read({piece.data, piece.bytes}); });
-    time([&](Piece& piece) { mover.release({&piece}, false); });
-    for (Piece& piece : pieces) piece.is_loaded = mover.read({piece.data, piece.bytes});
-    time([&](Piece& piece) { mover.pull({&piece}); });
-    for (Piece& piece : pieces) mover.remove(piece);
-    allocator.heap().deallocate(data);
-    if (has_failed) return std::nullopt;
-  }
-  const auto median = [&](std::size_t index) {
-    std::ranges::sort(samples[index]);
-    return samples[index][kRounds / 2];
-  };
-  return Paces{median(1), median(2), median(3), median(4), median(0)};
+double DryMover::spend(std::size_t bytes, const Pace& pace) {
+  seconds += pace.seconds_for(bytes);
+  return pace.seconds_for(bytes);
 }
 
 bool DryMover::start_in_file(Piece& piece) noexcept {

@@ -1,18 +1,9 @@
 #pragma once
 
+#include "forecast/paces.h"
 #include "offload/mover.h"
 
 namespace memstow::forecast {
-
-// The seconds that the pager's moves take for each byte, while the page cache has room.
-struct Paces {
-  double writing, reading, releasing, pulling;
-  // For memory that is touched for the first time.
-  double faulting;
-};
-
-// Times a real mover on a few megabytes. Empty if no folder can be written to.
-std::optional<Paces> measure_paces(const std::vector<std::string>& folders);
 
 // Keeps a mover's counts and adds up its time, but touches no page and no file.
 class DryMover final : public offload::Mover {
@@ -33,10 +24,7 @@ class DryMover final : public offload::Mover {
   bool is_mapping = false;
 
  private:
-  double spend(std::size_t bytes, double pace) {
-    seconds += static_cast<double>(bytes) * pace;
-    return static_cast<double>(bytes) * pace;
-  }
+  double spend(std::size_t bytes, const Pace& pace);
 
   const Paces paces_;
 };

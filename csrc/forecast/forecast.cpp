@@ -1,6 +1,7 @@
 #include "forecast/forecast.h"
 
 #include "device/host_device.h"
+#include "forecast/dry_mover.h"
 #include "offload/pager.h"
 #include "tape/eviction.h"
 
@@ -12,6 +13,10 @@ using Phase = Program::Phase;
 
 // What the recorder takes to see an op, and to record one or run it again.
 constexpr double kSeeingSeconds = 2e-6, kRecordingSeconds = 8e-6;
+// A move also slows the kernels around it, through cold caches, small pages and threads that must
+// wake again. No probe shows that. This is the ratio of the whole cost to the moves' own time, as
+// measured on a convolutional network, a transformer and a gated MLP.
+constexpr double kPagingFactor = 1.6;
 
 class DryRun;
 
@@ -88,7 +93,7 @@ class DryRun {
       call(op);
       hand_over(op);
     }
-    outcome_.paging_seconds += mover_->seconds;
+    outcome_.paging_seconds = kPagingFactor * (outcome_.paging_seconds + mover_->seconds);
     outcome_.bytes_read = pager_.figures().bytes_read - before.bytes_read;
     outcome_.bytes_written = pager_.figures().bytes_written - before.bytes_written;
     return outcome_;
@@ -103,7 +108,7 @@ class DryRun {
       const std::size_t idle = idle_bytes();
       block.data = static_cast<char*>(pager_.allocate(Kind::kHeap, block.bytes, Source::kTorch));
       const std::size_t fresh = subtract_or_zero(block.bytes, subtract_or_zero(idle, idle_bytes()));
-      outcome_.paging_seconds += static_cast<double>(fresh) * paces_.faulting;
+      outcome_.paging_seconds += paces_.faulting.seconds_for(fresh);
       outcome_.do_ops_fit &= !block.is_offloaded();
     }
     note_peak();
@@ -210,23 +215,29 @@ class DryRun {
 
   // Tells the tape what an op reads and writes. `made` gets the operands that it could make again.
   tape::Op* begin_record(const Program::Op& op, std::vector<tape::Storage*>& made) {
+    const auto has_recipe = [&](const Program::Operand& operand) {
+      const tape::Value* const value = blocks_[operand.storage]->value;
+      return value &&
+             (operand.is_blank ? value->reason != tape::Reason::kOlder : bool(value->maker));
+    };
     bool is_repeatable = op.is_repeatable;
     for (const Program::Operand& operand : op.operands) {
-      const tape::Value* const value = blocks_[operand.storage]->value;
-      is_repeatable &= !operand.is_written || (value && value->maker);
+      const bool is_small = blocks_[operand.storage]->bytes <= tape::kMostCopiedBytes;
+      is_repeatable &=
+          !operand.is_written || has_recipe(operand) || (is_small && !op.results.empty());
     }
     std::vector<tape::Value*> inputs;
     for (const Program::Operand& operand : is_repeatable ? op.operands : decltype(op.operands){}) {
       const BlockPtr& block = blocks_[operand.storage];
       if (!block->value) tape_.add(block, block->bytes, tape::Reason::kOlder, 0);
-      inputs.push_back(block->value);
+      if (!operand.is_blank) inputs.push_back(block->value);
     }
     tape::Op* const recorded = is_repeatable ? tape_.begin_op(std::move(inputs), true) : nullptr;
     for (const Program::Operand& operand : op.operands) {
       Block* const block = blocks_[operand.storage].get();
       if (!operand.is_written || !block->value || std::ranges::count(made, block)) continue;
+      if (has_recipe(operand)) made.push_back(block);
       tape_.overwrite(*block, tape::Reason::kNotWorthIt, 0, op.phase == Phase::kUpdate);
-      made.push_back(block);
     }
     return recorded;
   }
@@ -271,7 +282,7 @@ class DryRun {
       for (const std::size_t number : step.inputs) {
         // The pager does not hear of these ops, so they read from the mappings.
         const std::size_t away = offloaded_bytes(*values[number]);
-        outcome_.paging_seconds += static_cast<double>(away) * paces_.reading;
+        outcome_.paging_seconds += paces_.reading.seconds_for(away);
         if (!--plan->variables[number].uses) values[number] = {};
       }
       for (const std::size_t number : step.results) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "forecast/dry_mover.h"
+#include "forecast/paces.h"
 #include "forecast/program.h"
 
 // Tells what a budget would do to a program, by running its log through fit's own tape, evictor and

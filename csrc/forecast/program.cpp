@@ -6,6 +6,8 @@
 namespace memstow::forecast {
 namespace {
 
+constexpr std::size_t kMostJudgedSteps = 3;
+
 struct Moment {
   std::size_t op;
   double seconds;
@@ -59,9 +61,9 @@ Program::Program(std::span<const MemstowEvent> events) {
       case kMemstowOperand: {
         const std::size_t bytes = storages[event.storage].bytes;
         const std::size_t offset = std::min<std::size_t>(event.offset, bytes);
-        next.operands.push_back({event.storage, offset,
-                                 std::min<std::size_t>(event.bytes, bytes - offset),
-                                 has(kMemstowIsWritten), has(kMemstowIsSkimmed)});
+        next.operands.push_back(
+            {event.storage, offset, std::min<std::size_t>(event.bytes, bytes - offset),
+             has(kMemstowIsWritten), has(kMemstowIsSkimmed), has(kMemstowIsBlank)});
         break;
       }
       case kMemstowOp:
@@ -78,7 +80,9 @@ Program::Program(std::span<const MemstowEvent> events) {
   }
   // The first step makes the optimizer's state, and the second shows the pager the order of uses.
   const std::vector<Moment>& ends = step_ends.empty() ? backward_ends : step_ends;
-  const std::size_t warm_steps = ends.empty() ? 0 : std::min<std::size_t>(ends.size() - 1, 2);
+  const std::size_t count = ends.size();
+  const std::size_t warm_steps =
+      count - std::min(count, std::clamp<std::size_t>(count, 3, 2 + kMostJudgedSteps) - 2);
   const Moment start = warm_steps ? ends[warm_steps - 1] : Moment{0, 0};
   if (!ends.empty()) end = ends.back();
   ops.resize(end.op);

@@ -22,7 +22,7 @@ struct Program {
   };
   struct Operand {
     std::size_t storage, offset, bytes;
-    bool is_written, is_skimmed;
+    bool is_written, is_skimmed, is_blank;
   };
   enum class Phase { kForward, kBackward, kUpdate };
   struct Op {

@@ -30,6 +30,8 @@ enum MemstowEventFlag : uint8_t {
   kMemstowIsWritten = 2,
   kMemstowIsSkimmed = 4,
   kMemstowIsRepeatable = 8,
+  // It is overwritten whole, so its earlier bytes do not matter.
+  kMemstowIsBlank = 16,
 };
 
 struct MemstowEvent {

@@ -21,6 +21,9 @@ struct Value;
 // Where in the program something happened. The tape only passes it on.
 using Place = std::int64_t;
 
+// An input this small is copied if its bytes could change unseen, or if its op writes to it.
+inline constexpr std::size_t kMostCopiedBytes = 16 * 1024;
+
 // Why a value has no maker. The numbers are those of `REASONS` in recompute/recorder.py.
 enum class Reason : std::uint8_t {
   kOlder,

@@ -12,11 +12,10 @@
 namespace memstow::recorder {
 namespace {
 
+using tape::kMostCopiedBytes;
 using tape::Reason;
 using Use = Call::Operand::Use;
 
-// An input this small is copied if its bytes could change unseen.
-constexpr std::size_t kMostCopiedBytes = 16 * 1024;
 // An op's time is revised only for a clear change, so that steps come to make the same choices.
 constexpr double kFasterBy = 0.6;
 

@@ -58,10 +58,13 @@ void OpLogger::call(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     if (!is_in_main_memory(tensor)) return;
     const bool is_written = facts.access[position.index] != OpFacts::kRead;
     const bool is_skimmed = facts.skims_first && position.index == 0;
+    const bool is_blank =
+        facts.access[position.index] == OpFacts::kOverwrite && fills_storage(tensor);
     const MemstowSpan span = paging::span_of(tensor, is_written);
     operands[is_divisible ? std::max(position.item, 0) : 0].push_back(
         {kMemstowOperand,
-         std::uint8_t(kMemstowIsWritten * is_written | kMemstowIsSkimmed * is_skimmed),
+         std::uint8_t(kMemstowIsWritten * is_written | kMemstowIsSkimmed * is_skimmed |
+                      kMemstowIsBlank * is_blank),
          number_of(tensor, kMemstowOlder),
          std::uint64_t(tensor.storage_offset() * tensor.itemsize()), span.bytes, 0});
     operand_bytes += span.bytes;

@@ -19,8 +19,8 @@ from memstow.torch._hooks.recorder_library import library
 from memstow.torch._internals import is_in_backward, is_transformed
 from memstow.torch._layers import is_compiled
 
-# The forecast takes two of them to warm up.
-_STEPS = 5
+# The forecast judges by the last three.
+_STEPS = 9
 
 
 class Mark(enum.IntEnum):
