@@ -27,7 +27,7 @@ MAKERS = {
 }
 
 # Version 1 named the makers themselves. Under a module's name, each of those leads to its kind.
-# Under a kind, an attribute's old name leads to its new one.
+# Under a kind, an attribute's old name leads to its new one, or to "" if it has no use any more.
 OLD_NAMES = {
     "memstow._frameworks": {"static": "static step"},
     "memstow._tuning_api": {"Registry": "registry", "_shared_registry": "shared registry"},
@@ -41,6 +41,7 @@ OLD_NAMES = {
     },
     "memstow.torch._convs.passes": {"tuning_for": "tuning"},
     "memstow.torch._static": {"static": "static step"},
+    "layout state": {"feeds_a_neighbour": "", "follows_a_neighbour": ""},
     "tuned layer": {"_memstow_habit": "_memstow_layout_state"},
 }
 
@@ -64,8 +65,9 @@ def rename_old_attributes(kind: str, restored: object) -> None:
     """Call it from `__setstate__`, once the pickled attributes are in place."""
     attributes = vars(restored)
     for old, new in OLD_NAMES.get(kind, {}).items():
-        if old in attributes:
-            attributes[new] = attributes.pop(old)
+        if old in attributes and new:
+            attributes[new] = attributes[old]
+        attributes.pop(old, None)
 
 
 def answer_to_old_names(module: str) -> None:

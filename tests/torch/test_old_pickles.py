@@ -61,7 +61,7 @@ def test_a_tuned_model_remembers_the_layouts_that_it_had_learned(sample):
     assert model[0]._memstow_tuning.settings[0] is fresh[0]._memstow_tuning.settings[0]
     old, new = model[0]._memstow_layout_state, fresh[0]._memstow_layout_state
     assert type(old) is type(new)
-    assert vars(old) == {"wish": None, "feeds_a_neighbour": True, "was_in_model": True}
+    assert vars(old) == {"wish": None, "was_in_model": True}
     assert all(hasattr(new, name) for name in vars(old))
     assert model._forward_hooks
     assert not memstow.untune_convs(model)._forward_hooks

@@ -271,6 +271,33 @@ def test_channels_last_goes_as_far_as_nothing_can_tell(ending, is_compiled):
     assert model.body[:3](source).is_contiguous()
 
 
+@pytest.mark.parametrize("ending", ["aliases", "write", "dropout", "view"])
+def test_a_branch_that_is_first_taken_in_a_later_call_is_right(ending):
+    stock, source = Net("pool"), torch.randn(2, 3, 12, 12)
+    model = tuned(stock)
+    for _ in range(2):
+        model(source)
+    assert layouts_of(model)[-1]
+    model.ending = stock.ending = ending
+    assert_near(results_of(model, source), results_of(stock, source), 1e-3)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_an_activation_that_a_hook_keeps_has_pytorch_s_layout(has_gradients):
+    model, source, kept = tuned(Net("pool")), torch.randn(2, 3, 12, 12), []
+    with torch.set_grad_enabled(has_gradients):
+        model(source)
+        assert all(layouts_of(model))
+        model.body[0].register_forward_hook(lambda _, __, output: kept.append(output))
+        model(source)
+    assert kept[0].is_contiguous()
+
+
+def test_a_layer_that_is_called_alone_has_pytorch_s_layout_for_one_image_too():
+    model = tuned(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)))
+    assert model[0](torch.randn(1, 3, 12, 12)).is_contiguous()
+
+
 def test_an_output_in_any_object_has_pytorch_s_layout(monkeypatch):
     monkeypatch.setitem(
         ENDINGS, "object", lambda hidden: torch.distributions.Normal(hidden, 1, False)

@@ -154,8 +154,7 @@ def _eager(
         with torch._C.DisableTorchFunction():
             by_weight, by_source = is_channels_last(weight), is_channels_last(source)
             channels_last = bool(
-                layout_state
-                and layout_state.chooses_channels_last(by_source, by_weight, len(source))
+                layout_state and layout_state.chooses_channels_last(by_source, by_weight)
             )
             result = ops.convolve(*operands, channels_last, number)
     except KeyboardInterrupt:
@@ -169,7 +168,7 @@ def _eager(
         and not by_weight
         and (not by_source or observer.follows(source))
     ):
-        observer.follow(result, layout_state)
+        observer.follow(result, frozenset([layout_state]))
     return result
 
 
@@ -237,8 +236,10 @@ def tune(model: nn.Module, tuning: passes.Tuning, channels_last: bool | None) ->
             vars(layer).update(_memstow_tuning=tuning, _memstow_layout_state=layout_state)
             if len(layer.kernel_size) == 2:
                 layout_states[layer] = layout_state
-    if channels_last is None and layout_states and model not in layout_states:
-        layouts.mark_neighbours(model, layout_states)
+    # No observer can follow a tensor into TorchScript.
+    has_scripts = any(isinstance(each, torch.jit.ScriptModule) for each in model.modules())
+    if channels_last is None and layout_states and model not in layout_states and not has_scripts:
+        layouts.mark_last_layer(model, layout_states)
         watch = layouts.ModelWatch()
         model.register_forward_pre_hook(watch.enter, with_kwargs=True)
         model.register_forward_hook(watch.leave, with_kwargs=True, always_call=True, prepend=True)

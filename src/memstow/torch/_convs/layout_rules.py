@@ -42,7 +42,6 @@ _FORGETTING = words("""
 """)
 _ATTRIBUTE_EFFECTS = dict.fromkeys(("T", "mT", "data"), Effect.VIEWS)
 _POOLS = words("adaptive_avg_pool2d adaptive_max_pool2d amax amin mean sum")
-RESHAPES = words("flatten reshape view")
 
 
 def name_of(function: object) -> str:

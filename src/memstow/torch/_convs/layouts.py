@@ -1,37 +1,30 @@
 """Decides which convolutions may return their result channels-last.
 
 That saves converting between neighbouring layers, but some code behaves differently for it. So each
-result is followed until its layout stops mattering, as in the next convolution. If it meets such
-code first, or leaves the model, its layer keeps to PyTorch's layout.
+result is followed, in every call, until its layout stops mattering, as in the next convolution. If
+it meets such code first, or outlives the call, its layer keeps to PyTorch's layout from then on.
 """
 
-import gc
+import functools
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from cachetools import FIFOCache
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
-from memstow._locks import ProcessLock
 from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
-from memstow.torch._convs.layout_rules import RESHAPES, Effect, effect_of, has_layout, name_of
+from memstow.torch._convs.layout_rules import Effect, effect_of, has_layout
 from memstow.torch._convs.ops import CONVOLUTION
 
-_NEUTRAL_LAYERS = (
-    *(nn.AvgPool2d, nn.BatchNorm2d, nn.Dropout2d, nn.ELU, nn.GELU, nn.Hardswish),
-    *(nn.Identity, nn.LeakyReLU, nn.MaxPool2d, nn.Mish, nn.PReLU, nn.ReLU),
-    *(nn.ReLU6, nn.ReflectionPad2d, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Upsample, nn.ZeroPad2d),
-)
-_MOST_SIGNATURES = 256
-_OUTPUT_DEPTH = 6
-
-_seen_lock = ProcessLock()
+_SEQUENCES = tuple, list
+# Those that counting takes. From Python 3.14 it takes fewer, so this is measured.
+_OWN_REFERENCES = (lambda held: sys.getrefcount(held))(object())
 
 
 class LayoutState:
@@ -41,7 +34,7 @@ class LayoutState:
     on the layout of the layer's result.
     """
 
-    is_noticed = was_in_model = feeds_a_neighbour = follows_a_neighbour = False
+    is_noticed = was_in_model = False
 
     def __init__(self, wish: bool | None) -> None:
         self.wish = wish
@@ -53,7 +46,7 @@ class LayoutState:
         vars(self).update(state)
         rename_old_attributes("layout state", self)
 
-    def chooses_channels_last(self, by_source: bool, by_weight: bool, batch: int) -> bool:
+    def chooses_channels_last(self, by_source: bool, by_weight: bool) -> bool:
         """Whether this call returns channels-last, given which of its operands are.
 
         PyTorch does so if either operand is, but the source may be channels-last only because an
@@ -66,30 +59,23 @@ class LayoutState:
             self.was_in_model = _calls.model is not None
         if self.is_noticed or self.was_in_model:
             return not self.is_noticed
-        # The layer was called outside its model, so no observer follows the result. With a batch of
-        # one, though, the usual views work in either layout.
-        is_alone = batch == 1
-        return (is_alone and self.feeds_a_neighbour) or (
-            by_source and not (is_alone and self.follows_a_neighbour)
-        )
+        # The layer was called outside its model, so no observer follows the result.
+        return by_source
 
 
-def mark_neighbours(model: nn.Module, layout_states: Mapping[nn.Module, LayoutState]) -> None:
-    """Marks the convolutions that feed each other within an `nn.Sequential`.
+def mark_last_layer(model: nn.Module, layout_states: Mapping[nn.Module, LayoutState]) -> None:
+    """The result of a sequence's last convolution is likely to leave the model.
 
-    This needs no observed call, so it also holds when the model is run in pieces.
+    The observer would find that too, but only after the layer had been tuned for the wrong layout.
     """
-    for container in model.modules():
-        previous: LayoutState | None = None
-        for layer in _in_order(container) if _is_sequence(container) else ():
-            if previous and layer in layout_states:
-                previous.feeds_a_neighbour = layout_states[layer].follows_a_neighbour = True
-            if type(layer) not in _NEUTRAL_LAYERS:
-                previous = layout_states.get(layer)
-        # The last layer's result leaves the model. The observer would find that too, but only after
-        # the layer had been tuned for the wrong layout.
-        if previous and container is model:
-            previous.is_noticed = True
+    layers = list(_in_order(model)) if _is_sequence(model) else []
+    last = next((each for each in reversed(layers) if not _keeps_shape(each)), None)
+    if last is not None and last in layout_states:
+        layout_states[last].is_noticed = True
+
+
+def _keeps_shape(layer: nn.Module) -> bool:
+    return type(layer).__module__.rpartition(".")[2] in ("activation", "batchnorm")
 
 
 def _is_sequence(module: nn.Module) -> bool:
@@ -105,98 +91,88 @@ class Observer(TorchFunctionMode):
     """Follows channels-last results through one call of a model, to see what notices them.
 
     A tensor is restored to PyTorch's layout just before it is noticed, so this call is right too.
-    Restoring swaps the tensor's data, which its views would miss. So a tensor is also restored
-    before any view of it is made, and is then followed as if it had not been.
+    Restoring swaps the tensor's data, which its views would miss. So a view counts as noticing.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._sources: Any = WeakIdKeyDictionary()
-        self._changed: Any = WeakIdKeyDictionary()
+        self._followed: dict[int, tuple[weakref.ref[Tensor], frozenset[LayoutState]]] = {}
 
-    def follow(self, result: Tensor, layout_state: LayoutState) -> None:
-        self._sources[result] = frozenset([layout_state])
-        self._changed[result] = True
+    def follow(self, result: Tensor, layout_states: frozenset[LayoutState]) -> None:
+        self._followed[id(result)] = weakref.ref(result), layout_states
 
-    def follows(self, tensor: Tensor) -> bool:
-        return tensor in self._sources
+    def follows(self, value: object) -> bool:
+        entry = self._followed.get(id(value))
+        return entry is not None and entry[0]() is value and value is not None
 
-    def notice(self, tensors: Iterable[Tensor]) -> None:
-        """Restores these tensors, and keeps the layers that made them to PyTorch's layout."""
-        for tensor in tensors:
-            self._restore(tensor)
-            for layout_state in self._sources.pop(tensor, ()):
-                layout_state.is_noticed = True
-
-    def _restore(self, tensor: Tensor) -> None:
-        if self._changed.pop(tensor, False) and not tensor.is_contiguous():
+    def notice(self, tensor: Tensor) -> None:
+        """Restores a tensor, and keeps the layers that made it to PyTorch's layout."""
+        if not tensor.is_contiguous():
             tensor.data = tensor.detach().contiguous()
+        for layout_state in self._followed.pop(id(tensor))[1]:
+            layout_state.is_noticed = True
+
+    def finish(self) -> None:
+        """Notices what the program still holds: the outputs, and whatever a hook has kept."""
+        for reference, _ in list(self._followed.values()):
+            if _is_held_by_python(reference) and (tensor := reference()) is not None:
+                self.notice(tensor)
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        leaves = tree_leaves((args, kwargs))
-        followed = [leaf for leaf in leaves if isinstance(leaf, Tensor) and self.follows(leaf)]
+        followed = {
+            id(each): each for each in _leaves((*args, *kwargs.values())) if self.follows(each)
+        }
         if not followed:
             return function(*args, **kwargs)
-        effect = self._effect(function, args, kwargs, followed)
-        if effect is Effect.NOTICES:
-            self.notice(followed)
-        elif effect is Effect.VIEWS:
-            for tensor in followed:
-                self._restore(tensor)
-        results = function(*args, **kwargs)
-        if effect in (Effect.PASSES_ON, Effect.VIEWS):
-            sources = frozenset().union(*(self._sources[tensor] for tensor in followed))
-            is_changed = any(tensor in self._changed for tensor in followed)
-            for result in tree_leaves(results):
-                if has_layout(function, result):
-                    self._sources[result] = sources
-                    if is_changed and not result._is_view():
-                        self._changed[result] = True
-        return results
-
-    def _effect(self, function: Any, args: Any, kwargs: Any, followed: list[Tensor]) -> Effect:
         effect = effect_of(function, args, kwargs)
         # This happens in a custom autograd.Function, whose backward is not observed.
-        if not torch.is_grad_enabled() and any(tensor.requires_grad for tensor in followed):
-            return Effect.NOTICES
-        if name_of(function) in RESHAPES and args and args[0] in self._changed:
-            effect = Effect.VIEWS if _stays_a_view(function, args, kwargs) else effect
-        # A checkpoint would recompute this view without the observer, and so in the other layout.
-        return Effect.NOTICES if effect is Effect.VIEWS and _saves_through_hooks() else effect
+        is_hidden = not torch.is_grad_enabled() and any(t.requires_grad for t in followed.values())
+        if is_hidden or effect in (Effect.NOTICES, Effect.VIEWS):
+            for tensor in followed.values():
+                self.notice(tensor)
+            return function(*args, **kwargs)
+        results = function(*args, **kwargs)
+        if effect is Effect.PASSES_ON:
+            sources = frozenset().union(*(self._followed[key][1] for key in followed))
+            for result in _leaves((results,)):
+                if has_layout(function, result):
+                    self.follow(result, sources)
+        return results
 
 
-def _stays_a_view(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Whether this reshape of a channels-last tensor is a view, as it is in PyTorch's layout.
-
-    If it is at this size, it is at any other.
-    """
-    if args[0].dim() != 4 or args[0].is_contiguous():
-        return False
-    try:
-        return bool(function(*args, **kwargs).data_ptr() == args[0].data_ptr())
-    except RuntimeError:
-        return False
+def _leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            yield from _leaves(value)
+        else:
+            yield value
 
 
-def _saves_through_hooks() -> bool:
-    read = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return read is None or read(True) is not None
+def _is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
+    count, is_shared = _references(reference)
+    return count > (_references_if_only_saved() if is_shared else _OWN_REFERENCES)
 
 
-def _tensors_in(value: object, depth: int = _OUTPUT_DEPTH) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth > 0 and not callable(value):
-        # Asking the garbage collector covers containers, attributes and slots alike.
-        for part in gc.get_referents(value):
-            yield from _tensors_in(part, depth - 1)
+def _references(reference: weakref.ref[Tensor]) -> tuple[int, bool]:
+    """Python's count of references to a tensor, and whether C++ holds it too."""
+    tensor: Any = reference()
+    return (0, False) if tensor is None else (sys.getrefcount(tensor), tensor._use_count() > 1)
+
+
+@functools.cache
+def _references_if_only_saved() -> int:
+    """Since torch 2.10, C++ has a reference of its own."""
+    holder = torch.empty(0)
+    holder.grad = torch.empty(0)
+    reference = weakref.ref(holder.grad)
+    return _references(reference)[0]
 
 
 class _Calls(threading.local):
-    """The model that this thread is running, and its observer if the call has one."""
+    """The model that this thread is running, and that call's observer."""
 
     model: "ModelWatch | None" = None
     observer: Observer | None = None
@@ -216,10 +192,7 @@ def leave_model() -> None:
 
 
 class ModelWatch:
-    """A tuned model's forward hooks, which observe the first call of each signature."""
-
-    def __init__(self) -> None:
-        self._seen: FIFOCache[tuple[Any, ...], None] = FIFOCache(_MOST_SIGNATURES)
+    """A tuned model's forward hooks, which observe each call."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return recipe("model watch")
@@ -232,38 +205,20 @@ class ModelWatch:
             leave_model()
         if _calls.model is None:
             _calls.model = self
-            signature = _signature(model, args, kwargs)
-            with _seen_lock():
-                is_new = signature not in self._seen
-            if is_new:
-                _calls.observer = Observer().__enter__()  # type: ignore[no-untyped-call]
+            _calls.observer = Observer().__enter__()  # type: ignore[no-untyped-call]
 
     def leave(self, model: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         if _is_being_traced() or _calls.model is not self:
             return
         observer = _calls.observer
         leave_model()
-        if observer is None or output is None:
-            return
-        signature = _signature(model, args, kwargs)
-        with _seen_lock():
-            self._seen[signature] = None
-        observer.notice(_tensors_in(output))
+        # After an error, the traceback holds tensors that the program will never use.
+        if observer is not None and (output is not None or sys.exception() is None):
+            observer.finish()
 
 
 def _is_being_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-
-
-def _signature(model: nn.Module, args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """A key for a call, from what is likely to decide its path and whether its views work."""
-
-    def summary(value: object) -> object:
-        if isinstance(value, Tensor):
-            return tuple(size == 1 for size in value.shape)
-        return value if isinstance(value, bool | str | None) else type(value)
-
-    return model.training, *kwargs, *map(summary, [*args, *kwargs.values()])
 
 
 def spread_channels_last(module: GraphModule) -> None:
