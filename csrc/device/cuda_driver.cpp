@@ -46,7 +46,19 @@ std::string Driver::describe(Result result) const {
   return std::string(name) + " (" + std::to_string(result) + ")";
 }
 
+bool Driver::knows(const void* address) const noexcept {
+  unsigned type = 0;
+  const auto number = reinterpret_cast<Address>(address);
+  return !is_forked() && pointer_attribute(&type, kMemoryTypeAttribute, number) == kSuccess;
+}
+
 void load_driver() { loaded_driver(); }
+
+const Driver* find_driver() noexcept try {
+  return &loaded_driver();
+} catch (const std::exception&) {
+  return nullptr;
+}
 
 const Driver& started_driver() {
   if (is_forked()) {

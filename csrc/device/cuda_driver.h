@@ -15,6 +15,7 @@ using Context = void*;
 
 inline constexpr Result kSuccess = 0, kOutOfMemory = 2;
 inline constexpr int kIntegratedAttribute = 18, kVirtualMemoryAttribute = 102, kRdmaAttribute = 110;
+inline constexpr int kMemoryTypeAttribute = 2;
 inline constexpr unsigned kEventWithoutTiming = 2;
 
 struct Location {
@@ -52,6 +53,7 @@ struct Access {
   X(memory_info, cuMemGetInfo_v2, std::size_t*, std::size_t*)                                   \
   X(allocate, cuMemAlloc_v2, Address*, std::size_t)                                             \
   X(free, cuMemFree_v2, Address)                                                                \
+  X(pointer_attribute, cuPointerGetAttribute, void*, int, Address)                              \
   X(granularity, cuMemGetAllocationGranularity, std::size_t*, const AllocationProperties*, int) \
   X(reserve, cuMemAddressReserve, Address*, std::size_t, std::size_t, Address, Handle)          \
   X(unreserve, cuMemAddressFree, Address, std::size_t)                                          \
@@ -75,12 +77,16 @@ struct Driver {
 
   // An error's name and number, such as "CUDA_ERROR_NO_DEVICE (100)".
   std::string describe(Result result) const;
+  // Whether a GPU may be writing to this main memory, as after cudaHostRegister().
+  bool knows(const void* address) const noexcept;
 };
 
 // load_driver() only opens the library, so the process may still fork. started_driver() also
 // initialises CUDA. Both throw DeviceFailure.
 void load_driver();
 const Driver& started_driver();
+// The same as load_driver(), but null on a machine without one.
+const Driver* find_driver() noexcept;
 // Whether this is a forked child of a process that initialised CUDA. The driver refuses every call
 // there.
 bool is_forked() noexcept;

@@ -107,6 +107,7 @@ Pieces Pager::choose_victims(const Demand& demand) {
     std::ranges::pop_heap(candidates, is_worse);
     const Candidate& best = candidates.back();
     if (total >= demand.bytes + demand.spare_bytes * (best.reach == Reach::kIdle)) break;
+    if (mover_.is_registered_with_gpu(*best.piece)) continue;
     // The op that is running may be writing to it.
     best.piece->needs_sharing |= best.reach == Reach::kInUse;
     best.piece->was_read_in_vain = best.piece->is_awaited;

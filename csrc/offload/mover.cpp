@@ -138,6 +138,7 @@ void Mover::plan_move(std::vector<Move>& moves, Piece& piece, std::shared_ptr<Ex
 // Puts each mapping in its piece's place, if prepare(move) has found or made their bytes equal.
 template <typename Prepare>
 void Mover::replace(std::vector<Move>& moves, Prepare prepare) noexcept {
+  std::erase_if(moves, [&](const Move& move) { return is_registered_with_gpu(*move.piece); });
   if (moves.empty()) return;
   in_pause([&] {
     for (Move& move : moves) {

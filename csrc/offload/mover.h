@@ -3,6 +3,7 @@
 #include <span>
 
 #include "alloc/heap/heap.h"
+#include "device/cuda_driver.h"
 #include "offload/disk.h"
 #include "offload/piece.h"
 
@@ -63,6 +64,10 @@ class Mover {
   }
   // Whether a piece has never been written to, and so holds zeros and takes no memory.
   bool is_blank(const Piece& piece) { return !piece.is_in_file() && !has_own_pages(piece); }
+  // Such a piece must keep its pages. The kernel does not count them as pinned.
+  bool is_registered_with_gpu(const Piece& piece) const {
+    return driver && (driver->knows(piece.data) || driver->knows(piece.data + piece.bytes - 1));
+  }
   bool can_find_changes() { return page_map().is_available(); }
   bool can_write() const { return !disk_.has_error() && Clock::now() >= next_pause_; }
 
@@ -72,6 +77,8 @@ class Mover {
   std::size_t cached_bytes() const { return cached_bytes_; }
   std::size_t pieces_in_files() const { return pieces_in_files_; }
   bool has_shared_pieces() const { return shared_pieces_ > 0; }
+
+  const cuda::Driver* driver = nullptr;
 
  protected:
   void count(const Piece& piece, int sign) noexcept;

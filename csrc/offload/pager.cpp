@@ -26,7 +26,10 @@ Pager::~Pager() {
 }
 
 void Pager::start(Settings settings) {
+  // Opening a library takes the loader's lock, which must not come after this one.
+  static const cuda::Driver* const driver = cuda::find_driver();
   Lock lock(mutex_);
+  mover_.driver = driver;
   const bool is_new = !is_on_ || settings.is_soft != settings_.is_soft;
   disk_.set_folders(settings.folders);
   settings_ = std::move(settings);

@@ -17,6 +17,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <span>
+#include <string_view>
 
 namespace memstow::offload {
 namespace {
@@ -113,6 +114,35 @@ bool has_pinned_pages() {
   return line && std::strtoul(line + std::strlen("VmPin:"), nullptr, 10) > 0;
 }
 
+bool has_aio_ring() {
+  constexpr std::string_view kName = " /[aio]";
+  const int file = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return true;
+  std::size_t matched = 0;
+  char text[4096];
+  for (long size; matched < kName.size() && (size = read(file, text, sizeof text)) > 0;) {
+    for (long at = 0; at < size && matched < kName.size(); ++at) {
+      matched = text[at] == kName[matched] ? matched + 1 : text[at] == kName[0];
+    }
+  }
+  close(file);
+  return matched == kName.size();
+}
+
+// A disk may be writing for Linux AIO, whose pages the kernel does not count as pinned.
+bool uses_aio() {
+  // The list of mappings is long, so it is read again only if the machine's count has changed.
+  static unsigned long count_without_ours = 0;
+  char text[32] = {};
+  const int file = open("/proc/sys/fs/aio-nr", O_RDONLY | O_CLOEXEC);
+  const bool is_read = file >= 0 && read(file, text, sizeof text - 1) > 0;
+  if (file >= 0) close(file);
+  const unsigned long count = is_read ? std::strtoul(text, nullptr, 10) : 0;
+  if (count != count_without_ours && count && has_aio_ring()) return true;
+  count_without_ours = count;
+  return false;
+}
+
 // Asks each thread that is not among the first `count` to hold, and adds it to them.
 bool ask_new_threads(int folder, std::size_t& count, std::uint32_t number) {
   const pid_t own = own_thread();
@@ -167,7 +197,7 @@ Pause::Pause() noexcept {
     is_complete_ = count == held;
   }
   close(folder);
-  is_complete_ = is_complete_ && !has_pinned_pages();
+  is_complete_ = is_complete_ && !has_pinned_pages() && !uses_aio();
 }
 
 Pause::~Pause() {

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.cgroups import inside, memory_cgroup
+from fake_cuda import driver as fake_driver
 from processes import MEMSTOW, ROOT, MiB, run, succeed
 
 PAGED = Path(__file__).with_name("paged.py")
@@ -132,6 +133,48 @@ def test_the_report_says_what_was_offloaded(tmp_path):
     succeed(MEMSTOW, "run", "--budget", "16MiB", "--report", tmp_path / "run.html", "-c", code)
     page = (tmp_path / "run.html").read_text()
     assert re.search(r"<li>last step: .*offloaded: .*weights.* read, .* written", page)
+
+
+MAPPED = """
+import ctypes, memstow, torch
+def is_in_file(tensor):
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    for line in open("/proc/self/maps"):
+        first, end = (int(word, 16) for word in line.split()[0].split("-"))
+        if first <= middle < end:
+            return "/" in line
+"""
+
+
+def test_memory_that_is_registered_with_a_gpu_keeps_its_pages():
+    code = (
+        MAPPED
+        + """
+tensors = [torch.ones(2**19)]
+size = ctypes.c_size_t(tensors[0].nbytes)
+ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2(ctypes.c_void_p(tensors[0].data_ptr()), size, 0)
+tensors += [torch.ones(2**19) for _ in range(16)]
+print(*map(is_in_file, tensors[:2]), memstow.stats().peak_live_bytes <= 8 * 2**20)
+"""
+    )
+    folder = {"LD_LIBRARY_PATH": str(fake_driver.build().parent)}
+    result = succeed(MEMSTOW, "run", "--budget", "8MiB", "-c", code, env=folder)
+    assert result.stdout == "False True True\n"
+
+
+def test_nothing_moves_while_a_disk_could_be_writing_for_linux_aio():
+    code = (
+        MAPPED
+        + """
+IO_SETUP, tensors = 206, [torch.ones(2**19)]
+assert ctypes.CDLL(None).syscall(IO_SETUP, 1, ctypes.byref(ctypes.c_ulong())) == 0
+tensors += [torch.ones(2**19) for _ in range(16)]
+print(is_in_file(tensors[0]))
+"""
+    )
+    assert succeed(MEMSTOW, "run", "--budget", "8MiB", "-c", code).stdout == "False\n"
+    without = code.replace("assert ctypes", "# ")
+    assert succeed(MEMSTOW, "run", "--budget", "8MiB", "-c", without).stdout == "True\n"
 
 
 def test_a_kill_leaves_no_file(tmp_path):

@@ -18,8 +18,9 @@ _MESSAGES = (
     "the disk of {folder} has failed to keep what was written to it: {cause}. Offloaded tensors "
     "may have lost values, so resume from a checkpoint, with another folder for `offload`",
     "cannot offload tensors, since something could write to them while they move: a thread that "
-    "has been in one system call for many seconds, io_uring, or a device with pinned pages. No "
-    "tensor was lost. With `offload=None` (--offload none), the budget does without offloading",
+    "has been in one system call for many seconds, io_uring, Linux AIO, or a device with "
+    "pinned pages. No tensor was lost. With `offload=None` (--offload none), the budget does "
+    "without offloading",
     "cannot offload more tensors, since the process would run out of mappings. No tensor was "
     "lost. Raise vm.max_map_count",
 )

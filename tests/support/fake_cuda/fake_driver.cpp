@@ -495,6 +495,24 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return CUDA_SUCCESS;
 }
 
+// Only one range of main memory can be registered at a time.
+static std::pair<CUdeviceptr, CUdeviceptr> registered;
+
+CUresult cuMemHostRegister(void* data, std::size_t bytes, unsigned) {
+  const std::lock_guard lock(state.mutex);
+  registered = {reinterpret_cast<CUdeviceptr>(data), reinterpret_cast<CUdeviceptr>(data) + bytes};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  const std::lock_guard lock(state.mutex);
+  const bool is_registered = registered.first <= address && address < registered.second;
+  if (attribute != CU_POINTER_ATTRIBUTE_MEMORY_TYPE || !is_registered)
+    return CUDA_ERROR_INVALID_VALUE;
+  *static_cast<unsigned*>(value) = CU_MEMORYTYPE_HOST;
+  return CUDA_SUCCESS;
+}
+
 // The functions through which tests control and inspect the fake driver.
 
 CUstream fake_driver_stream(int gpu) {
