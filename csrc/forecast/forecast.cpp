@@ -13,10 +13,10 @@ using Phase = Program::Phase;
 
 // What the recorder takes to see an op, and to record one or run it again.
 constexpr double kSeeingSeconds = 2e-6, kRecordingSeconds = 8e-6;
-// A move also slows the kernels around it, through cold caches, small pages and threads that must
-// wake again. No probe shows that. This is the ratio of the whole cost to the moves' own time, as
-// measured on a convolutional network, a transformer and a gated MLP.
-constexpr double kPagingFactor = 1.6;
+// Moving and recomputing also slow the kernels around them, through cold caches, small pages and
+// threads that must wake again. No probe shows that. These are the ratios of the whole cost to the
+// direct one, fitted to the models of benchmarks/advice.py.
+constexpr double kPagingFactor = 1.8, kRecomputingFactor = 1.25;
 
 class DryRun;
 
@@ -94,6 +94,7 @@ class DryRun {
       hand_over(op);
     }
     outcome_.paging_seconds = kPagingFactor * (outcome_.paging_seconds + mover_->seconds);
+    outcome_.recomputing_seconds *= kRecomputingFactor;
     outcome_.bytes_read = pager_.figures().bytes_read - before.bytes_read;
     outcome_.bytes_written = pager_.figures().bytes_written - before.bytes_written;
     return outcome_;

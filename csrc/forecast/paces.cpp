@@ -54,12 +54,12 @@ bool time_moves(Heap& heap, offload::Mover& mover, std::size_t piece_bytes, Samp
 }  // namespace
 
 double Pace::seconds_for(std::size_t bytes) const {
-  const auto share = [](std::size_t part, std::size_t whole) {
-    return double(part) / double(whole);
-  };
-  if (bytes <= kSmallBytes) return small_seconds * share(bytes, kSmallBytes);
-  return small_seconds + std::max(0.0, large_seconds - small_seconds) *
-                             share(bytes - kSmallBytes, kLargeBytes - kSmallBytes);
+  std::size_t above = 0;
+  while (above + 1 < kSizes.size() && kSizes[above] < bytes) ++above;
+  const std::size_t lower_bytes = above ? kSizes[above - 1] : 0;
+  const double lower_seconds = above ? seconds[above - 1] : 0;
+  const double share = double(bytes - lower_bytes) / double(kSizes[above] - lower_bytes);
+  return lower_seconds + std::max(0.0, seconds[above] - lower_seconds) * share;
 }
 
 std::optional<Paces> measure_paces(const std::vector<std::string>& folders) {
@@ -71,16 +71,15 @@ std::optional<Paces> measure_paces(const std::vector<std::string>& folders) {
   disk.set_folders(folders);
   offload::Mover mover(heap, disk);
   Paces paces;
-  for (const std::size_t bytes : {Pace::kSmallBytes, Pace::kLargeBytes}) {
+  for (std::size_t size = 0; size < Pace::kSizes.size(); ++size) {
     Samples samples;
     for (std::size_t round = 0; round < kRounds; ++round) {
-      if (!time_moves(heap, mover, bytes, samples)) return std::nullopt;
+      if (!time_moves(heap, mover, Pace::kSizes[size], samples)) return std::nullopt;
     }
     for (std::size_t index = 0; index < kMoves.size(); ++index) {
       std::vector<double>& seconds = samples[index];
       std::ranges::sort(seconds);
-      Pace& pace = paces.*kMoves[index];
-      (bytes == Pace::kSmallBytes ? pace.small_seconds : pace.large_seconds) = seconds[kRounds / 2];
+      (paces.*kMoves[index]).seconds[size] = seconds[kRounds / 2];
     }
   }
   return paces;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,10 +11,11 @@ namespace memstow::forecast {
 
 // The time of one kind of move. A large piece is quicker for each byte, since it has huge pages.
 struct Pace {
-  static constexpr std::size_t kSmallBytes = MiB, kLargeBytes = 8 * MiB;
+  static constexpr std::array kSizes{256 * KiB, 2 * MiB, 8 * MiB};
   double seconds_for(std::size_t bytes) const;
 
-  double small_seconds = 0, large_seconds = 0;
+  // For one piece of each of those sizes.
+  std::array<double, kSizes.size()> seconds{};
 };
 
 // What the pager's moves take while the page cache has room.

@@ -7,6 +7,8 @@ namespace memstow::forecast {
 namespace {
 
 constexpr std::size_t kMostJudgedSteps = 3;
+// As in torch/_fit/loss/by_rows.py.
+constexpr std::size_t kMostSliceBytes = 4 << 20, kSlicesAtOnce = 3;
 
 struct Moment {
   std::size_t op;
@@ -140,6 +142,8 @@ void Program::compute_loss_by_rows(std::size_t first_op) {
     });
   }
   softmax.results.clear(), ops[second_op].results.clear();
+  softmax.scratch_bytes = ops[third_op].scratch_bytes =
+      std::min(storages[logs].bytes / 16, kMostSliceBytes) * kSlicesAtOnce;
   ops[second_op].extra_seconds = softmax.seconds;
   storages[logs].birth = storages[of_logs].birth = kNever;
   storages[logits].death = std::max(storages[logits].death, third_op);

@@ -70,7 +70,8 @@ def test_the_split_is_true_and_so_is_the_advice(name, tmp_path, show):
     page = show(tmp_path / "page.html")
     assert "layers.*" in page.text_content("#modules")
     if name == "generation":
-        assert page.locator("#advice").count() == 0
+        assert "the first calls of the model" in page.inner_text("#advice")
+        assert follow_advice(page, tmp_path)[1] < 0.5 * trace.peak_live_bytes
         return
     assert {phase for _, phase in trace.phases} == {"", "forward", "backward", "update"}
     assert all(phase in page.inner_text("#stack") for phase in ("forward", "backward", "update"))
@@ -97,8 +98,46 @@ for _ in range(3):
     follow_advice(show(tmp_path / "page.html"), tmp_path)
 
 
-def test_the_backend_s_kernels_belong_to_their_modules_in_both_passes(tmp_path):
+def test_recording_changes_neither_the_results_nor_the_peak(tmp_path):
+    text = """import memstow, torch
+from torch import nn
+torch.manual_seed(0)
+torch.ones(1).sqrt()
+net = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 256) for _ in range(3)))
+optimizer = torch.optim.AdamW(net.parameters(), foreach=True)
+with torch.inference_mode():
+    net(torch.randn(8, 1, 64))
+for _ in range(12):
+    net(torch.randn(128, 8, 64)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(memstow.stats().peak_live_bytes // 2**20, *(p.sum().item() for p in net.parameters()))
+"""
+    result, _ = record(tmp_path, script(tmp_path, text))
+    assert result.stdout == succeed(MEMSTOW, "run", "train.py", cwd=tmp_path).stdout
+    assert re.search(
+        r"about [\d.]+ times as long: memstow run --budget \w+ train.py", result.stderr
+    )
+
+
+def test_memory_that_no_op_makes_gets_no_forecast(tmp_path, show):
+    text = """import numpy, torch
+net = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 512))
+for _ in range(3):
+    loss = net(torch.randn(512, 512)).sum()
+    table = numpy.ones(2**22)
+    loss.backward()
+    del table
+"""
+    record(tmp_path, script(tmp_path, text))
+    words = show(tmp_path / "page.html").inner_text("#advice")
+    assert "not made by PyTorch's ops" in words
+    assert "memstow run --budget auto train.py" in words
+
+
+def test_the_backend_s_kernels_belong_to_their_modules_in_both_passes(tmp_path, show):
     _, trace = record(tmp_path, PROGRAM, "compiled")
+    assert "no uncompiled model ran" in show(tmp_path / "page.html").inner_text("#advice")
     for block in range(3):
         assert by_module(trace, "activations")[f"Sequential.{block}.1"] >= 3 * 4 * MiB
         assert by_module(trace, "temporaries")[f"Sequential.{block}.2"] >= 3 * 4 * MiB
@@ -173,6 +212,7 @@ def test_a_run_that_dies_shows_that_moment_and_not_its_peak(tmp_path, show):
         "Sequential.1",
     )
     words = " ".join(show(tmp_path / "page.html").inner_text("#refused").split())
+    assert "--budget auto" in show(tmp_path / "page.html").inner_text("#advice")
     assert "a request for 40.0 MiB in Sequential.1 (train.py:4), with 11" in words
 
 

@@ -12,7 +12,7 @@ from memstow.report._forecast import Point, forecast, unit_for
 from memstow.torch._offload_folders import usual_folders
 
 # Each is the lowest budget whose slowdown is at most this.
-_CHOICES = {"A cheap saving": 1.15, "A deeper one": 1.5, "The least": float("inf")}
+_CHOICES = {"A cheap saving": 1.15, "A deeper one": 1.5, "The deepest that is worth it": 2.0}
 # A forecast is given only if the log lacks less than this share of the memory.
 _MOST_UNSEEN = 0.1
 
@@ -49,12 +49,12 @@ def advise(program: _core.LoggedProgram | None, trace: Trace, words: Sequence[st
     if (paces := _core.measure_paces([*map(os.fsencode, usual_folders())])) is None:
         return Advice(fallback, "no folder on a disk could be tried for offloading")
     _, *lower = curve = forecast(program, paces)
-    if not lower:
-        return Advice(fallback, "one op takes nearly all of its memory")
     titles: dict[Point, str] = {}
     for title, most in _CHOICES.items():
         if fitting := [point for point in lower if point.slowdown <= most]:
             titles.setdefault(fitting[-1], title)
+    if not titles:
+        return Advice(fallback, "no budget well below its peak would run at even half its speed")
     choices = [
         Choice(title, point, command(_word(point.budget))) for point, title in titles.items()
     ]

@@ -6,7 +6,7 @@ from memstow import _core
 
 # Each budget is this share of the one before.
 _RATIO = 0.85
-_MOST_SLOWDOWN = 2.5
+_MOST_SLOWDOWN = 2.0
 _KIB, _MIB = 2**10, 2**20
 
 
@@ -32,9 +32,8 @@ def forecast(program: _core.LoggedProgram, paces: _core.Paces) -> list[Point]:
     while points[-1].slowdown < _MOST_SLOWDOWN:
         budget = int(points[-1].budget * _RATIO)
         budget -= budget % unit_for(budget)
-        if budget < _MIB or not (outcome := program.run(budget, paces)).do_ops_fit:
-            break
-        if outcome.peak_bytes > budget:
+        outcome = program.run(budget, paces)
+        if not (budget and outcome.do_ops_fit and outcome.peak_bytes <= budget):
             break
         seconds = outcome.recomputing_seconds + max(0, outcome.paging_seconds - usual_seconds)
         traffic = outcome.bytes_read // steps, outcome.bytes_written // steps
