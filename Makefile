@@ -10,7 +10,7 @@ PACKAGE_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) \
 	$(wildcard src/startup/*.p*)
 
 .PHONY: demo test test-quick test-gpu opinfo sweep soak lint format check-install clean
-.PHONY: bench bench-backend bench-convs bench-executorch bench-fit bench-gpu bench-gpu-allocators bench-heap bench-numpy bench-offload bench-plan bench-programs bench-replay bench-report bench-static bench-startup
+.PHONY: bench bench-advice bench-trl bench-backend bench-convs bench-executorch bench-fit bench-gpu bench-gpu-allocators bench-heap bench-numpy bench-offload bench-plan bench-programs bench-replay bench-report bench-static bench-startup
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m benchmarks.demo
@@ -44,13 +44,19 @@ check-install: $(VENV)/.demo
 	bash .ci/check-install $(abspath $(VENV))/bin/python
 
 bench: bench-fit bench-offload bench-plan bench-replay bench-heap bench-numpy bench-backend bench-static bench-convs \
-	bench-programs bench-startup bench-report bench-executorch
+	bench-programs bench-startup bench-report bench-executorch bench-advice bench-trl
 
 bench-fit: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.fit $(ARGS)
 
 bench-offload: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.offload $(ARGS)
+
+bench-trl: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.post_training $(ARGS)
+
+bench-advice: $(VENV)/.package $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.advice $(ARGS)
 
 bench-programs: $(VENV)/.package $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.programs $(ARGS)

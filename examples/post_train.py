@@ -27,29 +27,30 @@ def text(sentences: int) -> str:
     return "".join(random.choice(SENTENCES).format(random.randrange(99)) for _ in range(sentences))
 
 
-def table(**sentences: int) -> Any:
-    rows = [{column: text(count) for column, count in sentences.items()} for _ in range(64)]
+def table(size: int, **sentences: int) -> Any:
+    rows = [{key: text(size * count) for key, count in sentences.items()} for _ in range(64)]
     return datasets.Dataset.from_list(rows)
 
 
-def sft(model: str, **settings: Any) -> Any:
+def sft(model: str, size: int, **settings: Any) -> Any:
     config = trl.SFTConfig(per_device_train_batch_size=4, max_length=512, **settings)
-    return trl.SFTTrainer(model, args=config, train_dataset=table(text=60))
+    return trl.SFTTrainer(model, args=config, train_dataset=table(size, text=6))
 
 
-def dpo(model: str, **settings: Any) -> Any:
+def dpo(model: str, size: int, **settings: Any) -> Any:
     config = trl.DPOConfig(per_device_train_batch_size=2, max_length=512, **settings)
-    return trl.DPOTrainer(
-        model, args=config, train_dataset=table(prompt=20, chosen=30, rejected=30)
-    )
+    pairs = table(size, prompt=2, chosen=3, rejected=3)
+    return trl.DPOTrainer(model, args=config, train_dataset=pairs)
 
 
-def grpo(model: str, **settings: Any) -> Any:
+def grpo(model: str, size: int, **settings: Any) -> Any:
     def variety(completions: list[str], **_: Any) -> list[float]:
         return [float(len(set(each))) for each in completions]
 
-    config = trl.GRPOConfig(per_device_train_batch_size=8, max_completion_length=64, **settings)
-    return trl.GRPOTrainer(model, variety, args=config, train_dataset=table(prompt=15))
+    config = trl.GRPOConfig(
+        per_device_train_batch_size=8, max_completion_length=6 * size, **settings
+    )
+    return trl.GRPOTrainer(model, variety, args=config, train_dataset=table(size, prompt=2))
 
 
 def main() -> None:
@@ -58,7 +59,7 @@ def main() -> None:
     parser.add_argument("trainer", choices=list(trainers))
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--checkpointing", action="store_true", help="use transformers' own")
+    parser.add_argument("--short", action="store_true", help="use a tenth of the tokens")
     options = parser.parse_args()
     transformers.set_seed(0)
     # If threads race to make MKL's first vector call, one can get a less exact kernel.
@@ -66,9 +67,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainers[options.trainer](
             options.model,
+            1 if options.short else 10,
             output_dir=folder,
             max_steps=options.steps,
-            gradient_checkpointing=options.checkpointing,
             use_cpu=not torch.accelerator.is_available(),
             save_strategy="no",
             disable_tqdm=True,

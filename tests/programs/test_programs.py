@@ -5,8 +5,10 @@ import signal
 import sys
 
 import pytest
+import transformers
 
 import memstow
+from benchmarks.post_training import TRAINERS
 from benchmarks.programs import PROGRAMS
 from processes import MEMSTOW, ROOT, TRANSFORMERS, python, run, succeed
 
@@ -22,6 +24,28 @@ def test_an_example_gives_the_same_result(program):
     stock, ours = python(*words, preload=TRANSFORMERS), succeed(MEMSTOW, "run", *words)
     assert ours.stdout.splitlines()[-1] == stock.stdout.splitlines()[-1]
     assert re.search(r"memstow: .*peak [\d.]+ [KM]iB live", ours.stderr)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_trainer_of_trl_s_gives_the_same_weights_under_a_budget(trainer, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.save_pretrained(tmp_path)
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **shape)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    words = ROOT / "examples" / "post_train.py", trainer, "--model", tmp_path, "--short"
+
+    def result(done):
+        digest, loss = re.search(r"^result (\w+) loss (\S+)", done.stdout, re.MULTILINE).groups()
+        return digest, float(loss)
+
+    stock = result(python(*words, preload=TRANSFORMERS))
+    exact = succeed(MEMSTOW, "run", "--budget", "48MiB", *words)
+    assert result(exact) == stock
+    assert "offloaded" in exact.stderr
+    inexact = succeed(MEMSTOW, "run", "--budget", "48MiB", "--inexact", *words)
+    assert result(inexact)[1] == pytest.approx(stock[1], abs=1e-3)
+    assert "the last projection and its loss" in inexact.stderr
 
 
 def test_two_ranks_train_to_the_same_weights(tmp_path):
@@ -48,7 +72,7 @@ def test_two_ranks_train_to_the_same_weights(tmp_path):
     assert first_rank == second_rank
     assert sorted(re.findall(r"memstow: rank (\d): peak", ours.stderr)) == ["0", "1"]
     assert {path.name for path in tmp_path.glob("*.html")} == {"run.rank0.html", "run.rank1.html"}
-    assert (len(list(cache.glob("*.so"))), list(cache.glob("*damaged*"))) == (1, [])
+    assert (len(list(cache.glob("torch*.so"))), list(cache.glob("*damaged*"))) == (1, [])
     assert (cache / "tuning.json").read_text().count('"key"') == 2
 
 

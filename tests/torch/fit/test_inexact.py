@@ -223,10 +223,39 @@ def test_logits_keep_their_values_after_the_update():
     assert_same_bits(pickle.loads(pickle.dumps(logits.detach())), expected)
     model[2].requires_grad_(False)
     logits = model(source)
-    model[2].weight.zero_()
-    with pytest.raises(memstow.RecomputeError, match="frozen weight"):
-        logits.argmax(-1)
+    expected = functional.linear(model[:2](source), model[2].weight, model[2].bias)
+    # This is how an average's weights are updated, and it leaves no trace in their versions.
+    model[2].weight.data.zero_()
+    assert type(logits) is not torch.Tensor
+    assert_same_bits(logits.detach().cumsum(0), expected.detach().cumsum(0))
     memstow.unfit(model)
+
+
+def test_trl_s_own_head_is_sliced_and_is_as_it_was_afterwards():
+    from trl.kernels import chunked_logprob
+    from trl.trainer.utils import add_fused_lm_head
+
+    def run(**settings):
+        torch.manual_seed(0)
+        model, tokens = MODELS["Llama"]().to(DEVICE), labels().clamp(min=0)
+        add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+        if settings:
+            memstow.fit(model, offload=None, **settings)
+        base = live_bytes()
+        reset_peak()
+        output = model(tokens, labels=tokens, fused_lm_head=True)
+        (output.loss + output.entropy.mean()).backward()
+        peak = peak_bytes() - base
+        memstow.unfit(model)
+        return [output.log_probs.detach(), *(p.grad for p in model.parameters())], peak
+
+    usual_rows, (expected, plain_peak) = chunked_logprob.TOKEN_CHUNK_SIZE, run()
+    actual, peak = run(budget=LOGITS_BYTES, exact=False)
+    assert peak < LOGITS_BYTES < plain_peak
+    assert memstow.explain().jobs[-1].sliced_rows == BATCH * (LENGTH - 1)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+    assert usual_rows == chunked_logprob.TOKEN_CHUNK_SIZE
+    assert_same_bits(run()[0], expected)
 
 
 MODELS = {

@@ -15,7 +15,8 @@ from memstow.torch._events import CallModule, Events, Listener, Patches
 from memstow.torch._fit import compiled_blocks
 from memstow.torch._fit.accelerators import Accelerators
 from memstow.torch._fit.fitting import Fitting, device_of
-from memstow.torch._fit.inexact import lazy_logits
+from memstow.torch._fit.inexact import lazy_logits, trl_tiles
+from memstow.torch._fit.inexact.rows import Host
 from memstow.torch._fit.job import Job
 from memstow.torch._fit.loss import by_rows, lazy_floats
 from memstow.torch._fit.recompute import compiled_graphs, raw_pointers, saved_objects
@@ -109,6 +110,8 @@ class Fitter(Listener):
             is_recorded = job.panel.mode == RECORD
             if is_recorded or job.is_tight:
                 self._patch_libraries(job)
+            if not fitting.settings.exact:
+                trl_tiles.install(self._patches, self._host_for_logits)
             # Layers are heard only to name what is recomputed, and to find the logits.
             may_be_refused = is_recorded or (job.is_tight and not torch.is_grad_enabled())
             if may_be_refused or not fitting.settings.exact:
@@ -143,6 +146,11 @@ class Fitter(Listener):
         compiled_graphs.install(
             self._patches, self._is_recording, has_compiled=job.survey.has_compiled
         )
+
+    def _host_for_logits(self, hidden: Tensor, logits_bytes: int) -> Host | None:
+        job = self._thread.inside
+        is_own = job is not None and hidden.device == job.device.device
+        return job.inexact if job and is_own and job.inexact.should_slice(logits_bytes) else None
 
     def _is_in_model(self) -> bool:
         return self._thread.inside is not None

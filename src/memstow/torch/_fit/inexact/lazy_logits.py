@@ -85,15 +85,16 @@ def put_off(layer: nn.Linear, hidden: Tensor, host: rows.Host) -> Tensor | None:
     """A stand-in for the layer's result. None if the layer would refuse these types."""
     kind = hidden.device.type
     operands = [each for each in (hidden, layer.weight, layer.bias) if each is not None]
+    dtypes = [each.dtype for each in operands]
     if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        operands = [each if each.dtype is torch.float64 else each.to(dtype) for each in operands]
-    if len({(each.dtype, each.device) for each in operands}) > 1:
+        dtypes = [
+            each if each is torch.float64 else torch.get_autocast_dtype(kind) for each in dtypes
+        ]
+    if len(set(dtypes)) > 1 or len({each.device for each in operands}) > 1:
         return None
-    # The logits may be read after the optimizer's step, so what can change is copied.
-    copies = (
-        operands[0].clone(memory_format=torch.contiguous_format),
-        *(each.clone() if each.requires_grad else each for each in operands[1:]),
+    # The logits may be read after a weight has changed. Even a frozen one may, as in an EMA.
+    copies = tuple(
+        each.to(dtypes[0], copy=True, memory_format=torch.contiguous_format) for each in operands
     )
     node = rows.Node(rows.project, copies, hidden.shape[:-1], host, is_projection=True)
     like = torch.empty(

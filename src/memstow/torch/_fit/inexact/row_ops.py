@@ -88,9 +88,7 @@ def _under_present_autocast(call: Call, device: torch.device) -> Call:
     return cast
 
 
-def _node(
-    call: Call, tensors: Sequence[Tensor], on_rows: Call | None = None
-) -> tuple[Node, list[Tensor]]:
+def _node(call: Call, tensors: Sequence[Tensor]) -> tuple[Node, list[Tensor]]:
     """Other tensors are copied, since the program may change them before they are used."""
     inputs = [each if isinstance(each, StandIn) else each.clone() for each in tensors]
     operands = tuple(each.node if isinstance(each, StandIn) else each for each in inputs)
@@ -100,12 +98,11 @@ def _node(
         operands,
         lead.node.leading_shape,
         lead.node.host,
-        call_on_rows=on_rows and _under_present_autocast(on_rows, lead.device),
     )
     return node, inputs
 
 
-def _row_for_row(call: Call, tensors: Sequence[Tensor], on_rows: Call | None = None) -> Any:
+def _row_for_row(call: Call, tensors: Sequence[Tensor]) -> Any:
     """The stand-in for a result that has the shape of the stand-ins among `tensors`."""
     lead = next(each for each in tensors if isinstance(each, StandIn))
     for each in tensors:
@@ -120,12 +117,12 @@ def _row_for_row(call: Call, tensors: Sequence[Tensor], on_rows: Call | None = N
             return None
     # One element of each shows the result's type, and raises whatever the call would.
     samples = [torch.ones((1,) * min(t.dim(), 2), dtype=t.dtype, device=t.device) for t in tensors]
-    sample = (on_rows or call)(*samples)
+    sample = call(*samples)
     if sample is samples[0] and tensors[0] is lead:
         return lead
     if sample.device != lead.device or any(sample is each for each in samples):
         return None
-    node, inputs = _node(call, tensors, on_rows)
+    node, inputs = _node(call, tensors)
     like = torch.empty(lead.shape, dtype=sample.dtype, device="meta")
     return stand_in_for(type(lead), node, like, inputs)
 
@@ -152,8 +149,8 @@ def _pointwise(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return None if is_conversion else _row_for_row(call, tensors)
 
 
-def _reduced(call: Call, tensors: Sequence[Tensor], on_rows: Call | None = None) -> Tensor:
-    node, inputs = _node(call, tensors, on_rows)
+def _reduced(call: Call, tensors: Sequence[Tensor]) -> Tensor:
+    node, inputs = _node(call, tensors)
     result = reduce(node, inputs)
     return result.reshape((*node.leading_shape, *result.shape[1:]))
 

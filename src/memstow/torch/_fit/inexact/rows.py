@@ -5,16 +5,14 @@ A *row* is one position's logits. A `Node` says how to make a value, whole or fo
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memstow._errors import RecomputeError
 from memstow.torch._device import interface_for
-from memstow.torch._tensors import version_of
 
 # At most this many float32 tensors of a slice's size are live at once, besides one for each step.
 _TENSORS_PER_SLICE = 4
@@ -37,31 +35,15 @@ class Node:
 
     call: Call
     operands: tuple["Node | Tensor", ...]
-    """The tensors among these are copies that nothing changes, or frozen weights."""
+    """The tensors among these are copies, which nothing changes."""
     leading_shape: torch.Size
     host: Host
     is_projection: bool = False
     moved_rows: Tensor | None = None
     """For a move, the row of its operand that each of its rows is."""
-    call_on_rows: Call | None = None
-    """What does to a matrix of rows what `call` does to the whole, if that is not `call`."""
     has_gradient: bool = False
     is_observed: Callable[[], bool] = bool
     """Whether the program wants the gradient of this very value."""
-    _versions: list[int] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._versions = self._current_versions()
-
-    def _current_versions(self) -> list[int]:
-        return [version_of(each) for each in self.operands if isinstance(each, Tensor)]
-
-    def require_intact(self) -> None:
-        if self._versions != self._current_versions():
-            raise RecomputeError(
-                "these logits were put off, since exact=False, and are being read after a frozen "
-                "weight of their layer has changed. Read them before that"
-            )
 
     def with_sources(self, *, only_gradients: bool = False) -> list["Node"]:
         found = {self: None}
@@ -90,7 +72,6 @@ def make_whole(node: Node) -> Tensor:
 
     def make(each: Node | Tensor) -> Tensor:
         if isinstance(each, Node) and each not in made:
-            each.require_intact()
             made[each] = each.call(*map(make, each.operands))
         return made[each] if isinstance(each, Node) else each
 
@@ -133,7 +114,7 @@ class _Slice:
             self.make(each, rows) if isinstance(each, Node) else self._pick(each, node, rows)
             for each in node.operands
         )
-        return (node.call_on_rows or node.call)(*operands)
+        return node.call(*operands)
 
     def _pick(self, tensor: Tensor, node: Node, rows: Tensor) -> Tensor:
         tensor = self._points.get(id(tensor), tensor) if self._points else tensor
@@ -150,8 +131,6 @@ class _Slice:
 def slices_of(node: Node) -> Iterator[Tensor]:
     nodes, count = node.with_sources(), node.leading_shape.numel()
     projections: list[Any] = [each.operands for each in nodes if each.is_projection]
-    for each in nodes:
-        each.require_intact()
     fixed_bytes = sum(4 * w.numel() * w.requires_grad + 2 * x.nbytes for x, w, *_ in projections)
     step_count = sum(each.moved_rows is None for each in nodes) - 2
     weight = projections[0][1]

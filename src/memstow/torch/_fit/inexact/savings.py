@@ -24,16 +24,19 @@ class InexactSavings:
         self._least_bytes = 0
         self._logits: tuple[StorageWeakRef, int] | None = None
 
+    def should_slice(self, logits_bytes: int) -> bool:
+        return self._is_allowed and _COPIES_OF_LOGITS * logits_bytes > self._free_bytes()
+
     def project(self, head: nn.Linear, hidden: Tensor, call: Callable[[], Tensor]) -> Tensor:
         """Calls a model's last projection, or puts it off if its logits are too large."""
         logits_bytes = lazy_logits.logits_bytes(head, hidden)
         if self._is_allowed:
-            is_large = _COPIES_OF_LOGITS * logits_bytes > self._free_bytes()
+            is_large = self.should_slice(logits_bytes)
             put_off = lazy_logits.put_off(head, hidden, self) if is_large else None
             return call() if put_off is None else put_off
         rows = row_math.rows_within(0, head.out_features, 1)
         # The weight's gradient takes as much again as its copy.
-        growth = 2 * (head.weight.nbytes * head.weight.requires_grad + hidden.nbytes)
+        growth = head.weight.nbytes * (1 + head.weight.requires_grad) + 2 * hidden.nbytes
         growth += row_math.slice_bytes(rows, head.out_features, _USUAL_STEPS)
         self._least_bytes = self._least_bytes or self._fixed_bytes() + growth
         logits = call()
