@@ -36,6 +36,7 @@ void bind_forecast(nb::module_& module) {
              new (self) Program(events);
            })
       .def_ro("steps", &Program::steps)
+      .def_ro("has_updates", &Program::has_updates)
       .def_ro("seconds", &Program::seconds)
       .def_ro("peak_bytes", &Program::peak_bytes)
       .def_ro("unseen_bytes", &Program::unseen_bytes)

@@ -46,10 +46,16 @@ std::string Driver::describe(Result result) const {
   return std::string(name) + " (" + std::to_string(result) + ")";
 }
 
-bool Driver::knows(const void* address) const noexcept {
+bool Driver::knows(const void* data, std::size_t bytes) const noexcept {
+  const auto first = reinterpret_cast<Address>(data), step = Address(getpagesize());
+  Result result = kInvalidValue;
   unsigned type = 0;
-  const auto number = reinterpret_cast<Address>(address);
-  return !is_forked() && pointer_attribute(&type, kMemoryTypeAttribute, number) == kSuccess;
+  // Any other error says that CUDA is not in use.
+  for (Address at = first; at < first + bytes && result == kInvalidValue && !is_forked();
+       at += step) {
+    result = pointer_attribute(&type, kMemoryTypeAttribute, at);
+  }
+  return result == kSuccess;
 }
 
 void load_driver() { loaded_driver(); }

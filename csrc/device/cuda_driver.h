@@ -13,7 +13,7 @@ using Address = unsigned long long;
 using Handle = unsigned long long;
 using Context = void*;
 
-inline constexpr Result kSuccess = 0, kOutOfMemory = 2;
+inline constexpr Result kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2;
 inline constexpr int kIntegratedAttribute = 18, kVirtualMemoryAttribute = 102, kRdmaAttribute = 110;
 inline constexpr int kMemoryTypeAttribute = 2;
 inline constexpr unsigned kEventWithoutTiming = 2;
@@ -77,8 +77,8 @@ struct Driver {
 
   // An error's name and number, such as "CUDA_ERROR_NO_DEVICE (100)".
   std::string describe(Result result) const;
-  // Whether a GPU may be writing to this main memory, as after cudaHostRegister().
-  bool knows(const void* address) const noexcept;
+  // Whether a GPU may be writing to any of this main memory, as after cudaHostRegister().
+  bool knows(const void* data, std::size_t bytes) const noexcept;
 };
 
 // load_driver() only opens the library, so the process may still fork. started_driver() also

@@ -18,6 +18,7 @@ class DryMover final : public offload::Mover {
   void write_out(const offload::Pieces& pieces, bool must_reach_disk) override;
   void share(const offload::Pieces& pieces, bool must_reach_disk) override;
   void pull(const offload::Pieces& pieces) override;
+  void freeze(offload::Piece&) noexcept override {}
 
   double seconds = 0;
   // While this is set, a block that starts in a file is taken to be mapped from one of the user's.

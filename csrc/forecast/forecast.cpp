@@ -75,13 +75,16 @@ class DryRun {
     mover_->is_mapping = true;
     for (std::size_t each = 0; each < blocks_.size(); ++each) {
       const Program::Storage& storage = program_.storages[each];
-      if (storage.is_mapped && storage.bytes >= Pager::kLeastBlockBytes) allocate(block_of(each));
+      // One that does not last is rather a batch from NumPy than a weight.
+      const bool is_weight = storage.is_mapped && storage.death >= program_.ops.size();
+      if (is_weight && storage.bytes >= Pager::kLeastBlockBytes) allocate(block_of(each));
     }
     mover_->is_mapping = false;
     set_limit(budget);
     Pager::Figures before = pager_.figures();
     Phase phase = Phase::kUpdate;
-    for (std::size_t at = 0; at < program_.ops.size(); ++at) {
+    // Once the budget has been passed, the rest would be slow and of no use.
+    for (std::size_t at = 0; at < program_.ops.size() && outcome_.peak_bytes <= budget; ++at) {
       if (at == program_.first_judged_op) {
         outcome_ = {outcome_.peak_bytes}, mover_->seconds = 0, before = pager_.figures();
       }

@@ -81,7 +81,8 @@ Program::Program(std::span<const MemstowEvent> events) {
     }
   }
   // The first step makes the optimizer's state, and the second shows the pager the order of uses.
-  const std::vector<Moment>& ends = step_ends.empty() ? backward_ends : step_ends;
+  has_updates = !step_ends.empty();
+  const std::vector<Moment>& ends = has_updates ? step_ends : backward_ends;
   const std::size_t count = ends.size();
   const std::size_t warm_steps =
       count - std::min(count, std::clamp<std::size_t>(count, 3, 2 + kMostJudgedSteps) - 2);

@@ -48,6 +48,8 @@ struct Program {
   // Of the judged ops. A program without steps counts as 0 of them.
   std::size_t steps = 0;
   double seconds = 0;
+  // If not, a step is a backward pass.
+  bool has_updates = false;
   // The most that the program held at once, and how far that may be off, since some memory was
   // taken by no op, as a compiled graph's is.
   std::size_t peak_bytes = 0, unseen_bytes = 0;

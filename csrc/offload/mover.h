@@ -56,7 +56,7 @@ class Mover {
   void commit(std::span<const Written> written);
 
   // Makes a shared piece private, so that it and a forked child do not see each other's writes.
-  void freeze(Piece& piece) noexcept;
+  virtual void freeze(Piece& piece) noexcept;
   void after_fork_in_child() noexcept { page_map_.reset(), peak_offloaded_bytes_ = 0; }
 
   bool has_own_pages(const Piece& piece) {
@@ -66,7 +66,7 @@ class Mover {
   bool is_blank(const Piece& piece) { return !piece.is_in_file() && !has_own_pages(piece); }
   // Such a piece must keep its pages. The kernel does not count them as pinned.
   bool is_registered_with_gpu(const Piece& piece) const {
-    return driver && (driver->knows(piece.data) || driver->knows(piece.data + piece.bytes - 1));
+    return driver && driver->knows(piece.data, piece.bytes);
   }
   bool can_find_changes() { return page_map().is_available(); }
   bool can_write() const { return !disk_.has_error() && Clock::now() >= next_pause_; }

@@ -131,15 +131,20 @@ bool has_aio_ring() {
 
 // A disk may be writing for Linux AIO, whose pages the kernel does not count as pinned.
 bool uses_aio() {
-  // The list of mappings is long, so it is read again only if the machine's count has changed.
-  static unsigned long count_without_ours = 0;
+  // The list of mappings is long, so a look at it holds while the machine's count stays the same.
+  // One context may have taken another's place, though, so it holds only briefly.
+  static unsigned long looked_at_count = 0;
+  static std::chrono::steady_clock::time_point look_holds_until;
   char text[32] = {};
   const int file = open("/proc/sys/fs/aio-nr", O_RDONLY | O_CLOEXEC);
   const bool is_read = file >= 0 && read(file, text, sizeof text - 1) > 0;
   if (file >= 0) close(file);
   const unsigned long count = is_read ? std::strtoul(text, nullptr, 10) : 0;
-  if (count != count_without_ours && count && has_aio_ring()) return true;
-  count_without_ours = count;
+  const auto now = std::chrono::steady_clock::now();
+  if ((is_read && !count) || (count == looked_at_count && now < look_holds_until)) return false;
+  look_holds_until = {};
+  if (has_aio_ring()) return true;
+  looked_at_count = count, look_holds_until = now + std::chrono::milliseconds(100);
   return false;
 }
 

@@ -210,6 +210,7 @@ class ForecastOutcome:
 
 class LoggedProgram:
     steps: int
+    has_updates: bool
     seconds: float
     peak_bytes: int
     unseen_bytes: int

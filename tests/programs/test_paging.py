@@ -151,8 +151,8 @@ def test_memory_that_is_registered_with_a_gpu_keeps_its_pages():
         MAPPED
         + """
 tensors = [torch.ones(2**19)]
-size = ctypes.c_size_t(tensors[0].nbytes)
-ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2(ctypes.c_void_p(tensors[0].data_ptr()), size, 0)
+part = ctypes.c_void_p(tensors[0].data_ptr() + 2**20), ctypes.c_size_t(8192)
+ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2(*part, 0)
 tensors += [torch.ones(2**19) for _ in range(16)]
 print(*map(is_in_file, tensors[:2]), memstow.stats().peak_live_bytes <= 8 * 2**20)
 """

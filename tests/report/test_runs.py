@@ -120,6 +120,38 @@ print(memstow.stats().peak_live_bytes // 2**20, *(p.sum().item() for p in net.pa
     )
 
 
+def test_odd_steps_still_get_a_page(tmp_path):
+    """A resized result, a failed backward pass, a kept graph, NumPy's batches and a long loop."""
+    text = """import contextlib, numpy, torch
+cell, grown = torch.nn.RNNCell(64, 64), torch.ones(1)
+optimizer = torch.optim.SGD(cell.parameters())
+for step in range(4):
+    state = None
+    for _ in range(500):
+        state = cell(torch.from_numpy(numpy.ones((64, 64), "f")), state).sin().cos()
+    torch.cat([grown.clone(), torch.ones(999)], out=grown)
+    if step == 0:
+        state.register_hook(lambda _: 1 / 0)
+    with contextlib.suppress(ZeroDivisionError):
+        state.sum().backward(retain_graph=True)
+        state.mean().backward()
+    optimizer.step()
+"""
+    result, _ = record(tmp_path, script(tmp_path, text))
+    assert result.stderr.count("memstow: wrote") == 2
+    assert "Traceback" not in result.stderr
+
+
+def test_a_run_that_dies_in_its_first_update_gets_no_forecast(tmp_path, show):
+    text = """import torch
+net = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8)))
+net(torch.randn(64, 1024)).sum().backward()
+torch.optim.Adam(net.parameters()).step()
+"""
+    record(tmp_path, "--limit", "100MiB", script(tmp_path, text), check=run)
+    assert "before its first step was over" in show(tmp_path / "page.html").inner_text("#advice")
+
+
 def test_memory_that_no_op_makes_gets_no_forecast(tmp_path, show):
     text = """import numpy, torch
 net = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 512))

@@ -117,8 +117,8 @@ void OpLogger::stop() {
 std::uint32_t OpLogger::number_of(const at::Tensor& tensor, MemstowEventKind if_new) {
   c10::StorageImpl* const impl = recent_[uses_++ % recent_.size()] = storage_of(tensor);
   auto found = known_.find(impl);
-  // A storage that has been resized is another block.
-  if (found != known_.end() && found->second.bytes != impl->nbytes()) {
+  // A storage that has been resized is another block, from its next use on.
+  if (if_new == kMemstowOlder && found != known_.end() && found->second.bytes != impl->nbytes()) {
     bury(std::exchange(found, known_.end()));
   }
   if (found != known_.end()) return found->second.number;

@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget",
         metavar="SIZE",
         help="hold the program to this many bytes of live tensors (such as 2GiB), with "
-        "'auto' to what the container or GPU has room for, or with 'min' to the least it can take",
+        "'auto' to what the container or GPU has room for, or with 'min' to the least that "
+        "costs little time",
     )
     parser.add_argument(
         "--inexact", action="store_true", help="let the budget change the rounding of results"

@@ -48,7 +48,8 @@ class Accelerators:
         if fitting and is_active and device.type != "cpu" and is_measurable(device):
             job = fitting.job_on(device)
             if not job.has_run:
-                job.stand_by()
+                # The pager then holds the device to the budget, before any model is called on it.
+                job.usage.set_limit()
                 job.usage.take_stock()
                 job.usage.evict_excess()
 

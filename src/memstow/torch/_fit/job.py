@@ -186,19 +186,26 @@ class Job:
         return (kind, shapes), live_bytes
 
     def enter(self) -> None:
+        self.recorder.enter(sees_ops=self._step_needs_ops() or self._pager_needs_ops())
+
+    def _step_needs_ops(self) -> bool:
         panel = self.panel
+        if panel.mode == IDLE:
+            return False
+        # Compiled code would be compiled again each time that the recorder came or went.
+        if panel.mode == RECORD or self.survey.has_compiled:
+            return True
         # An accelerator's allocator cannot ask for room, so that is done before each op.
         is_sure_to_fit = not self.is_tight or (self._pass and not self._pass.is_recorded)
-        can_move = panel.movable_bytes or panel.is_paged
-        makes_room = self.device.is_asynchronous and can_move and not is_sure_to_fit
-        # Compiled code would be compiled again each time that the recorder came or went.
-        is_needed = panel.mode == RECORD or makes_room or self.survey.has_compiled
-        # The pager fetches ahead only for ops that it hears of, inside a model or outside.
-        may_page = self.usage.traffic.has_paged or (panel.mode and self._is_first_inference)
+        can_move = bool(panel.movable_bytes or panel.is_paged)
+        return self.device.is_asynchronous and can_move and not is_sure_to_fit
+
+    def _pager_needs_ops(self) -> bool:
+        """It fetches ahead only for ops that it hears of, inside a model or outside."""
         # Between calls the program may load another model, which an accelerator needs room for.
-        may_load = self.device.is_asynchronous and not panel.mode
-        is_paged = panel.is_paged and (may_page or may_load)
-        self.recorder.enter(sees_ops=bool((panel.mode and is_needed) or is_paged))
+        is_idle = self.panel.mode == IDLE
+        may_page = self.device.is_asynchronous if is_idle else self._is_first_inference
+        return bool(self.panel.is_paged) and (self.usage.traffic.has_paged or may_page)
 
     def _run_without_saving(
         self,
@@ -366,10 +373,6 @@ class Job:
     def _end_pass_before_update(self) -> None:
         if self._pass is not None and self._pass.has_run_backward and not is_in_backward():
             self._end_pass()
-
-    def stand_by(self) -> None:
-        """Lets the pager hold the device to the budget, before any model is called on it."""
-        self.usage.set_limit()
 
     def report_from_aside(self) -> None:
         """For a device that has only a part of a model, whose first parameter is elsewhere."""

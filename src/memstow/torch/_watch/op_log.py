@@ -76,7 +76,12 @@ class OpLog(Listener):
 
     def run_backward(self, proceed: Callable[[], Any]) -> Any:
         self._mark(Mark.BACKWARD_BEGINS)
-        result = proceed()
+        try:
+            result = proceed()
+        except BaseException:
+            # This ends the phase, and does not count as a step.
+            self._mark(Mark.UPDATE_ENDS)
+            raise
         self._mark(Mark.BACKWARD_ENDS)
         return result
 
