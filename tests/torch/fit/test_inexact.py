@@ -83,7 +83,15 @@ def sequence_by_sequence(logits):
     ).mean()
 
 
+def with_a_temperature_in_place(logits):
+    logits *= 2
+    kept = logits[:, :-1][:, -380:]
+    assert kept.div_(0.7) is kept
+    return flat_loss(kept, labels()[:, -380:])
+
+
 LOSSES = {
+    "a temperature in place": with_a_temperature_in_place,
     "mean": flat_loss,
     "each row": lambda logits: flat_loss(logits, reduction="none"),
     "shifted": lambda logits: flat_loss(
@@ -148,6 +156,31 @@ def changed_through_a_view(logits):
     return flat_loss(logits) + copied.mean()
 
 
+def scaled_through_views(logits, late=lambda logits, part: part.cumsum(1)):
+    sibling, part = logits[:, :9], logits[:, 2:]
+    part /= 0.7
+    part[1].mul_(3)
+    return part[1].logsumexp(-1).mean() + late(logits, part).mean() + sibling.square().mean()
+
+
+def scaled_and_hooked(logits, pick):
+    # PyTorch itself crashes on a late hook if the base is a view, as a layer's result may be.
+    logits = logits / 2
+    part = logits[:, 1:].mul_(2)
+    if pick == "base":
+        logits.register_hook(lambda gradient: gradient.clamp(-1e-7, 1e-7))
+    loss = part.logsumexp(-1).mean()
+    if pick == "view":
+        part.register_hook(lambda gradient: gradient.clamp(-1e-7, 1e-7))
+    return loss
+
+
+def scaled_under_a_detached_view(logits):
+    earlier = logits.detach()[:, 1:]
+    logits.mul_(2)
+    return flat_loss(logits) * earlier.abs().mean()
+
+
 def hooked_late(logits, pick=lambda logits: logits):
     picked = pick(logits)
     loss = picked.logsumexp(-1).mean() + logits.square().mean()
@@ -199,6 +232,13 @@ def with_a_tensor_that_changes(logits):
         ),
         lambda logits: functional.cross_entropy(logits, labels()[:, :1].expand(-1, CLASSES) % 9),
         changed_through_a_view,
+        scaled_through_views,
+        lambda logits: scaled_through_views(logits, lambda whole, _: whole.square()),
+        lambda logits: scaled_and_hooked(logits, "base"),
+        lambda logits: scaled_and_hooked(logits, "view"),
+        lambda logits: differentiated(logits.div_(2), create_graph=True),
+        scaled_under_a_detached_view,
+        lambda logits: (logits.detach()[:, 1:].mul_(2), flat_loss(logits))[1],
     ],
 )
 def test_logits_that_are_read_are_right(loss_of):

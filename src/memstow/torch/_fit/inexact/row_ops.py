@@ -26,6 +26,10 @@ _POINTWISE = words("""
     log1p logaddexp masked_fill maximum minimum mul nan_to_num neg pow relu sigmoid sqrt square sub
     tanh to true_divide type_as where xlogy
 """)
+_SCALINGS: dict[str, Call] = {
+    **dict.fromkeys(words("__idiv__ __itruediv__ div_"), torch.div),
+    **dict.fromkeys(words("__imul__ mul_"), torch.mul),
+}
 _ALONG_ROWS = words("log_softmax softmax")
 _REDUCTIONS = words("amax amin argmax argmin logsumexp mean sum")
 _RESHAPES = words("clone contiguous detach flatten reshape squeeze unsqueeze view")
@@ -49,6 +53,9 @@ def apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _pointwise(function, args, kwargs)
     if not _is_lazy(first) or "out" in kwargs:
         return None
+    if name in _SCALINGS and len(args) == 2 and type(args[1]) in (int, float) and not kwargs:
+        scaling, number = _SCALINGS[name], args[1]
+        return first if first.scale(lambda tensor: scaling(tensor, number)) else None
     if name == "__getitem__":
         return _index(first, args[1])
     if name in ("__iter__", "unbind", "split", "chunk"):

@@ -7,7 +7,8 @@ at any time.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,8 +17,24 @@ from torch.autograd import Function
 
 from memstow._errors import RecomputeError
 from memstow.torch._fit.inexact import rows
-from memstow.torch._fit.inexact.rows import Node
+from memstow.torch._fit.inexact.rows import Call, Node
 from memstow.torch._internals import keeps_graph
+
+_SPLIT_GRADIENT = (
+    "the gradient of these logits cannot be had in one piece, since with exact=False a part of it "
+    "is made in slices. Ask for it before they are used"
+)
+
+
+@dataclass
+class _Bytes:
+    """What a stand-in shares with its views."""
+
+    is_real: bool = False
+    write_count: int = 0
+    writes: list[Callable[[Tensor], None]] = field(default_factory=list)
+    """Writes through views. They are made in the base's tensor if that is ever read."""
+    is_used_after_write: bool = False
 
 
 class StandIn(Tensor):
@@ -29,11 +46,16 @@ class StandIn(Tensor):
     has_lazy_users = is_observed = False
     real_tensor: Tensor | None = None
     _modes: tuple[bool, bool]
+    _bytes: _Bytes
+    _write_count: int
+    """The writes to its bytes that its node knows of."""
+    _view: Call
+    """What makes it from the tensor that it views."""
 
     @property
     def is_lazy(self) -> bool:
         """Whether its node still tells its value. The program may write to a real tensor."""
-        return self.real_tensor is None and (self.viewed is None or self.viewed.is_lazy)
+        return not self._bytes.is_real and self._write_count == self._bytes.write_count
 
     def read(self) -> Tensor:
         """The real tensor. A view is made from its base's, so that the two share their bytes."""
@@ -41,13 +63,20 @@ class StandIn(Tensor):
             base = None if self.viewed is None else self.viewed.read()
             with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
                 is_own = base is None or self.is_observed
-                value = None if base is None else self.node.call(base)
+                value = None if base is None else self._view(base)
                 self.real_tensor = _whole(self, value) if is_own else value
+            self._bytes.is_real = True
         assert self.real_tensor is not None
+        while self._bytes.writes:
+            self._bytes.writes.pop(0)(self.real_tensor)
         return self.real_tensor
 
     def observe(self) -> Tensor:
         """The tensor that all of this value's gradient will go through."""
+        if self._write_count != self._bytes.write_count:
+            if self._bytes.is_used_after_write:
+                raise RecomputeError(_SPLIT_GRADIENT)
+            return self.read()
         real = self.real_tensor
         is_apart = real is not None and (self.viewed is not None or real._version > 0)
         if self.is_observed or not (
@@ -56,11 +85,34 @@ class StandIn(Tensor):
             self.is_observed = True
             return self
         if self.has_lazy_users and real is not None and not real._version:
-            raise RecomputeError(
-                "the gradient of this view of the logits cannot be had in one piece, since with "
-                "exact=False a part of it is made in slices. Ask for it before the view is used"
-            )
+            raise RecomputeError(_SPLIT_GRADIENT)
         return self.read()
+
+    def scale(self, call: Call) -> bool:
+        """Puts off a write that multiplies or divides by a number. False if it has to be made."""
+        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        # The gradients of its earlier users would need the old value.
+        if not self.is_lazy or self.is_transposed or self.has_lazy_users or modes != self._modes:
+            return False
+        views, each = [], self
+        while each.viewed is not None:
+            views.append(each._view)
+            each = each.viewed
+
+        def write(tensor: Tensor) -> None:
+            with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
+                for view in reversed(views):
+                    tensor = view(tensor)
+                tensor.copy_(call(tensor))
+
+        old = self.node
+        if old.has_gradient:
+            with torch._C.DisableTorchFunctionSubclass():
+                _Scale.apply(self, call)  # type: ignore[no-untyped-call]
+        self.node = replace(old, call=call, operands=(old,), is_projection=False, moved_rows=None)
+        self._bytes.writes += [write] if views else []
+        self._write_count = self._bytes.write_count = self._write_count + 1
+        return True
 
 
 def stand_in_for(
@@ -75,7 +127,9 @@ def stand_in_for(
     with torch._C.DisableTorchFunctionSubclass():
         made: StandIn = _Mark.apply(kind, node, like, *inputs)  # type: ignore[no-untyped-call]
         node.has_gradient = made.requires_grad
-    made.node, made.viewed = node, viewed
+    made.node, made.viewed, made._view = node, viewed, node.call
+    made._bytes = _Bytes() if viewed is None else viewed._bytes
+    made._write_count = made._bytes.write_count
     made._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     reference = weakref.ref(made)
 
@@ -100,6 +154,7 @@ def _note_use(inputs: Sequence[Tensor]) -> None:
     for each in inputs:
         if isinstance(each, StandIn) and torch.is_grad_enabled():
             each.has_lazy_users = True
+            each._bytes.is_used_after_write |= each._bytes.write_count > 0
 
 
 def _whole(stand_in: StandIn, value: Tensor | None = None) -> Tensor:
@@ -143,6 +198,19 @@ class _Whole(Function):
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+class _Scale(Function):
+    @staticmethod
+    def forward(ctx: Any, stand_in: StandIn, call: Call) -> Tensor:
+        ctx.call = call
+        ctx.mark_dirty(stand_in)
+        ctx.set_materialize_grads(False)
+        return stand_in
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if gradient is None else ctx.call(gradient), None
 
 
 class _Mark(Function):
