@@ -225,6 +225,18 @@ def written_through_older_and_newer_views(hidden):
     return hidden.sum(1) + flat.mean() + pixels.mean()
 
 
+def added_to_a_view(hidden):
+    total = torch.zeros(len(hidden), 9, *hidden.shape[2:])
+    total[:, 1:].add_(hidden).transpose(2, 3).mul_(2)
+    return total.sum(1)
+
+
+def test_a_view_that_a_result_is_added_to_stays_a_view(monkeypatch):
+    monkeypatch.setitem(ENDINGS, "added", added_to_a_view)
+    stock, source = Net("added"), torch.randn(2, 3, 12, 12)
+    assert_near(results_of(tuned(stock), source), results_of(stock, source), 1e-3)
+
+
 class Halved(torch.autograd.Function):
     @staticmethod
     def forward(_, hidden):

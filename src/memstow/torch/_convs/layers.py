@@ -92,6 +92,23 @@ def _convolve(
 
     Returns None for a call that is left to PyTorch, which includes every invalid one.
     """
+    if torch.compiler.is_compiling():
+        return _convolve_unobserved(layer, source, weight, bias, extra)
+    try:
+        # The observer would mistake these reads of the strides for the model's own.
+        with torch._C.DisableTorchFunction():
+            result = _convolve_unobserved(layer, source, weight, bias, extra)
+            if result is not None and (observer := layouts.current_observer()):
+                observer.note_convolution(layer._memstow_layout_state, source, weight, result)
+    except KeyboardInterrupt:
+        layouts.leave_model()
+        raise
+    return result
+
+
+def _convolve_unobserved(
+    layer: Any, source: Tensor, weight: Tensor, bias: Tensor | None, extra: Sequence[int]
+) -> Tensor | None:
     tuning, rank = layer._memstow_tuning, len(layer.kernel_size)
     operands = [source, weight] if bias is None else [source, weight, bias]
     is_compiling = torch.compiler.is_compiling()
@@ -101,8 +118,9 @@ def _convolve(
         return None
     if source.dim() != rank + 2:
         is_one = source.dim() == rank + 1
-        batched = _convolve(layer, source[None], weight, bias, extra) if is_one else None
-        return None if batched is None else batched[0]
+        batched = _convolve_unobserved(layer, source[None], weight, bias, extra) if is_one else None
+        # A view could not be given PyTorch's layout later.
+        return None if batched is None else batched.contiguous()[0]
     if torch.is_autocast_enabled(device := source.device.type):
         lower = torch.get_autocast_dtype(device)
         operands = [each.to(lower) if each.dtype in _DTYPES[:3] else each for each in operands]
@@ -147,29 +165,11 @@ def _traced(
 def _eager(
     layout_state: layouts.LayoutState | None, operands: tuple[Any, ...], number: int
 ) -> Tensor:
-    source, weight = operands[:2]
-    try:
-        # Torch functions are disabled, or the observer would mistake these reads of the strides for
-        # the model's own.
-        with torch._C.DisableTorchFunction():
-            by_weight, by_source = is_channels_last(weight), is_channels_last(source)
-            channels_last = bool(
-                layout_state and layout_state.chooses_channels_last(by_source, by_weight)
-            )
-            result = ops.convolve(*operands, channels_last, number)
-    except KeyboardInterrupt:
-        layouts.leave_model()
-        raise
-    observer = layouts.current_observer()
-    if (
-        observer
-        and layout_state
-        and channels_last
-        and not by_weight
-        and (not by_source or observer.follows(source))
-    ):
-        observer.follow(result, frozenset([layout_state]))
-    return result
+    by_source, by_weight = map(is_channels_last, operands[:2])
+    channels_last = layout_state is not None and layout_state.chooses_channels_last(
+        by_source, by_weight
+    )
+    return ops.convolve(*operands, channels_last, number)
 
 
 def _are_ordinary(tensors: Sequence[Tensor], is_compiling: bool) -> bool:

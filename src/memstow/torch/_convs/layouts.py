@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
+from memstow.torch._convs.geometry import is_channels_last
 from memstow.torch._convs.layout_rules import Effect, effect_of, has_layout
 from memstow.torch._convs.ops import CONVOLUTION
 
@@ -98,14 +99,23 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self._followed: dict[int, tuple[weakref.ref[Tensor], frozenset[LayoutState]]] = {}
 
-    def follow(self, result: Tensor, layout_states: frozenset[LayoutState]) -> None:
+    def note_convolution(
+        self, layout_state: LayoutState, source: Tensor, weight: Tensor, result: Tensor
+    ) -> None:
+        """Follows the result if it is channels-last, and PyTorch's own would not have been."""
+        if result.dim() != 4 or not layout_state.was_in_model or layout_state.is_noticed:
+            return
+        if not is_channels_last(weight) and (self._follows(source) or not is_channels_last(source)):
+            self._follow(result, frozenset([layout_state]))
+
+    def _follow(self, result: Tensor, layout_states: frozenset[LayoutState]) -> None:
         self._followed[id(result)] = weakref.ref(result), layout_states
 
-    def follows(self, value: object) -> bool:
+    def _follows(self, value: Tensor) -> bool:
         entry = self._followed.get(id(value))
-        return entry is not None and entry[0]() is value and value is not None
+        return entry is not None and entry[0]() is value
 
-    def notice(self, tensor: Tensor) -> None:
+    def _notice(self, tensor: Tensor) -> None:
         """Restores a tensor, and keeps the layers that made it to PyTorch's layout."""
         if not tensor.is_contiguous():
             tensor.data = tensor.detach().contiguous()
@@ -116,15 +126,14 @@ class Observer(TorchFunctionMode):
         """Notices what the program still holds: the outputs, and whatever a hook has kept."""
         for reference, _ in list(self._followed.values()):
             if _is_held_by_python(reference) and (tensor := reference()) is not None:
-                self.notice(tensor)
+                self._notice(tensor)
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        followed = {
-            id(each): each for each in _leaves((*args, *kwargs.values())) if self.follows(each)
-        }
+        tensors = _tensors_in((*args, *kwargs.values()) if kwargs else args)
+        followed = {id(each): each for each in tensors if self._follows(each)}
         if not followed:
             return function(*args, **kwargs)
         effect = effect_of(function, args, kwargs)
@@ -132,23 +141,27 @@ class Observer(TorchFunctionMode):
         is_hidden = not torch.is_grad_enabled() and any(t.requires_grad for t in followed.values())
         if is_hidden or effect in (Effect.NOTICES, Effect.VIEWS):
             for tensor in followed.values():
-                self.notice(tensor)
+                self._notice(tensor)
             return function(*args, **kwargs)
         results = function(*args, **kwargs)
         if effect is Effect.PASSES_ON:
             sources = frozenset().union(*(self._followed[key][1] for key in followed))
-            for result in _leaves((results,)):
-                if has_layout(function, result):
-                    self.follow(result, sources)
+            for result in _tensors_in((results,)):
+                # An operand that was written in place keeps the layout that it had.
+                is_untouched = id(result) not in followed and any(result is t for t in tensors)
+                if not is_untouched and has_layout(function, result):
+                    self._follow(result, sources)
         return results
 
 
-def _leaves(values: Iterable[Any]) -> Iterator[Any]:
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
     for value in values:
-        if isinstance(value, _SEQUENCES):
-            yield from _leaves(value)
-        else:
-            yield value
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += _tensors_in(value)
+    return found
 
 
 def _is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
