@@ -169,7 +169,7 @@ for _ in range(3):
 
 def test_the_backend_s_kernels_belong_to_their_modules_in_both_passes(tmp_path, show):
     _, trace = record(tmp_path, PROGRAM, "compiled")
-    assert "no uncompiled model ran" in show(tmp_path / "page.html").inner_text("#advice")
+    assert "on the CPU, uncompiled" in show(tmp_path / "page.html").inner_text("#advice")
     for block in range(3):
         assert by_module(trace, "activations")[f"Sequential.{block}.1"] >= 3 * 4 * MiB
         assert by_module(trace, "temporaries")[f"Sequential.{block}.2"] >= 3 * 4 * MiB

@@ -65,11 +65,11 @@ class Recording:
                 run = on_gpu
             if run.trace.peak_live_bytes <= if_above:
                 return None
-            return Written(run.trace.peak_live_bytes, self._write(run, suffix))
+            return Written(run.trace.peak_live_bytes, self._write(run, suffix, run is on_cpu))
         except Error as error:
             return Written(0, [f"no report: {error}"])
 
-    def _write(self, run: Run, suffix: str) -> list[str]:
+    def _write(self, run: Run, suffix: str, is_on_cpu: bool) -> list[str]:
         from memstow.report._advice import advise
         from memstow.report._breakdown import by_category, live_at, moment_of
         from memstow.report._page import save_run_report
@@ -86,9 +86,8 @@ class Recording:
         if stored:
             trace.save(stored)
         if page:
-            is_fitted = bool(explain().jobs)
-            program = self._recorder and not is_fitted and self._recorder.op_log.finish()
-            advice = None if is_fitted else advise(program or None, trace, self._request.program)
+            program = self._recorder.op_log.finish() if self._recorder and is_on_cpu else None
+            advice = None if explain().jobs else advise(program, trace, self._request.program)
             save_run_report(run, page, advice, describe_budget())
             lines += (
                 f"about {each.point.slowdown:.2f} times as long: {printable(each.command)}"

@@ -41,7 +41,7 @@ def advise(program: _core.LoggedProgram | None, trace: Trace, words: Sequence[st
 
     fallback = command("auto")
     if program is None:
-        return Advice(fallback, "no uncompiled model ran on the CPU")
+        return Advice(fallback, "that takes a model which runs on the CPU, uncompiled")
     if trace.refused is not None and not program.has_updates:
         return Advice(fallback, "it ran out of memory before its first step was over")
     if program.unseen_bytes >= _MOST_UNSEEN * program.peak_bytes:

@@ -185,7 +185,7 @@ def _fold_names(names: Iterable[str]) -> str:
     for name in names:
         folded[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)] += 1
     texts = [f"{count} of {name}" if "*" in name else name for name, count in folded.items()]
-    texts = [re.sub(r" of \*$", " numbered blocks", text) for text in texts]
+    texts = [re.sub(r" of \*$", " numbered layers", text) for text in texts]
     more = f" and {len(texts) - _MOST_NAMES} more" if len(texts) > _MOST_NAMES else ""
     return printable(", ".join(texts[:_MOST_NAMES])) + more
 

@@ -125,7 +125,7 @@ def test_explain():
     assert sum(report.by_category.values()) == report.peak_bytes
     assert report.by_category["weights"] == weights
     assert 0 < report.extra_seconds < report.total_extra_seconds
-    assert f"{len(report.recomputed)} numbered blocks" in str(memstow.explain())
+    assert f"{len(report.recomputed)} numbered layers" in str(memstow.explain())
 
 
 def test_a_budget_below_the_weights_and_gradients_is_refused_at_once():
