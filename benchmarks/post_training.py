@@ -21,7 +21,6 @@ WAYS = {"memstow": _RUN, "--inexact": (*_RUN, "--inexact")}
 
 class Outcome(NamedTuple):
     digest: str
-    loss: float
     seconds: float
     peak_bytes: int
     """All that the container was charged for."""
@@ -34,12 +33,12 @@ def run(limit_bytes: int, *words: str) -> Outcome | None:
         done = subprocess.run(command, capture_output=True, text=True)
         files = (cgroup / name for name in ("memory.max_usage_in_bytes", "memory.peak"))
         peak_bytes = int(next(filter(Path.exists, files)).read_text())
-    found = re.search(r"^result (\w+) loss (\S+) seconds (\S+)", done.stdout, re.MULTILINE)
+    found = re.search(r"^result (\w+) loss \S+ seconds (\S+)", done.stdout, re.MULTILINE)
     if not found and done.returncode != -9:
         raise SystemExit(f"{words} failed for another reason than memory:\n{done.stderr}")
     summary = re.findall(r"^memstow: .*", done.stderr, re.MULTILINE)
     print(words, peak_bytes // MiB, found and found[0], *summary, sep="\n  ", file=sys.stderr)
-    return Outcome(found[1], float(found[2]), float(found[3]), peak_bytes) if found else None
+    return Outcome(found[1], float(found[2]), peak_bytes) if found else None
 
 
 def row_of(trainer: str, rounds: int) -> list[str]:

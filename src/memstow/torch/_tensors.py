@@ -36,11 +36,6 @@ def _has_plain_keys(raw_keys: int) -> bool:
     return not any(special in names for special in _SPECIAL_KEYS)
 
 
-def version_of(tensor: Tensor) -> int:
-    """Autograd's count of the writes to a tensor. Inference tensors have no such count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def span(tensor: Tensor) -> int:
     """The number of storage elements from a tensor's first element to its last."""
     if tensor.is_contiguous() or not tensor.numel():

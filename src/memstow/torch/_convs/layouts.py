@@ -9,7 +9,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
 from memstow.torch._convs.geometry import is_channels_last
 from memstow.torch._convs.layout_rules import Effect, effect_of, has_layout
 from memstow.torch._convs.ops import CONVOLUTION
+from memstow.torch._tensors import tensors_in
 
-_SEQUENCES = tuple, list
 # Those that counting takes. From Python 3.14 it takes fewer, so this is measured.
 _OWN_REFERENCES = (lambda held: sys.getrefcount(held))(object())
 
@@ -132,7 +132,7 @@ class Observer(TorchFunctionMode):
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors_in((*args, *kwargs.values()) if kwargs else args)
+        tensors = list(tensors_in((args, kwargs)))
         followed = {id(each): each for each in tensors if self._follows(each)}
         if not followed:
             return function(*args, **kwargs)
@@ -146,22 +146,12 @@ class Observer(TorchFunctionMode):
         results = function(*args, **kwargs)
         if effect is Effect.PASSES_ON:
             sources = frozenset().union(*(self._followed[key][1] for key in followed))
-            for result in _tensors_in((results,)):
+            for result in tensors_in(results):
                 # An operand that was written in place keeps the layout that it had.
                 is_untouched = id(result) not in followed and any(result is t for t in tensors)
                 if not is_untouched and has_layout(function, result):
                     self._follow(result, sources)
         return results
-
-
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, _SEQUENCES):
-            found += _tensors_in(value)
-    return found
 
 
 def _is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
