@@ -53,6 +53,16 @@ def test_the_address_of_a_view_is_its_storage_s():
     assert ctypes.c_float.from_address(_internals.address_of(tensor[3:])).value == 7
 
 
+def test_subclasses_and_modes_hear_nothing_of_plain_tensors():
+    class Deaf(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_: pytest.fail("It has heard of a call."))
+
+    matrix = torch.ones(2, 2).as_subclass(Deaf)
+    with FlopCounterMode(display=False) as counter, _internals.as_plain_tensors():
+        assert type(matrix @ matrix) is torch.Tensor
+    assert counter.get_total_flops() == 0
+
+
 def test_views_are_noticed():
     tensor = torch.ones(4)
     for view in (tensor.detach, tensor.numpy, lambda: tensor[1:]):

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "hooks/hook_api.h"
+#include "hooks/recorder/deferred.h"
 #include "hooks/recorder/dispatch.h"
 #include "hooks/recorder/op_logger.h"
 #include "hooks/recorder/paging.h"
@@ -237,6 +238,12 @@ MEMSTOW_EXPORT void memstow_adopt(Handle* job, c10::TensorImpl* tensor) {
     return void(paging::adopt(*tensor->storage().unsafeGetStorageImpl()));
   const Recorder::Lock lock(recorder);
   recorder.pager.adopt(tensor->storage());
+}
+
+MEMSTOW_EXPORT void memstow_mark_deferred(c10::TensorImpl* tensor) { mark_deferred(*tensor); }
+
+MEMSTOW_EXPORT const char* memstow_make_ordinary(c10::TensorImpl* tensor, c10::TensorImpl* source) {
+  return error_of([&] { make_ordinary(*tensor, source->storage()); });
 }
 
 // For the writes that no barrier sees, which Python reports.

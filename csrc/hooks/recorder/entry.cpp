@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "hooks/recorder/call.h"
+#include "hooks/recorder/deferred.h"
 #include "hooks/recorder/dispatch.h"
 #include "hooks/recorder/op_logger.h"
 #include "hooks/recorder/recorder.h"
@@ -44,7 +45,9 @@ void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
 void check_set_data(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   Slot::before_set_data(torch::jit::peek(*stack, 0, 2).toTensor());
-  op.redispatchBoxed(keys_after(keys), stack);
+  // A deferred tensor must hear of this, or the other would get a storage without bytes.
+  const bool is_read = is_deferred(*stack->back().toTensor().unsafeGetTensorImpl());
+  op.redispatchBoxed(is_read ? keys & c10::after_autograd_keyset : keys_after(keys), stack);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 """The private names of PyTorch's that `fit` and the report need. Each has a test."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +43,14 @@ def is_in_custom_function() -> bool:
 def keeps_graph() -> bool:
     """Whether the backward pass that is running has `retain_graph`."""
     return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+@contextlib.contextmanager
+def as_plain_tensors() -> Iterator[None]:
+    """Within this, no subclass of Tensor, mode, transform or trace hears of what is done."""
+    untraced = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse("Tracer")))
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), untraced:
+        yield
 
 
 def address_of(tensor: Tensor) -> int:

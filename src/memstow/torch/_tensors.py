@@ -15,12 +15,6 @@ _SPECIAL_KEYS = words(
     "Batched Conjugate Func Meta Mkldnn Negative Nested Quantized Sparse ZeroTensor"
 )
 
-METADATA = (
-    *(Tensor.dtype, Tensor.shape, Tensor.device, Tensor.ndim, Tensor.layout, Tensor.requires_grad),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point),
-)
-"""The properties and methods that a stand-in for a tensor can answer without its values."""
-
 
 def is_plain(tensor: object) -> TypeGuard[Tensor]:
     """Whether this is an ordinary strided tensor, whose values are just its storage's bytes."""

@@ -47,7 +47,10 @@ RECORDER = Library(
     "recorder",
     "recorder",
     Path(_core.__file__).parent / "_recorder",
-    (("hooks/recorder/engine.cpp", "tape/*.cpp", "offload/*.cpp"), ("hooks/recorder/*.cpp",)),
+    (
+        ("hooks/recorder/engine.cpp", "hooks/recorder/deferred.cpp", "tape/*.cpp", "offload/*.cpp"),
+        ("hooks/recorder/*.cpp",),
+    ),
     ("-O1", "-ltorch_cpu"),
 )
 

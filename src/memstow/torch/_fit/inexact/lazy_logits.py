@@ -5,17 +5,20 @@ is computed in slices if its rows are short. Anything else reads the logits, whi
 whole, with the values that they would have had.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from memstow.torch._fit.inexact import row_ops, rows
-from memstow.torch._fit.inexact.stand_in import StandIn, stand_in_for
-from memstow.torch._tensors import METADATA, is_plain
+from memstow._text import words
+from memstow.torch._fit.inexact import gradients, row_ops, rows
+from memstow.torch._fit.inexact.stand_in import StandIn
+from memstow.torch._tensors import is_plain, tensors_in
 
-_OF_GRADIENT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn, Tensor.grad
+_OF_GRADIENT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn, torch.autograd.grad
+# A stand-in decides itself whether the ops of these have to read it.
+_MAY_BE_PUT_OFF = words("__idiv__ __imul__ __itruediv__ clone div_ mul_")
 
 
 class LazyLogits(StandIn):
@@ -23,31 +26,17 @@ class LazyLogits(StandIn):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, subject = kwargs or {}, getattr(function, "__self__", function)
-        if subject in METADATA or function is Tensor.__len__:
-            take = lambda each: each if each.real_tensor is None else each.real_tensor  # noqa: E731
-        elif subject in _OF_GRADIENT or function is torch.autograd.grad:
-            take = cls.observe
+        kwargs = kwargs or {}
+        if getattr(function, "__self__", function) in _OF_GRADIENT:
+            for each in tensors_in((args, kwargs)):
+                if isinstance(each, StandIn):
+                    each.observe()
+        elif getattr(function, "__name__", "") in _MAY_BE_PUT_OFF:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
         elif (found := row_ops.apply(function, args, kwargs)) is not None:
             return found
-        else:
-            take = cls.read
-        args, kwargs = tree_map_only(cls, take, (args, kwargs))
-        if function is torch.autograd.grad:
-            # Only what it differentiates by may stay a stand-in.
-            args = tree_map_only(cls, cls.read, args[0]), *args[1:]
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(cls, lambda each: each.read().detach(), (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def logits_bytes(layer: nn.Linear, hidden: Tensor) -> int:
@@ -96,8 +85,6 @@ def put_off(layer: nn.Linear, hidden: Tensor, host: rows.Host) -> Tensor | None:
     copies = tuple(
         each.to(dtypes[0], copy=True, memory_format=torch.contiguous_format) for each in operands
     )
-    node = rows.Node(rows.project, copies, hidden.shape[:-1], host, is_projection=True)
-    like = torch.empty(
-        (*hidden.shape[:-1], layer.out_features), dtype=copies[0].dtype, device="meta"
-    )
-    return stand_in_for(LazyLogits, node, like, copies)
+    node = rows.Node(rows.project, copies, hidden.shape[:-1], host, rows.Watch())
+    make = partial(LazyLogits.of, node, layer.out_features, dtypes[0], hidden.device)
+    return gradients.put_off(make, node, copies)

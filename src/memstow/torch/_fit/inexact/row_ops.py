@@ -5,7 +5,6 @@ Each function here returns None for a call that it does not cover, which then ge
 
 import functools
 import inspect
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from memstow._text import words
+from memstow.torch._fit.inexact import gradients
 from memstow.torch._fit.inexact.rows import Call, Node
-from memstow.torch._fit.inexact.stand_in import StandIn, reduce, stand_in_for
+from memstow.torch._fit.inexact.stand_in import StandIn, is_in_order
 from memstow.torch._internals import is_in_custom_function, plain_cross_entropy
 from memstow.torch._tensors import is_plain
 
@@ -26,14 +26,10 @@ _POINTWISE = words("""
     log1p logaddexp masked_fill maximum minimum mul nan_to_num neg pow relu sigmoid sqrt square sub
     tanh to true_divide type_as where xlogy
 """)
-_SCALINGS: dict[str, Call] = {
-    **dict.fromkeys(words("__idiv__ __itruediv__ div_"), torch.div),
-    **dict.fromkeys(words("__imul__ mul_"), torch.mul),
-}
 _ALONG_ROWS = words("log_softmax softmax")
 _REDUCTIONS = words("amax amin argmax argmin logsumexp mean sum")
-_RESHAPES = words("clone contiguous detach flatten reshape squeeze unsqueeze view")
-_TRANSPOSES = words("movedim permute swapaxes transpose")
+_KEEPING_INDICES = words("max min topk")
+_NAMES = _ALONG_ROWS | _REDUCTIONS | _KEEPING_INDICES | {"gather"}
 _LITERALS = bool, int, float, torch.dtype, torch.device, type(None)
 _NO_REDUCTION = 0
 _broadcast_shapes: Any = torch.broadcast_shapes
@@ -42,8 +38,8 @@ _broadcast_shapes: Any = torch.broadcast_shapes
 def apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     first: Any = args[0] if args else None
-    if is_in_custom_function():
-        # Autograd gives that function's results a new history, which a stand-in would miss.
+    # A custom function's results get a new history, which a stand-in would miss.
+    if is_in_custom_function() or torch._C._are_functorch_transforms_active():
         return None
     if function is functional.cross_entropy:
         return _cross_entropy(**_bound(function, args, kwargs))
@@ -51,19 +47,9 @@ def apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _kl_div(**_bound(function, args, kwargs))
     if name in _POINTWISE and not kwargs.keys() & {"out", "inplace"}:
         return _pointwise(function, args, kwargs)
-    if not _is_lazy(first) or "out" in kwargs:
-        return None
-    if name in _SCALINGS and len(args) == 2 and type(args[1]) in (int, float) and not kwargs:
-        scaling, number = _SCALINGS[name], args[1]
-        return first if first.scale(lambda tensor: scaling(tensor, number)) else None
-    if name == "__getitem__":
-        return _index(first, args[1])
-    if name in ("__iter__", "unbind", "split", "chunk"):
-        return _pieces(first, name, *args[1:], **kwargs)
-    if name in _RESHAPES | _TRANSPOSES:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and name != "detach"):
-            return _move(first, name, lambda tensor: function(tensor, *args[1:], **kwargs))
-    return _along_rows(function, name, args, dict(kwargs))
+    if name in _NAMES and _is_lazy(first) and "out" not in kwargs:
+        return _along_rows(function, name, args, dict(kwargs))
+    return None
 
 
 def _bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -72,17 +58,8 @@ def _bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
     return dict(bound.arguments)
 
 
-def _is_lazy(value: Any, *, may_be_transposed: bool = False) -> bool:
-    return (
-        isinstance(value, StandIn)
-        and value.is_lazy
-        and (may_be_transposed or not value.is_transposed)
-    )
-
-
-def _meta(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, StandIn) and value.is_lazy
 
 
 def _under_present_autocast(call: Call, device: torch.device) -> Call:
@@ -96,8 +73,8 @@ def _under_present_autocast(call: Call, device: torch.device) -> Call:
 
 
 def _node(call: Call, tensors: Sequence[Tensor]) -> tuple[Node, list[Tensor]]:
-    """Other tensors are copied, since the program may change them before they are used."""
-    inputs = [each if isinstance(each, StandIn) else each.clone() for each in tensors]
+    """The tensors are copied, since the program may change them before they are used."""
+    inputs = [each.clone(memory_format=torch.contiguous_format) for each in tensors]
     operands = tuple(each.node if isinstance(each, StandIn) else each for each in inputs)
     lead = next(each for each in inputs if isinstance(each, StandIn))
     node = Node(
@@ -122,6 +99,9 @@ def _row_for_row(call: Call, tensors: Sequence[Tensor]) -> Any:
             or _broadcast_shapes(each.shape, lead.shape) != lead.shape
         ):
             return None
+    # Otherwise the result would not be contiguous, and its strides decide what can view it.
+    if not all(is_in_order(each) for each in tensors):
+        return None
     # One element of each shows the result's type, and raises whatever the call would.
     samples = [torch.ones((1,) * min(t.dim(), 2), dtype=t.dtype, device=t.device) for t in tensors]
     sample = call(*samples)
@@ -130,8 +110,8 @@ def _row_for_row(call: Call, tensors: Sequence[Tensor]) -> Any:
     if sample.device != lead.device or any(sample is each for each in samples):
         return None
     node, inputs = _node(call, tensors)
-    like = torch.empty(lead.shape, dtype=sample.dtype, device="meta")
-    return stand_in_for(type(lead), node, like, inputs)
+    make = functools.partial(lead.of, node, lead.shape[-1], sample.dtype, lead.device)
+    return gradients.put_off(make, node, inputs)
 
 
 def _pointwise(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -157,9 +137,7 @@ def _pointwise(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 
 def _reduced(call: Call, tensors: Sequence[Tensor]) -> Tensor:
-    node, inputs = _node(call, tensors)
-    result = reduce(node, inputs)
-    return result.reshape((*node.leading_shape, *result.shape[1:]))
+    return gradients.reduce(*_node(call, tensors))
 
 
 def _along_rows(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -185,83 +163,9 @@ def _along_rows(function: Any, name: str, args: Sequence[Any], kwargs: dict[str,
         return _row_for_row(call, [logits])
     if name in _REDUCTIONS:
         return _reduced(call, [logits])
-    if name in ("max", "min", "topk"):
-        indices = _reduced(lambda rows: call(rows).indices, [logits])
-        values = logits.gather(-1, indices.view(*logits.shape[:-1], -1)).view(indices.shape)
-        return getattr(torch.return_types, name)((values, indices))
-    return None
-
-
-def _moved(logits: StandIn, call: Call, moved_rows: Tensor, like: Tensor, *, is_view: bool) -> Any:
-    if not moved_rows.numel() or not moved_rows.dim():
-        return None
-    node = Node(call, (logits.node,), moved_rows.shape, logits.node.host, moved_rows=moved_rows)
-    return stand_in_for(type(logits), node, like, [logits], logits if is_view else None)
-
-
-def _row_numbers(logits: StandIn) -> Tensor:
-    shape = logits.node.leading_shape
-    return torch.arange(shape.numel(), device=logits.device).view(shape)
-
-
-def _move(logits: StandIn, name: str, call: Call) -> Any:
-    old = _meta(logits)
-    if (like := call(old)) is old:
-        return logits
-    classes, is_view = old.shape[-1], like.untyped_storage()._cdata == old.untyped_storage()._cdata
-    places = [d for d in range(like.dim()) if (like.shape[d], like.stride(d)) == (classes, 1)]
-    if len(places) != 1 or like.dtype != old.dtype:
-        return None
-    if name in _RESHAPES:
-        is_last = places[0] == like.dim() - 1
-        rows = _row_numbers(logits).reshape(like.shape[:-1]) if is_last else None
-        return None if rows is None else _moved(logits, call, rows, like, is_view=is_view)
-    if places[0] not in (1, like.dim() - 1):
-        return None
-    rows = call(_row_numbers(logits)[..., None]).squeeze(places[0])
-    moved = _moved(logits, call, rows, like, is_view=True)
-    if moved is not None:
-        moved.is_transposed = places[0] != like.dim() - 1
-    return moved
-
-
-def _index(logits: StandIn, index: Any) -> Any:
-    items = list(index) if isinstance(index, tuple) else [index]
-    if not all(
-        type(each) in (int, slice, type(...), type(None)) or is_plain(each) for each in items
-    ):
-        return None
-    items = [each.clone() if isinstance(each, Tensor) else each for each in items]
-    masks = [each for each in items if isinstance(each, Tensor) and each.dtype is torch.bool]
-    used = sum(each is not None and each is not ... for each in items)
-    used += sum(each.dim() - 1 for each in masks)
-    reaches_classes = used >= logits.dim() or any(each is ... for each in items[:-1])
-    if reaches_classes and not (isinstance(items[-1], slice) and items[-1] == slice(None)):
-        return None
-    rows = _row_numbers(logits)[..., None][tuple(items)]
-    if rows.shape[-1] != 1 or (items[-1] is None and any(each is ... for each in items)):
-        return None
-    is_view = not any(isinstance(each, Tensor) for each in items)
-    shape = *rows.shape[:-1], logits.shape[-1]
-    like = _meta(logits)[tuple(items)] if is_view else _meta(logits).new_empty(shape)
-    return _moved(logits, lambda tensor: tensor[tuple(items)], rows[..., 0], like, is_view=is_view)
-
-
-def _pieces(logits: StandIn, name: str, *args: Any, **kwargs: Any) -> Any:
-    takes_size = name in ("split", "chunk")
-    dim = args[takes_size] if len(args) > takes_size else kwargs.get("dim", 0)
-    if type(dim) is not int or (dim := dim % logits.dim()) >= logits.dim() - 2 + takes_size:
-        return None
-    before: tuple[Any, ...] = (slice(None),) * dim
-    if not takes_size:
-        pieces = tuple(logits[(*before, at)] for at in range(logits.shape[dim]))
-        return iter(pieces) if name == "__iter__" else pieces
-    if not args:
-        return None
-    ends = [0]
-    for piece in getattr(_meta(logits), name)(args[0], dim):
-        ends.append(ends[-1] + piece.shape[dim])
-    return tuple(logits[(*before, slice(*pair))] for pair in itertools.pairwise(ends))
+    indices = _reduced(lambda rows: call(rows).indices, [logits])
+    values = logits.gather(-1, indices.view(*logits.shape[:-1], -1)).view(indices.shape)
+    return getattr(torch.return_types, name)((values, indices))
 
 
 def _kl_div(input: Any, target: Any, reduction: str, log_target: bool, **old_flags: Any) -> Any:
@@ -292,11 +196,13 @@ def _cross_entropy(
         "sum",
     ):
         return None
-    if not _is_lazy(input, may_be_transposed=True) or (input.dim() > 2) != input.is_transposed:
+    if not isinstance(input, StandIn) or input.dim() < 2:
+        return None
+    if not _is_lazy(input := input.movedim(1, -1)):
         return None
     if not is_plain(target) or (target.dtype, target.device) != (torch.int64, input.device):
         return None
-    if target.shape != input.node.leading_shape:
+    if target.shape != input.shape[:-1]:
         return None
     if weight is not None and (weight.requires_grad or not is_plain(weight)):
         return None
@@ -304,7 +210,8 @@ def _cross_entropy(
     def call(logits: Tensor, classes: Tensor, *weights: Tensor) -> Tensor:
         wide = torch.promote_types(logits.dtype, torch.float32)
         settings = weights[0].to(wide) if weights else None, _NO_REDUCTION, ignore_index
-        return plain_cross_entropy(logits.to(wide), classes[..., 0], *settings, label_smoothing)  # type: ignore[no-any-return]
+        matrix = logits.to(wide).flatten(0, -2)
+        return plain_cross_entropy(matrix, classes.flatten(), *settings, label_smoothing)  # type: ignore[no-any-return]
 
     losses = _reduced(call, [input, target[..., None], *([] if weight is None else [weight])])
     # Autocast may widen the loss.

@@ -4,6 +4,7 @@ A *row* is one position's logits. A `Node` says how to make a value, whole or fo
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,6 +30,22 @@ class Host(Protocol):
         """Notes that a loss is being sliced, and says how many rows a slice may have."""
 
 
+class Watch:
+    """Whether the program wants the gradient of any value that follows from one projection."""
+
+    def __init__(self) -> None:
+        self.is_observed = False
+        self._tensors: list[weakref.ref[Tensor]] = []
+
+    def add(self, tensor: Tensor) -> None:
+        self._tensors.append(weakref.ref(tensor))
+
+    def wants_gradient(self) -> bool:
+        # `backward(inputs=...)` retains a gradient without a call that could be heard.
+        tensors = (each() for each in self._tensors)
+        return self.is_observed or any(each is not None and each.retains_grad for each in tensors)
+
+
 @dataclass(eq=False)
 class Node:
     """A projection, a move of rows, or an op that treats rows apart."""
@@ -38,18 +55,30 @@ class Node:
     """The tensors among these are copies, which nothing changes."""
     leading_shape: torch.Size
     host: Host
-    is_projection: bool = False
+    watch: Watch | None = None
+    """A projection has one."""
     moved_rows: Tensor | None = None
     """For a move, the row of its operand that each of its rows is."""
     has_gradient: bool = False
-    is_observed: Callable[[], bool] = bool
-    """Whether the program wants the gradient of this very value."""
+
+    @property
+    def is_projection(self) -> bool:
+        return self.watch is not None
+
+    def moved(self, rows: Tensor, has_gradient: bool) -> "Node":
+        return Node(torch.clone, (self,), rows.shape, self.host, None, rows.flatten(), has_gradient)
+
+    def watches(self) -> list[Watch]:
+        return [each.watch for each in self.with_sources() if each.watch]
 
     def with_sources(self, *, only_gradients: bool = False) -> list["Node"]:
-        found = {self: None}
-        for operand in self.operands:
-            if isinstance(operand, Node) and (operand.has_gradient or not only_gradients):
-                found |= dict.fromkeys(operand.with_sources(only_gradients=only_gradients))
+        found, waiting = {self: None}, [self]
+        while waiting:
+            for each in waiting.pop().operands:
+                is_source = isinstance(each, Node) and (each.has_gradient or not only_gradients)
+                if is_source and isinstance(each, Node) and each not in found:
+                    found[each] = None
+                    waiting.append(each)
         return list(found)
 
     def leaves(self) -> list[Tensor]:
@@ -65,22 +94,6 @@ def slice_bytes(rows: int, classes: int, step_count: int) -> int:
 
 def rows_within(room: int, classes: int, step_count: int) -> int:
     return max(_LEAST_ROWS, room // slice_bytes(1, classes, step_count))
-
-
-def make_whole(node: Node) -> Tensor:
-    made: dict[Node, Tensor] = {}
-
-    def make(each: Node | Tensor) -> Tensor:
-        if isinstance(each, Node) and each not in made:
-            made[each] = each.call(*map(make, each.operands))
-        return made[each] if isinstance(each, Node) else each
-
-    try:
-        with torch.no_grad():
-            return make(node)
-    finally:
-        # The function refers to itself, so its tensors would wait for the garbage collector.
-        made.clear()
 
 
 class _Slice:
@@ -103,7 +116,7 @@ class _Slice:
     def _make(self, node: Node, rows: Tensor) -> Tensor:
         first: Any = node.operands[0]
         if node.moved_rows is not None:
-            return self.make(first, node.moved_rows.reshape(-1)[rows])
+            return self.make(first, node.moved_rows[rows])
         if node.is_projection:
             with torch.no_grad():
                 logits = node.call(first.flatten(0, -2)[rows], *node.operands[1:])
@@ -128,6 +141,14 @@ class _Slice:
         return tensor.flatten(0, -2)[rows]
 
 
+def make_whole(node: Node) -> Tensor:
+    """A node's value as a new matrix."""
+    weight: Any = next(each for each in node.with_sources() if each.is_projection).operands[1]
+    with torch.no_grad():
+        rows = torch.arange(node.leading_shape.numel(), device=weight.device)
+        return _Slice().make(node, rows).contiguous()
+
+
 def slices_of(node: Node) -> Iterator[Tensor]:
     nodes, count = node.with_sources(), node.leading_shape.numel()
     projections: list[Any] = [each.operands for each in nodes if each.is_projection]
@@ -139,9 +160,10 @@ def slices_of(node: Node) -> Iterator[Tensor]:
 
 
 def reduce_in_slices(node: Node) -> Tensor:
-    """The value of a node whose rows are short, as a matrix or a vector of them."""
+    """The value of a node whose rows are short."""
     with torch.no_grad():
-        return torch.cat([_Slice().make(node, rows) for rows in slices_of(node)])
+        value = torch.cat([_Slice().make(node, rows) for rows in slices_of(node)])
+        return value.unflatten(0, node.leading_shape).detach()
 
 
 def gradients_in_slices(node: Node, gradient: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
@@ -151,6 +173,7 @@ def gradients_in_slices(node: Node, gradient: Tensor, leaves: Sequence[Tensor]) 
     nodes = (each for each in node.with_sources(only_gradients=True) if not each.is_projection)
     others = (t for each in nodes for t in each.operands if id(t) in totals)
     points = {id(each): each.detach().requires_grad_() for each in others}  # type: ignore[union-attr]
+    gradient = gradient.flatten(0, len(node.leading_shape) - 1)
     for rows in slices_of(node):
         piece = _Slice(points)
         with torch.enable_grad():

@@ -1,253 +1,216 @@
-"""A tensor that stands for a `Node`'s value without holding it, and its place in autograd's graph.
+"""A tensor that stands for a `Node`'s value without holding it.
 
-A result that was made in slices sends its gradient straight to the projection's operands. But if
-the program wants the gradient of a stand-in on the way, as with a hook, it goes whole through each
-stand-in, just as it would without `fit`. That is decided in the backward pass, so a hook may come
-at any time.
+Its views are PyTorch's own, so their shapes and strides tell which rows they are. Views, copies,
+chosen rows and scaling in place all get their usual place in autograd's graph. Only their kernels
+are put off.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.utils._pytree import tree_map_only
 
-from memstow._errors import RecomputeError
+from memstow.torch._fit.deferred import Deferred
 from memstow.torch._fit.inexact import rows
-from memstow.torch._fit.inexact.rows import Call, Node
-from memstow.torch._internals import keeps_graph
+from memstow.torch._fit.inexact.rows import Node, Watch
+from memstow.torch._internals import as_plain_tensors, is_in_custom_function
+from memstow.torch._tensors import is_plain
 
-_SPLIT_GRADIENT = (
-    "the gradient of these logits cannot be had in one piece, since with exact=False a part of it "
-    "is made in slices. Ask for it before they are used"
-)
+aten = torch.ops.aten
+_SCALINGS = {aten.mul_.Tensor: torch.mul, aten.div_.Tensor: torch.div}
 
 
 @dataclass
 class _Bytes:
     """What a stand-in shares with its views."""
 
-    is_real: bool = False
-    write_count: int = 0
-    writes: list[Callable[[Tensor], None]] = field(default_factory=list)
-    """Writes through views. They are made in the base's tensor if that is ever read."""
-    is_used_after_write: bool = False
+    value: Node
+    """The rows in the order of the storage."""
+    classes: int
+    dtype: torch.dtype
+    watches: list[Watch]
+    sharers: list["weakref.ref[StandIn]"] = field(default_factory=list)
+    version: int = 0
+    """How many writes `value` knows of."""
+    is_operand: bool = False
+    """Whether the gradient of something else that is put off goes through it."""
 
 
-class StandIn(Tensor):
-    node: Node
-    viewed: "StandIn | None"
-    """The stand-in whose bytes it shares."""
-    is_transposed = False
-    """If so, its classes are its second dimension."""
-    has_lazy_users = is_observed = False
-    real_tensor: Tensor | None = None
-    _modes: tuple[bool, bool]
-    _bytes: _Bytes
-    _write_count: int
-    """The writes to its bytes that its node knows of."""
-    _view: Call
-    """What makes it from the tensor that it views."""
+@dataclass
+class _View:
+    shared: _Bytes
+    has_gradient: bool
+    """Whether autograd takes its gradient to the leaves of its node."""
+    node_by_value: dict[Node, Node] = field(default_factory=dict)
+
+
+class StandIn(Deferred):
+    _source: _View
+
+    @classmethod
+    def of(cls, node: Node, classes: int, dtype: torch.dtype, device: torch.device) -> "StandIn":
+        made = cls.without_bytes((*node.leading_shape, classes), dtype, device)
+        return made._join(_Bytes(node, classes, dtype, node.watches()), node.has_gradient)
+
+    def _join(self, shared: _Bytes, has_gradient: bool) -> "StandIn":
+        self._source = _View(shared, has_gradient)
+        shared.sharers.append(weakref.ref(self))
+        for watch in shared.watches:
+            watch.add(self)
+        return self
+
+    @property
+    def _bytes(self) -> _Bytes:
+        return self._source.shared
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._source.has_gradient
+
+    def make_bytes(self) -> tuple[Tensor, list[Deferred]]:
+        # An ordinary tensor can be given a hook that nothing here would hear of.
+        if self._bytes.is_operand:
+            self.observe()
+        whole = rows.make_whole(self._bytes.value)
+        return whole, [each for ref in self._bytes.sharers if (each := ref()) is not None]
+
+    def observe(self) -> None:
+        """Call this when the program may come to see this value's gradient."""
+        for watch in self._bytes.watches:
+            watch.is_observed = True
 
     @property
     def is_lazy(self) -> bool:
-        """Whether its node still tells its value. The program may write to a real tensor."""
-        return not self._bytes.is_real and self._write_count == self._bytes.write_count
+        """Whether it is made of whole rows, and a node can tell their values and their history."""
+        shared = self._bytes
+        with as_plain_tensors():
+            if self.dim() < 2 or not self.numel():
+                return False
+            *steps, last_step = self._steps()
+            is_of_rows = (self.shape[-1], last_step, self.dtype) == (
+                shared.classes,
+                1,
+                shared.dtype,
+            )
+            is_of_rows &= not any(each % shared.classes for each in (*steps, self.storage_offset()))
+            # A custom autograd.Function can give a tensor a new history.
+            has_own_history = not torch.is_grad_enabled() or self.requires_grad == self.has_gradient
+            is_unwritten = self.is_inference() or self._version == shared.version
+            return is_of_rows and has_own_history and is_unwritten and not self.is_neg()
 
-    def read(self) -> Tensor:
-        """The real tensor. A view is made from its base's, so that the two share their bytes."""
-        if self.real_tensor is None:
-            base = None if self.viewed is None else self.viewed.read()
-            with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
-                is_own = base is None or self.is_observed
-                value = None if base is None else self._view(base)
-                self.real_tensor = _whole(self, value) if is_own else value
-            self._bytes.is_real = True
-        assert self.real_tensor is not None
-        while self._bytes.writes:
-            self._bytes.writes.pop(0)(self.real_tensor)
-        return self.real_tensor
+    def _steps(self) -> list[int]:
+        """Its strides, with 0 where the stride does not matter."""
+        return [step * (size > 1) for size, step in zip(self.shape, self.stride(), strict=True)]
 
-    def observe(self) -> Tensor:
-        """The tensor that all of this value's gradient will go through."""
-        if self._write_count != self._bytes.write_count:
-            if self._bytes.is_used_after_write:
-                raise RecomputeError(_SPLIT_GRADIENT)
-            return self.read()
-        real = self.real_tensor
-        is_apart = real is not None and (self.viewed is not None or real._version > 0)
-        if self.is_observed or not (
-            is_apart or (self.viewed is not None and not self.has_lazy_users)
-        ):
-            self.is_observed = True
-            return self
-        if self.has_lazy_users and real is not None and not real._version:
-            raise RecomputeError(_SPLIT_GRADIENT)
-        return self.read()
+    def _row_numbers(self, value: Node) -> Tensor:
+        classes, numbers = (
+            self._bytes.classes,
+            torch.arange(value.leading_shape.numel(), device=self.device),
+        )
+        steps = [each // classes for each in self._steps()[:-1]]
+        return numbers.as_strided(self.shape[:-1], steps, int(self.storage_offset()) // classes)
 
-    def scale(self, call: Call) -> bool:
-        """Puts off a write that multiplies or divides by a number. False if it has to be made."""
-        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        # The gradients of its earlier users would need the old value.
-        if not self.is_lazy or self.is_transposed or self.has_lazy_users or modes != self._modes:
-            return False
-        views, each = [], self
-        while each.viewed is not None:
-            views.append(each._view)
-            each = each.viewed
+    @property
+    def node(self) -> Node:
+        """Its present value. It must be lazy."""
+        value, view = self._bytes.value, self._source
+        is_whole = self.shape[:-1] == value.leading_shape and self.is_contiguous()
+        if is_whole and self.has_gradient == value.has_gradient:
+            return value
+        # A slice computes each node once, so the users of this view must get the same one.
+        if value not in view.node_by_value:
+            view.node_by_value = {value: value.moved(self._row_numbers(value), self.has_gradient)}
+        return view.node_by_value[value]
 
-        def write(tensor: Tensor) -> None:
-            with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
-                for view in reversed(views):
-                    tensor = view(tensor)
-                tensor.copy_(call(tensor))
-
-        old = self.node
-        if old.has_gradient:
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first, kwargs = args[0], kwargs or {}
+        if isinstance(first, StandIn):
             with torch._C.DisableTorchFunctionSubclass():
-                _Scale.apply(self, call)  # type: ignore[no-untyped-call]
-        self.node = replace(old, call=call, operands=(old,), is_projection=False, moved_rows=None)
-        self._bytes.writes += [write] if views else []
-        self._write_count = self._bytes.write_count = self._write_count + 1
-        return True
+                if (found := first._put_off(op, args[1:], kwargs)) is not None:
+                    return found
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
+    def _put_off(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Returns None for an op that has to read."""
+        # In inference mode an op such as reshape arrives whole, and may turn out to copy.
+        if op.is_view and (found := op.decompose(self, *args, **kwargs)) is not NotImplemented:
+            return found
+        if op.is_view or op is aten._unsafe_view.default:
+            return self._view(op, args, kwargs)
+        if not self.is_lazy:
+            return None
+        if op is aten.clone.default:
+            is_contiguous = kwargs.get("memory_format") is torch.contiguous_format
+            is_kept = kwargs.get("memory_format") in (None, torch.preserve_format)
+            return self._copy(None) if is_contiguous or (is_kept and is_in_order(self)) else None
+        if op is aten.index.Tensor:
+            return self._choose(args[0])
+        if op in _SCALINGS and type(args[0]) in (int, float):
+            return self._scale(_SCALINGS[op], args[0])
+        return None
 
-def stand_in_for(
-    kind: type[StandIn],
-    node: Node,
-    like: Tensor,
-    inputs: Sequence[Tensor],
-    viewed: StandIn | None = None,
-) -> StandIn:
-    """`like` has its shape, strides and type. `inputs` are what the node's operands stand for."""
-    _note_use(inputs)
-    with torch._C.DisableTorchFunctionSubclass():
-        made: StandIn = _Mark.apply(kind, node, like, *inputs)  # type: ignore[no-untyped-call]
-        node.has_gradient = made.requires_grad
-    made.node, made.viewed, made._view = node, viewed, node.call
-    made._bytes = _Bytes() if viewed is None else viewed._bytes
-    made._write_count = made._bytes.write_count
-    made._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    reference = weakref.ref(made)
+    def _passes_gradient(self) -> bool:
+        return self.has_gradient and torch.is_grad_enabled() and not is_in_custom_function()
 
-    def is_observed() -> bool:
-        with torch._C.DisableTorchFunctionSubclass():
-            return (each := reference()) is not None and (each.is_observed or each.retains_grad)
+    def _view(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        has_gradient = self._passes_gradient() and op is not aten.detach.default
 
-    node.is_observed = is_observed
-    return made
+        def wrap(view: Tensor) -> Tensor:
+            return Tensor._make_subclass(type(self), view)._join(self._bytes, has_gradient)
 
+        with as_plain_tensors():
+            return tree_map_only(Tensor, wrap, op(self, *args, **kwargs))
 
-def reduce(node: Node, inputs: Sequence[Tensor]) -> Tensor:
-    """The real value of a node whose rows are short, with its rows along the first dimension."""
-    _note_use(inputs)
-    with torch._C.DisableTorchFunctionSubclass():
-        node.has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-        leaves = node.leaves() if node.has_gradient else []
-        return _Reduce.apply(node, len(inputs), *inputs, *leaves)  # type: ignore[no-any-return,no-untyped-call]
+    def _copy(self, chosen_rows: Tensor | None) -> "StandIn":
+        node, has_gradient = self.node, self._passes_gradient()
+        self._bytes.is_operand |= has_gradient
+        if chosen_rows is not None or has_gradient != node.has_gradient:
+            node = node.moved(
+                self._own_rows() if chosen_rows is None else chosen_rows, has_gradient
+            )
+        return self.of(node, self._bytes.classes, self.dtype, self.device)
 
+    def _own_rows(self) -> Tensor:
+        return torch.arange(self.shape[:-1].numel(), device=self.device).view(self.shape[:-1])
 
-def _note_use(inputs: Sequence[Tensor]) -> None:
-    for each in inputs:
-        if isinstance(each, StandIn) and torch.is_grad_enabled():
-            each.has_lazy_users = True
-            each._bytes.is_used_after_write |= each._bytes.write_count > 0
+    def _choose(self, indices: list[Tensor | None]) -> "StandIn | None":
+        if not all(each is None or is_plain(each) for each in indices):
+            return None
+        masks = [each for each in indices if each is not None and each.element_size() == 1]
+        if len(indices) + sum(each.dim() - 1 for each in masks) >= self.dim():
+            return None
+        chosen = aten.index(self._own_rows(), indices)
+        return self._copy(chosen) if chosen.dim() and chosen.numel() else None
 
-
-def _whole(stand_in: StandIn, value: Tensor | None = None) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        return _Whole.apply(stand_in, [value])  # type: ignore[no-any-return,no-untyped-call]
-
-
-def _whole_gradients(ctx: Any, gradient: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
-    """The gradients of a node's inputs, from its own."""
-    makes_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        values = [_whole(t) if isinstance(t, StandIn) else t.view_as(t) for t in ctx.inputs]
-        result = ctx.node.call(*values)
-    wanted = [each for each, is_needed in zip(values, needs, strict=False) if is_needed]
-    gradient = gradient.reshape(result.shape)
-    found = iter(
-        torch.autograd.grad(result, wanted, gradient, create_graph=makes_graph, allow_unused=True)
-    )
-    return [next(found) if is_needed else None for is_needed in needs[: len(values)]]
-
-
-def _let_go(ctx: Any) -> None:
-    """As with saved tensors, a loss that the program keeps must not keep all that made it."""
-    if not keeps_graph():
-        ctx.node = ctx.inputs = ctx.leaves = None
-
-
-def _require_graph(ctx: Any) -> None:
-    if ctx.node is None:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time. Specify retain_graph=True if you "
-            "need to"
+    def _scale(self, scaling: rows.Call, number: float) -> "StandIn | None":
+        old = self._bytes.value
+        repeats_rows = any(
+            size > 1 and not step for size, step in zip(self.shape, self.stride(), strict=True)
         )
+        if repeats_rows or old.has_gradient != self._passes_gradient():
+            return None
+        is_scaled = torch.zeros((*old.leading_shape, 1), dtype=torch.bool, device=self.device)
+        is_scaled.view(-1)[self._row_numbers(old)] = True
 
+        def call(values: Tensor, where: Tensor) -> Tensor:
+            return torch.where(where, scaling(values, number), values)
 
-class _Whole(Function):
-    @staticmethod
-    def forward(_: Any, stand_in: StandIn, value: list[Tensor | None]) -> Tensor:
-        return (rows.make_whole(stand_in.node) if value[0] is None else value[0]).detach()
-
-    @staticmethod
-    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-class _Scale(Function):
-    @staticmethod
-    def forward(ctx: Any, stand_in: StandIn, call: Call) -> Tensor:
-        ctx.call = call
-        ctx.mark_dirty(stand_in)
-        ctx.set_materialize_grads(False)
-        return stand_in
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if gradient is None else ctx.call(gradient), None
-
-
-class _Mark(Function):
-    @staticmethod
-    def forward(ctx: Any, kind: type[StandIn], node: Node, like: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.node, ctx.inputs = node, inputs
-        ctx.set_materialize_grads(False)
-        return Tensor._make_wrapper_subclass(
-            kind, like.shape, like.stride(), dtype=like.dtype, device=inputs[0].device
+        self._bytes.value = Node(
+            call, (old, is_scaled), old.leading_shape, old.host, has_gradient=old.has_gradient
         )
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[3:]
-        found: Sequence[Tensor | None] = [None] * len(needs)
-        if gradient is not None:
-            _require_graph(ctx)
-            found = _whole_gradients(ctx, gradient, needs)
-        _let_go(ctx)
-        return None, None, None, *found
+        self._bytes.version += 1
+        return self
 
 
-class _Reduce(Function):
-    @staticmethod
-    def forward(ctx: Any, node: Node, count: int, *tensors: Tensor) -> Tensor:
-        ctx.node, ctx.inputs, ctx.leaves = node, tensors[:count], tensors[count:]
-        return rows.reduce_in_slices(node)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        _require_graph(ctx)
-        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad[2:])
-        count = len(ctx.inputs)
-        if torch.is_grad_enabled() or any(each.is_observed() for each in ctx.node.with_sources()):
-            found[:count] = _whole_gradients(ctx, gradient, ctx.needs_input_grad[2:])
-        else:
-            with torch._C._DisableAutocast():
-                found[count:] = rows.gradients_in_slices(ctx.node, gradient, ctx.leaves)
-        _let_go(ctx)
-        return None, None, *found
+def is_in_order(tensor: Tensor) -> bool:
+    """Whether its dimensions lie in memory as a contiguous tensor's do, with or without gaps."""
+    steps = [
+        step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and step
+    ]
+    return steps == sorted(steps, reverse=True)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils._pytree import tree_map_only
 
 from memstow.torch._events import Patches
+from memstow.torch._fit.deferred import Deferred
 from memstow.torch._internals import never_compile
-from memstow.torch._tensors import METADATA, is_plain
+from memstow.torch._tensors import is_plain
 
 _HALF_TYPES = torch.float16, torch.bfloat16
 _LEAST_BYTES = 2**17
@@ -90,8 +90,10 @@ def _wrap_loss(is_wanted: Wanted, is_in_model: Callable[[], bool], original: pro
 
 def _wrap_conversion(is_wanted: Wanted, operations: Any, original: Callable[[Any], Any]) -> Any:
     def defer(tensor: Tensor) -> Tensor:
-        is_logits = tensor.requires_grad and _is_worth_it(tensor, is_wanted)
-        return _DeferFloat.apply(tensor) if is_logits else tensor  # type: ignore[no-untyped-call]
+        is_logits = (
+            tensor.requires_grad and tensor.is_contiguous() and _is_worth_it(tensor, is_wanted)
+        )
+        return put_off(tensor) if is_logits else tensor
 
     def convert_to_fp32(outputs: Any) -> Any:
         # Only a model that returns its own loss is likely to leave the logits unread.
@@ -104,57 +106,17 @@ def _wrap_conversion(is_wanted: Wanted, operations: Any, original: Callable[[Any
     return convert_to_fp32
 
 
-class LazyFloat(Tensor):
+def put_off(halves: Tensor) -> Tensor:
+    return _DeferFloat.apply(halves)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class LazyFloat(Deferred):
     """A float32 tensor whose values are converted from a half-precision one when first read."""
 
-    _source: Tensor | None
-    _floats: Tensor | None = None
-    _attached: Tensor | None = None
+    _source: Tensor
 
-    @staticmethod
-    def __new__(cls, source: Tensor) -> "LazyFloat":
-        self = Tensor._make_wrapper_subclass(
-            cls, source.shape, dtype=torch.float32, device=source.device
-        )
-        self._source = source
-        return self
-
-    def values_alone(self) -> Tensor:
-        if self._floats is None:
-            assert self._source is not None
-            self._floats, self._source = self._source.float(), None
-        return self._floats
-
-    def converted(self) -> Tensor:
-        """An ordinary tensor with these values and this place in the graph."""
-        if self._attached is None:
-            with (
-                torch._C.DisableTorchFunctionSubclass(),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-            ):
-                self._attached = _Convert.apply(self)  # type: ignore[no-untyped-call]
-        return self._attached
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(function, "__self__", function) in METADATA and args[0]._attached is None:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(cls, cls.converted, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(cls, cls.values_alone, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.converted().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+    def make_bytes(self) -> tuple[Tensor, list[Deferred]]:
+        return self._source.float(), [self]
 
 
 class _DeferFloat(Function):
@@ -162,18 +124,10 @@ class _DeferFloat(Function):
     def forward(ctx: Any, source: Tensor) -> Tensor:
         ctx.dtype = source.dtype
         ctx.set_materialize_grads(False)
-        return LazyFloat(source.detach())
+        floats = LazyFloat.without_bytes(source.shape, torch.float32, source.device)
+        floats._source = source.detach()
+        return floats
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         return None if gradient is None else gradient.to(ctx.dtype)
-
-
-class _Convert(Function):
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyFloat) -> Tensor:
-        return lazy.values_alone().detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
