@@ -4,6 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "hooks/recorder/call.h"
+#include "hooks/recorder/callers.h"
 #include "hooks/recorder/recorder.h"
 
 namespace memstow::recorder {
@@ -87,6 +88,14 @@ void DevicePager::before_raw_write(c10::StorageImpl* storage) {
   entry->raw_number = ++raw_count_, entry->raw_at = order_.now();
   unwatched_.push_back(storage);
   if (captures || !is_on_own_stream()) hold(*entry, /*may_fetch=*/false);
+}
+
+void DevicePager::hold_for_extension(c10::StorageImpl* storage) {
+  Entry* const entry = find(storage);
+  const bool sees_ops = c10::impl::tls_is_dispatch_key_included(kKey) &&
+                        !c10::impl::tls_is_dispatch_key_excluded(kKey);
+  if (!entry || !sees_ops || Running::is_any_on_thread()) return;
+  if (is_called_by_extension()) hold(*entry, /*may_fetch=*/false);
 }
 
 bool DevicePager::is_on_own_stream() const {

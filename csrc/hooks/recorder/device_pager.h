@@ -44,6 +44,7 @@ class DevicePager {
     Running(Recorder& recorder, std::vector<Operand> operands, Facts facts);
     Running(const Running&) = delete;
     ~Running();
+    static bool is_any_on_thread() { return innermost; }
     void note_results(c10::ArrayRef<c10::IValue> results);
 
    private:
@@ -60,6 +61,8 @@ class DevicePager {
 
   void adopt(const c10::Storage& storage);
   void before_raw_write(c10::StorageImpl* storage);
+  // Someone else's C++ that takes a pointer outside any op may keep it.
+  void hold_for_extension(c10::StorageImpl* storage);
   bool needs_barrier(c10::StorageImpl* storage) const;
   bool is_offloaded(c10::StorageImpl* storage) const;
 

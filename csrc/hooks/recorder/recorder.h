@@ -83,7 +83,7 @@ class Recorder {
   static void announce(c10::Device device);
   // Each device is announced once more after this.
   static void set_on_new_device(void* callable);
-  // The write barrier.
+  static void at_barrier(c10::StorageImpl* storage);
   static void before_raw_write(c10::StorageImpl* storage);
 
   // Makes a job this thread's, and the one for threads that have none.

@@ -34,7 +34,7 @@ bool has_write_barrier(const c10::StorageImpl& storage) {
 }
 
 bool set_write_barrier(c10::StorageImpl& storage) {
-  if (!storage.has_materializer()) storage.set_materializer(&Recorder::before_raw_write);
+  if (!storage.has_materializer()) storage.set_materializer(&Recorder::at_barrier);
   return has_write_barrier(storage);
 }
 

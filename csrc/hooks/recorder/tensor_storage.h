@@ -17,7 +17,7 @@ namespace memstow::recorder {
 class Recorder;
 class Slot;
 
-// The barrier calls Recorder::before_raw_write() once, and is then off. Setting it may fail.
+// The barrier calls Recorder::at_barrier() once, and is then off. Setting it may fail.
 bool set_write_barrier(c10::StorageImpl& storage);
 bool has_write_barrier(const c10::StorageImpl& storage);
 void clear_write_barrier(c10::StorageImpl& storage);

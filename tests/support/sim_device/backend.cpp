@@ -159,6 +159,11 @@ extern "C" void sim_register_backend() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 }
 
+// Asks for a pointer outside any op, as a C++ extension does.
+extern "C" void sim_take_pointer(c10::TensorImpl* tensor, void** pointer) {
+  *pointer = tensor->mutable_data();
+}
+
 extern "C" PyObject* sim_default_generator(int device) {
   return THPGenerator_Wrap(default_generator(device));
 }

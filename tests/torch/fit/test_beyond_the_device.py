@@ -298,6 +298,25 @@ def test_a_storage_whose_address_is_held_stays(holder):
 
 
 @on_sim
+@with_barrier
+@pytest.mark.parametrize("is_extension", [False, True])
+def test_a_pointer_that_an_extension_takes_stays_good_and_pytorch_s_own_holds_nothing(is_extension):
+    model, pointer, pointers = started(3 * MiB), ctypes.c_void_p(), []
+    weights = [each[0].weight for each in model[::3]]
+    for weight in weights:
+        if is_extension:
+            sim_device.load().sim_take_pointer(
+                ctypes.c_void_p(weight._cdata), ctypes.byref(pointer)
+            )
+        pointers.append(pointer.value or torch._C.TensorBase.data_ptr(weight))
+    have_stayed = True
+    for layer in [*model, *model]:
+        run_twice(layer)
+        have_stayed &= list(map(address_of, weights)) == pointers
+    assert have_stayed == is_extension
+
+
+@on_sim
 def test_a_kernel_s_own_temporaries_stay_while_it_allocates_more():
     @torch.library.custom_op("beyond::three", mutates_args=())
     def three(x: torch.Tensor) -> torch.Tensor:
