@@ -60,7 +60,12 @@ def _whole_gradients(ctx: Any, gradient: Tensor) -> list[Tensor | None]:
     found = iter(
         torch.autograd.grad(result, wanted, gradient, create_graph=makes_graph, allow_unused=True)
     )
-    result.grad_fn.register_prehook(lambda given: (caught.extend(given), (None,))[1])
+
+    def catch(given: tuple[Tensor | None]) -> tuple[None]:
+        caught.extend(given)
+        return (None,)
+
+    result.grad_fn.register_prehook(catch)
     return [next(found) if is_needed else None for is_needed in needs]
 
 

@@ -163,7 +163,7 @@ def reduce_in_slices(node: Node) -> Tensor:
     """The value of a node whose rows are short."""
     with torch.no_grad():
         value = torch.cat([_Slice().make(node, rows) for rows in slices_of(node)])
-        return value.unflatten(0, node.leading_shape).detach()
+        return torch.unflatten(value, 0, node.leading_shape).detach()
 
 
 def gradients_in_slices(node: Node, gradient: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from memstow.torch._internals import as_plain_tensors, is_in_custom_function
 from memstow.torch._tensors import is_plain
 
 aten = torch.ops.aten
-_SCALINGS = {aten.mul_.Tensor: torch.mul, aten.div_.Tensor: torch.div}
+_SCALINGS: dict[Any, rows.Call] = {aten.mul_.Tensor: torch.mul, aten.div_.Tensor: torch.div}
 
 
 @dataclass
