@@ -109,6 +109,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS
   csrc/bindings/forecast.cpp
   csrc/bindings/hooks.cpp
+  csrc/bindings/libraries.cpp
   csrc/bindings/manager.cpp
   csrc/bindings/module.cpp
   csrc/bindings/paging.cpp

@@ -20,6 +20,7 @@ NB_MODULE(_core, module) {
   memstow::bind_views(module);
   memstow::bind_manager(module);
   memstow::bind_hooks(module);
+  memstow::bind_libraries(module);
   memstow::bind_paging(module);
   memstow::bind_forecast(module);
   memstow::bind_planning(module);

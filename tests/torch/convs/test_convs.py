@@ -4,7 +4,9 @@ import copy
 import os
 import pickle
 import random
+import subprocess
 import sys
+import sysconfig
 import warnings
 from collections import Counter
 from types import SimpleNamespace
@@ -18,8 +20,9 @@ from torch.testing import assert_close
 import memstow
 from harness import measured
 from memstow.torch._convs import algorithms
+from memstow.torch._hooks.build import compiler_flags, find_torch
 from memstow.tune import _trials
-from processes import KiB, MiB, succeed
+from processes import KiB, MiB, python, succeed
 
 pytestmark = pytest.mark.hooked
 
@@ -292,6 +295,47 @@ def test_a_branch_that_is_first_taken_in_a_later_call_is_right(ending):
     assert layouts_of(model)[-1]
     model.ending = stock.ending = ending
     assert_near(results_of(model, source), results_of(stock, source), 1e-3)
+
+
+def flattened(hidden: torch.Tensor) -> torch.Tensor:
+    return hidden.view(hidden.shape[0], -1)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("is_module", [False, True])
+def test_torchscript_gets_pytorch_s_layout(monkeypatch, is_module):
+    script = torch.jit.script(nn.Dropout() if is_module else flattened)
+    monkeypatch.setitem(ENDINGS, "script", script)
+    stock, source = Net("script"), torch.randn(2, 3, 12, 12)
+    assert_near(results_of(tuned(stock), source), results_of(stock, source), 1e-3)
+
+
+EXTENSION = """
+#include <torch/csrc/autograd/python_variable.h>
+extern "C" float second_in_memory(PyObject* tensor) {
+  return THPVariable_Check(tensor) ? THPVariable_Unpack(tensor).const_data_ptr<float>()[1] : 0;
+}
+"""
+BESIDE_AN_EXTENSION = """
+import ctypes, sys, memstow, torch
+model = torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 3) for _ in range(2)))
+source, seen = torch.randn(2, 3, 9, 9), []
+expected = model[0](source).flatten()[1].item()
+memstow.tune_convs(model, mode="off", registry=memstow.Registry())(source)
+read = ctypes.PyDLL(sys.argv[1]).second_in_memory
+read.argtypes, read.restype = [ctypes.py_object], ctypes.c_float
+model[0].register_forward_hook(lambda _, __, output: seen.append(read(output)))
+model(source)
+assert abs(seen[0] - expected) < 1e-5
+"""
+
+
+def test_a_cpp_extension_gets_pytorch_s_layout(tmp_path):
+    flags = *compiler_flags(find_torch()), "-O0", "-fvisibility=default", "-ltorch_python"
+    python_headers, library = sysconfig.get_path("include"), tmp_path / "extension.so"
+    command = ["c++", "-x", "c++", "-", *flags, "-I", python_headers, "-o", library]
+    subprocess.run(command, input=EXTENSION, text=True, check=True)
+    python("-c", BESIDE_AN_EXTENSION, str(library))
 
 
 @pytest.mark.parametrize("has_gradients", [False, True])

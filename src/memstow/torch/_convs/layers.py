@@ -236,9 +236,7 @@ def tune(model: nn.Module, tuning: passes.Tuning, channels_last: bool | None) ->
             vars(layer).update(_memstow_tuning=tuning, _memstow_layout_state=layout_state)
             if len(layer.kernel_size) == 2:
                 layout_states[layer] = layout_state
-    # No observer can follow a tensor into TorchScript.
-    has_scripts = any(isinstance(each, torch.jit.ScriptModule) for each in model.modules())
-    if channels_last is None and layout_states and model not in layout_states and not has_scripts:
+    if channels_last is None and layout_states and model not in layout_states:
         layouts.mark_last_layer(model, layout_states)
         watch = layouts.ModelWatch()
         model.register_forward_pre_hook(watch.enter, with_kwargs=True)

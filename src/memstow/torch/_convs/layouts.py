@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from memstow._pickles import answer_to_old_names, recipe, rename_old_attributes
+from memstow.torch._convs import extensions
 from memstow.torch._convs.geometry import is_channels_last
 from memstow.torch._convs.layout_rules import Effect, effect_of, has_layout
 from memstow.torch._convs.ops import CONVOLUTION
@@ -122,6 +123,11 @@ class Observer(TorchFunctionMode):
         for layout_state in self._followed.pop(id(tensor))[1]:
             layout_state.is_noticed = True
 
+    def notice_among(self, arguments: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            for tensor in filter(self._follows, tensors_in(arguments)):
+                self._notice(tensor)
+
     def finish(self) -> None:
         """Notices what the program still holds: the outputs, and whatever a hook has kept."""
         for reference, _ in list(self._followed.values()):
@@ -140,8 +146,7 @@ class Observer(TorchFunctionMode):
         # This happens in a custom autograd.Function, whose backward is not observed.
         is_hidden = not torch.is_grad_enabled() and any(t.requires_grad for t in followed.values())
         if is_hidden or effect in (Effect.NOTICES, Effect.VIEWS):
-            for tensor in followed.values():
-                self._notice(tensor)
+            self.notice_among(tensors)
             return function(*args, **kwargs)
         results = function(*args, **kwargs)
         if effect is Effect.PASSES_ON:
@@ -152,6 +157,22 @@ class Observer(TorchFunctionMode):
                 if not is_untouched and has_layout(function, result):
                     self._follow(result, sources)
         return results
+
+
+@functools.cache
+def _hear_of_scripts() -> None:
+    """No mode hears of a call of TorchScript, or of the ops in it."""
+
+    def heard(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if observer := _calls.observer:
+                observer.notice_among((args, kwargs))
+            return original(*args, **kwargs)
+
+        return call
+
+    for kind in (torch.ScriptFunction, torch.ScriptMethod):
+        kind.__call__ = heard(kind.__call__)  # type: ignore[method-assign]
 
 
 def _is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
@@ -206,7 +227,8 @@ class ModelWatch:
         # PyTorch runs no hook after a KeyboardInterrupt, so the last call may not have been left.
         if _calls.model is self:
             leave_model()
-        if _calls.model is None:
+        if _calls.model is None and not extensions.is_any_loaded():
+            _hear_of_scripts()
             _calls.model = self
             _calls.observer = Observer().__enter__()  # type: ignore[no-untyped-call]
 
