@@ -175,6 +175,13 @@ MEMSTOW_EXPORT const char* memstow_hold_address(c10::StorageImpl* storage) {
   });
 }
 
+MEMSTOW_EXPORT void memstow_watch_again() {
+  Recorder::for_each([](Recorder& each) {
+    const Recorder::Lock lock(each, /*may_release=*/false);
+    each.pager.watch_again();
+  });
+}
+
 MEMSTOW_EXPORT const char* memstow_make_room(Handle* job, std::size_t bytes) {
   return error_of([&] { (*job)->recorder.make_room(bytes); });
 }

@@ -91,11 +91,19 @@ void DevicePager::before_raw_write(c10::StorageImpl* storage) {
 }
 
 void DevicePager::hold_for_extension(c10::StorageImpl* storage) {
-  Entry* const entry = find(storage);
   const bool sees_ops = c10::impl::tls_is_dispatch_key_included(kKey) &&
                         !c10::impl::tls_is_dispatch_key_excluded(kKey);
-  if (!entry || !sees_ops || Running::is_any_on_thread()) return;
-  if (is_called_by_extension()) hold(*entry, /*may_fetch=*/false);
+  if (!sees_ops || Running::is_any_on_thread() || Recorder::Lock::is_taken()) return;
+  // This takes the loader's lock, so it comes before ours.
+  if (!is_called_by_extension()) return;
+  const Recorder::Lock lock(recorder_, /*may_release=*/false);
+  if (Entry* const entry = find(storage)) hold(*entry, /*may_fetch=*/false);
+}
+
+void DevicePager::watch_again() {
+  for (c10::StorageImpl* const storage : std::exchange(unwatched_, {})) {
+    if (Entry* const entry = find(storage)) watch(*entry);
+  }
 }
 
 bool DevicePager::is_on_own_stream() const {
@@ -234,9 +242,7 @@ DevicePager::Running::Running(Recorder& recorder, std::vector<Operand> operands,
   const std::shared_ptr<Job> job = recorder.job();
   const bool must_hold = facts.holds_addresses || captures || !pager.is_on_own_stream();
   pager.order_.begin_op();
-  for (c10::StorageImpl* const storage : std::exchange(pager.unwatched_, {})) {
-    if (Entry* const entry = pager.find(storage)) pager.watch(*entry);
-  }
+  pager.watch_again();
   // Any other op that is running has taken its operands' addresses already.
   c10::SmallVector<Entry*, 8> own;
   std::size_t missing = 0, total = 0;

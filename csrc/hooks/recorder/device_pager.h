@@ -61,8 +61,10 @@ class DevicePager {
 
   void adopt(const c10::Storage& storage);
   void before_raw_write(c10::StorageImpl* storage);
-  // Someone else's C++ that takes a pointer outside any op may keep it.
+  // Someone else's C++ that takes a pointer outside any op may keep it. This takes the lock itself.
   void hold_for_extension(c10::StorageImpl* storage);
+  // Sets the barriers that have gone off since the last op.
+  void watch_again();
   bool needs_barrier(c10::StorageImpl* storage) const;
   bool is_offloaded(c10::StorageImpl* storage) const;
 

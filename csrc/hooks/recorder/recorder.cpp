@@ -106,9 +106,7 @@ void Recorder::forget(TensorStorage& storage) { followed_.erase(storage.impl());
 void Recorder::at_barrier(c10::StorageImpl* impl) {
   before_raw_write(impl);
   Recorder* const recorder = impl->device().is_cpu() ? nullptr : find(impl->device());
-  if (!recorder) return;
-  const Lock lock(*recorder, /*may_release=*/false);
-  recorder->pager.hold_for_extension(impl);
+  if (recorder) recorder->pager.hold_for_extension(impl);
 }
 
 void Recorder::before_raw_write(c10::StorageImpl* impl) {

@@ -304,6 +304,7 @@ def test_a_pointer_that_an_extension_takes_stays_good_and_pytorch_s_own_holds_no
     model, pointer, pointers = started(3 * MiB), ctypes.c_void_p(), []
     weights = [each[0].weight for each in model[::3]]
     for weight in weights:
+        eval("weight.data_ptr()", {"__name__": "triton", "weight": weight})
         if is_extension:
             sim_device.load().sim_take_pointer(
                 ctypes.c_void_p(weight._cdata), ctypes.byref(pointer)

@@ -34,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "finish_checks": (c_char_p, c_void_p),
     "droppable_bytes": (c_size_t, c_void_p),
     "note_weight": (None, c_void_p, c_void_p, c_bool),
+    "watch_again": (None,),
     "mark_deferred": (None, c_void_p),
     "make_ordinary": (c_char_p, c_void_p, c_void_p),
     "before_raw_write": (c_char_p, c_void_p),

@@ -96,7 +96,10 @@ def _holding_for_strangers(original: Callable[..., int]) -> Callable[..., int]:
         if torch.compiler.is_compiling() or target.device.type == "cpu":
             return original(target)
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        return (original if package in _KEEP_NO_POINTER else hold)(target)
+        address = (original if package in _KEEP_NO_POINTER else hold)(target)
+        # An extension may ask for it too before the next op.
+        library().memstow_watch_again()
+        return address
 
     return data_ptr
 
