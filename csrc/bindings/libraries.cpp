@@ -56,8 +56,10 @@ unsigned long long libraries_ever_loaded() {
 }  // namespace
 
 void bind_libraries(nanobind::module_& module) {
-  module.def("libraries_with_symbol", libraries_with_symbol);
-  module.def("libraries_ever_loaded", libraries_ever_loaded);
+  // Another thread may be waiting for the GIL while it has the loader's lock.
+  const nanobind::call_guard<nanobind::gil_scoped_release> without_gil;
+  module.def("libraries_with_symbol", libraries_with_symbol, without_gil);
+  module.def("libraries_ever_loaded", libraries_ever_loaded, without_gil);
 }
 
 }  // namespace memstow

@@ -310,6 +310,15 @@ def test_torchscript_gets_pytorch_s_layout(monkeypatch, is_module):
     assert_near(results_of(tuned(stock), source), results_of(stock, source), 1e-3)
 
 
+def test_an_export_has_pytorch_s_layout(monkeypatch):
+    def exported(hidden):
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(hidden)).view(-1) + hidden.mean()
+
+    monkeypatch.setitem(ENDINGS, "export", exported)
+    stock, source = Net("export"), torch.randn(2, 3, 12, 12)
+    assert_near(results_of(tuned(stock), source), results_of(stock, source), 1e-3)
+
+
 EXTENSION = """
 #include <torch/csrc/autograd/python_variable.h>
 extern "C" float second_in_memory(PyObject* tensor) {

@@ -160,8 +160,8 @@ class Observer(TorchFunctionMode):
 
 
 @functools.cache
-def _hear_of_scripts() -> None:
-    """No mode hears of a call of TorchScript, or of the ops in it."""
+def _hear_of_other_calls() -> None:
+    """No mode hears of an export, of a call of TorchScript, or of the ops in that."""
 
     def heard(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -173,6 +173,7 @@ def _hear_of_scripts() -> None:
 
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         kind.__call__ = heard(kind.__call__)  # type: ignore[method-assign]
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = heard(torch.to_dlpack)  # type: ignore[attr-defined]
 
 
 def _is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
@@ -228,7 +229,7 @@ class ModelWatch:
         if _calls.model is self:
             leave_model()
         if _calls.model is None and not extensions.is_any_loaded():
-            _hear_of_scripts()
+            _hear_of_other_calls()
             _calls.model = self
             _calls.observer = Observer().__enter__()  # type: ignore[no-untyped-call]
 
