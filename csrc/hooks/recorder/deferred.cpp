@@ -25,6 +25,7 @@ bool is_deferred(const c10::TensorImpl& tensor) {
 
 void make_ordinary(c10::TensorImpl& tensor, c10::Storage storage) {
   namespace autograd = torch::autograd;
+  TORCH_INTERNAL_ASSERT(storage.nbytes() >= tensor.storage().nbytes());
   tensor.set_storage_keep_dtype(std::move(storage));
   tensor.set_python_dispatch(false);
   const at::Tensor whole(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(&tensor));

@@ -3,11 +3,13 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from put_off_logits import converted, projected
@@ -57,6 +59,46 @@ def in_inference_mode(x):
     return found.clone()
 
 
+def read_after_a_checkpoint(x):
+    found = checkpoint(lambda y: y.logsumexp(-1).sin(), x, use_reentrant=False)
+    return found * x[0, 0, 0].item()
+
+
+def scaled_again_and_again(x):
+    for step in range(500):
+        x[:, step % 4].div_(1.001)
+    return x.logsumexp(-1)
+
+
+def scaled_where_rows_repeat(x):
+    x.detach().unfold(1, 2, 1).transpose(-1, -2).mul_(2)
+    return x.sum(-1)
+
+
+def with_a_tangent(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(x * forward_ad.make_dual(like(x), like(x) + 2)).tangent
+
+
+def with_batched_gradients(x):
+    sums = x.logsumexp(-1)
+    slopes = torch.randn(2, *sums.shape, dtype=x.dtype)
+    first = max((each.variable for each in leaves_of(sums.grad_fn)), key=torch.numel)
+    return torch.autograd.grad(sums, first, slopes, is_grads_batched=True)[0].sum(0)
+
+
+def leaves_of(node):
+    if hasattr(node, "variable"):
+        yield node
+    for each, _ in node.next_functions:
+        yield from leaves_of(each) if each else ()
+
+
+def without_saved_tensor_hooks(x):
+    with torch.autograd.graph.disable_saved_tensors_hooks("off"):
+        return x.logsumexp(-1)
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -96,6 +138,13 @@ USES = {
     "trace": lambda x: torch.jit.trace(wavy, x, check_trace=False)(x),
     "checkpoint": lambda x: checkpoint(wavy, x, use_reentrant=False),
     "reentrant_checkpoint": lambda x: checkpoint(wavy, x, use_reentrant=True),
+    "read_after_checkpoint": read_after_a_checkpoint,
+    "max_with_tensor": lambda x: torch.max(x, torch.tensor(-1.0)) + torch.min(x, x / 2),
+    "scaled_often": scaled_again_and_again,
+    "rows_repeat": scaled_where_rows_repeat,
+    "tangent": with_a_tangent,
+    "batched_gradients": with_batched_gradients,
+    "no_hooks": without_saved_tensor_hooks,
     "as_data": as_data_of_another,
     "given_data": given_other_data,
     "as_gradient": as_a_gradient,
@@ -150,3 +199,22 @@ def test_cpp_that_takes_a_pointer_is_told_how_to_get_one():
     torch.manual_seed(0)
     exported = torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits))
     torch.testing.assert_close(exported, projected(False)[0].detach())
+
+
+def test_integers_cannot_be_scaled_by_a_fraction():
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        projected(True)[0].detach().to(torch.int64).mul_(0.5)
+
+
+@pytest.mark.parametrize("make_logits", [projected, converted])
+def test_threads_may_read_at_once(make_logits):
+    uses = [lambda x: x.cumsum(0), lambda x: x[1:].exp().sum(-1), lambda x: x.clone()[0] + 1] * 2
+    with ThreadPoolExecutor(len(uses)) as pool:
+        for seed in range(100):
+            torch.manual_seed(seed)
+            plain = make_logits(False)[0]
+            torch.manual_seed(seed)
+            logits = make_logits(True)[0]
+            futures = [pool.submit(use, logits) for use in uses]
+            actual = [each.result().cumsum(0) for each in futures]
+            torch.testing.assert_close(actual, [use(plain).cumsum(0) for use in uses])

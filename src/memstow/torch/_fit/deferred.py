@@ -5,6 +5,7 @@ for late need no rules of their own.
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from types import GetSetDescriptorType
 from typing import Any, Self
@@ -19,9 +20,13 @@ from memstow.torch._internals import as_plain_tensors, never_compile
 
 # These read no bytes, or only through ops.
 _OF_THE_OBJECT = words("""
-    __getitem__ __hash__ __iter__ __len__ backward dim element_size grad is_contiguous
+    __getitem__ __hash__ __iter__ __len__ dim element_size is_contiguous
     is_floating_point numel register_hook retain_grad size storage_offset stride
 """)
+_OF_BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+
+LOCK = threading.RLock()
+"""Held while a tensor is used as a deferred one, since another thread could read it meanwhile."""
 
 
 @functools.cache
@@ -47,7 +52,9 @@ class Deferred(Tensor):
 
     def read(self) -> Tensor:
         """Makes this an ordinary tensor, and so too those that share its bytes."""
-        with torch.no_grad(), as_plain_tensors():
+        with LOCK, torch.no_grad(), as_plain_tensors():
+            if type(self) is Tensor:
+                return self
             source, sharers = self.make_bytes()
             for each in sharers:
                 check(library().memstow_make_ordinary(each._cdata, source._cdata))
@@ -69,10 +76,15 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         is_getter = name == "__get__" and isinstance(function.__self__, GetSetDescriptorType)
-        if not (is_getter or _needs_no_bytes(name)) and _read_all(args, kwargs):
-            return function(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs)
+        if function in _OF_BACKWARD:
+            # Autograd's threads may need the lock.
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        with LOCK:
+            if is_getter or _needs_no_bytes(name) or not _read_all(args, kwargs):
+                with torch._C.DisableTorchFunctionSubclass():
+                    return function(*args, **kwargs)
+        return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -88,5 +100,5 @@ def _read_all(*arguments: Any) -> bool:
     for each in tree_leaves(arguments):
         if isinstance(each, Deferred):
             found = True
-            each.read()
+            Deferred.read(each)
     return found

@@ -17,6 +17,7 @@ from memstow.torch._fit.inexact import rows
 from memstow.torch._fit.inexact.rows import Node
 from memstow.torch._fit.inexact.stand_in import StandIn
 from memstow.torch._internals import keeps_graph
+from memstow.torch._tensors import is_plain
 
 
 def put_off(make: Callable[[], StandIn], node: Node, inputs: Sequence[Tensor]) -> StandIn:
@@ -107,7 +108,7 @@ class _Made(Function):
             _ = ctx.saved_tensors  # This raises PyTorch's own error if the graph has been freed.
             count, watches = len(ctx.inputs), ctx.node.watches()
             is_whole = torch.is_grad_enabled() or any(each.wants_gradient() for each in watches)
-            if is_whole or not ctx.leaves:
+            if is_whole or not ctx.leaves or not is_plain(gradient):
                 found[:count] = _whole_gradients(ctx, gradient)
             else:
                 with torch._C._DisableAutocast():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from memstow._text import words
+from memstow.torch._fit.deferred import LOCK
 from memstow.torch._fit.inexact import gradients, row_ops, rows
 from memstow.torch._fit.inexact.stand_in import StandIn
 from memstow.torch._tensors import is_plain, tensors_in
@@ -27,15 +28,16 @@ class LazyLogits(StandIn):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(function, "__self__", function) in _OF_GRADIENT:
-            for each in tensors_in((args, kwargs)):
-                if isinstance(each, StandIn):
-                    each.observe()
-        elif getattr(function, "__name__", "") in _MAY_BE_PUT_OFF:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        elif (found := row_ops.apply(function, args, kwargs)) is not None:
-            return found
+        with LOCK:
+            if getattr(function, "__self__", function) in _OF_GRADIENT:
+                for each in tensors_in((args, kwargs)):
+                    if isinstance(each, StandIn):
+                        each.observe()
+            elif getattr(function, "__name__", "") in _MAY_BE_PUT_OFF:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return function(*args, **kwargs)
+            elif (found := row_ops.apply(function, args, kwargs)) is not None:
+                return found
         return super().__torch_function__(function, types, args, kwargs)
 
 

@@ -17,7 +17,12 @@ from memstow._text import words
 from memstow.torch._fit.inexact import gradients
 from memstow.torch._fit.inexact.rows import Call, Node
 from memstow.torch._fit.inexact.stand_in import StandIn, is_in_order
-from memstow.torch._internals import is_in_custom_function, plain_cross_entropy
+from memstow.torch._internals import (
+    has_saved_tensor_hooks,
+    is_in_custom_function,
+    is_transformed,
+    plain_cross_entropy,
+)
 from memstow.torch._tensors import is_plain
 
 _POINTWISE = words("""
@@ -38,8 +43,9 @@ _broadcast_shapes: Any = torch.broadcast_shapes
 def apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     first: Any = args[0] if args else None
-    # A custom function's results get a new history, which a stand-in would miss.
-    if is_in_custom_function() or torch._C._are_functorch_transforms_active():
+    # A custom function's results get a new history, which a stand-in would miss. A checkpoint must
+    # save the same tensors when it runs again, though the logits may have been read by then.
+    if is_in_custom_function() or is_transformed() or has_saved_tensor_hooks():
         return None
     if function is functional.cross_entropy:
         return _cross_entropy(**_bound(function, args, kwargs))
@@ -88,7 +94,9 @@ def _node(call: Call, tensors: Sequence[Tensor]) -> tuple[Node, list[Tensor]]:
 
 def _row_for_row(call: Call, tensors: Sequence[Tensor]) -> Any:
     """The stand-in for a result that has the shape of the stand-ins among `tensors`."""
-    lead = next(each for each in tensors if isinstance(each, StandIn))
+    # Another thread may have just read the stand-in.
+    if (lead := next((each for each in tensors if isinstance(each, StandIn)), None)) is None:
+        return None
     for each in tensors:
         if isinstance(each, StandIn):
             if not _is_lazy(each) or each.shape != lead.shape:
@@ -146,7 +154,7 @@ def _along_rows(function: Any, name: str, args: Sequence[Any], kwargs: dict[str,
         return function(function(logits, -1))
     count = (rest.pop(0) if rest else kwargs.pop("k", None)) if name == "topk" else None
     dim = rest.pop(0) if rest else kwargs.pop("dim", kwargs.pop("axis", -1 if count else None))
-    if dim not in (-1, logits.dim() - 1, (-1,), [-1]):
+    if isinstance(dim, Tensor) or dim not in (-1, logits.dim() - 1, (-1,), [-1]):
         return None
     if name == "gather":
         index = rest.pop(0) if rest else kwargs.pop("index", None)

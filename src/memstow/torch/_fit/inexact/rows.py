@@ -61,6 +61,10 @@ class Node:
     """For a move, the row of its operand that each of its rows is."""
     has_gradient: bool = False
 
+    @functools.cached_property
+    def depth(self) -> int:
+        return 1 + max((each.depth for each in self.operands if isinstance(each, Node)), default=0)
+
     @property
     def is_projection(self) -> bool:
         return self.watch is not None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from memstow.torch._fit.deferred import Deferred
+from memstow.torch._fit.deferred import LOCK, Deferred
 from memstow.torch._fit.inexact import rows
 from memstow.torch._fit.inexact.rows import Node, Watch
 from memstow.torch._internals import as_plain_tensors, is_in_custom_function
@@ -21,6 +21,9 @@ from memstow.torch._tensors import is_plain
 
 aten = torch.ops.aten
 _SCALINGS: dict[Any, rows.Call] = {aten.mul_.Tensor: torch.mul, aten.div_.Tensor: torch.div}
+
+# A slice is made by recursion, and holds a tensor for each step. A longer chain is read.
+_MOST_DEPTH = 64
 
 
 @dataclass
@@ -87,7 +90,7 @@ class StandIn(Deferred):
         """Whether it is made of whole rows, and a node can tell their values and their history."""
         shared = self._bytes
         with as_plain_tensors():
-            if self.dim() < 2 or not self.numel():
+            if self.dim() < 2 or not self.numel() or shared.value.depth > _MOST_DEPTH:
                 return False
             *steps, last_step = self._steps()
             is_of_rows = (self.shape[-1], last_step, self.dtype) == (
@@ -130,10 +133,10 @@ class StandIn(Deferred):
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         first, kwargs = args[0], kwargs or {}
-        if isinstance(first, StandIn):
-            with torch._C.DisableTorchFunctionSubclass():
-                if (found := first._put_off(op, args[1:], kwargs)) is not None:
-                    return found
+        with LOCK, torch._C.DisableTorchFunctionSubclass():
+            found = first._put_off(op, args[1:], kwargs) if isinstance(first, StandIn) else None
+        if found is not None:
+            return found
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _put_off(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -190,13 +193,13 @@ class StandIn(Deferred):
 
     def _scale(self, scaling: rows.Call, number: float) -> "StandIn | None":
         old = self._bytes.value
-        repeats_rows = any(
-            size > 1 and not step for size, step in zip(self.shape, self.stride(), strict=True)
-        )
-        if repeats_rows or old.has_gradient != self._passes_gradient():
+        if not self.is_floating_point() or old.has_gradient != self._passes_gradient():
             return None
         is_scaled = torch.zeros((*old.leading_shape, 1), dtype=torch.bool, device=self.device)
         is_scaled.view(-1)[self._row_numbers(old)] = True
+        # A view may have the same row twice.
+        if is_scaled.sum() != self.shape[:-1].numel():
+            return None
 
         def call(values: Tensor, where: Tensor) -> Tensor:
             return torch.where(where, scaling(values, number), values)
