@@ -10,6 +10,8 @@ from torch import nn
 
 import memstow
 from bits import assert_same_bits
+from memstow.torch._events import events
+from memstow.torch._fit.fitter import Fitter
 from processes import MiB, succeed
 from training import (
     DEVICE,
@@ -41,15 +43,24 @@ CATEGORIES = {
 
 
 def test_no_more_is_dropped_than_the_budget_needs_from_the_first_step_on():
-    program, counts = Program(stack, mean_square, steps=4), {}
-    for share in (0.35, 0.8, 1.3):
+    def step(model, optimizer, loss):
+        plain_step(model, optimizer, loss)
+        fitter = events().listener(Fitter)
+        if fitter and model in fitter.registry.fitting_of:
+            (job,) = fitter.registry.fitting_of[model].jobs.values()
+            dropped[share].append(job.panel.dropped_bytes)
+
+    # Which layers give up a tensor depends on measured times, so bytes are compared.
+    program, dropped = Program(stack, mean_square, step=step, steps=4), {0.35: [], 0.8: [], 1.3: []}
+    for share in dropped:
         outcome = program.check(share, offload=None)
         used = (outcome.peak_bytes - outcome.base_bytes) / (
             outcome.report.budget - outcome.base_bytes
         )
         assert used > 0.95 or share > 1
-        counts[share] = [sum(each.recomputed.values()) for each in outcome.reports]
-    assert min(counts[0.35]) > max(counts[0.8]) >= min(counts[0.8]) > max(counts[1.3]) == 0
+        assert all(bool(each.recomputed) == (share < 1) for each in outcome.reports)
+    assert min(dropped[0.35]) > 2 * max(dropped[0.8])
+    assert min(dropped[0.8]) > max(dropped[1.3]) == 0
 
 
 def test_a_job_that_fits_is_left_alone():
