@@ -13,7 +13,10 @@ bool has_idle_python_object([[maybe_unused]] const c10::StorageImpl& storage) {
 #if MEMSTOW_TORCH < 210
   return false;
 #else
-  return storage.pyobj_slot()->has_unique_reference();
+  // PyTorch's has_unique_reference() would wait for Python's lock under the recorder's. An object
+  // begins with the low half of its count of references.
+  const auto* count = reinterpret_cast<const std::uint32_t*>(storage.pyobj_slot()->load_pyobj());
+  return count && __atomic_load_n(count, __ATOMIC_RELAXED) == 1;
 #endif
 }
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import memstow
+from processes import python
 from training import (
     DEVICE,
     Program,
@@ -593,6 +594,29 @@ def test_other_threads_can_train_and_serve_meanwhile():
     while thread.is_alive():
         model(x).sum().backward()
     assert agreed == [True] * 20
+
+
+MAKING_ROOM_ON_A_THREAD = """
+import threading, memstow, torch
+from memstow.torch._events import events
+from memstow.torch._fit.fitter import Fitter
+model, kept = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(40))), []
+for layer in model:
+    # Making room has to ask whether the program still holds each of these Python objects.
+    layer.register_forward_hook(lambda _, __, output: kept.append(output.untyped_storage()))
+model.insert(0, torch.nn.Linear(64, 64))
+memstow.fit(model, budget="min")
+output = model(torch.randn(256, 64))
+(job,) = events().listener(Fitter).registry.fitting_of[model].jobs.values()
+thread = threading.Thread(target=lambda: [torch.empty(n << 20).numel() for n in range(1, 30)])
+thread.start()
+while thread.is_alive():
+    job.recorder.trim()
+"""
+
+
+def test_a_thread_that_makes_room_never_waits_for_python_s_lock():
+    python("-c", MAKING_ROOM_ON_A_THREAD, timeout=120)
 
 
 @pytest.mark.devices("cpu", "sim")
