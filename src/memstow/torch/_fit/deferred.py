@@ -12,11 +12,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from memstow._text import words
 from memstow.torch._hooks.recorder_library import check, library
 from memstow.torch._internals import as_plain_tensors, never_compile
+from memstow.torch._tensors import tensors_in
 
 # These read no bytes, or only through ops.
 _OF_THE_OBJECT = words("""
@@ -97,7 +97,7 @@ class Deferred(Tensor):
 def _read_all(*arguments: Any) -> bool:
     """Returns whether it has found any to read."""
     found = False
-    for each in tree_leaves(arguments):
+    for each in tensors_in(arguments):
         if isinstance(each, Deferred):
             found = True
             Deferred.read(each)

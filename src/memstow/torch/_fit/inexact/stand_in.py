@@ -92,7 +92,7 @@ class StandIn(Deferred):
         with as_plain_tensors():
             if self.dim() < 2 or not self.numel() or shared.value.depth > _MOST_DEPTH:
                 return False
-            *steps, last_step = self._steps()
+            *steps, last_step = _steps(self)
             is_of_rows = (self.shape[-1], last_step, self.dtype) == (
                 shared.classes,
                 1,
@@ -104,16 +104,12 @@ class StandIn(Deferred):
             is_unwritten = self.is_inference() or self._version == shared.version
             return is_of_rows and has_own_history and is_unwritten and not self.is_neg()
 
-    def _steps(self) -> list[int]:
-        """Its strides, with 0 where the stride does not matter."""
-        return [step * (size > 1) for size, step in zip(self.shape, self.stride(), strict=True)]
-
     def _row_numbers(self, value: Node) -> Tensor:
         classes, numbers = (
             self._bytes.classes,
             torch.arange(value.leading_shape.numel(), device=self.device),
         )
-        steps = [each // classes for each in self._steps()[:-1]]
+        steps = [each // classes for each in _steps(self)[:-1]]
         return numbers.as_strided(self.shape[:-1], steps, int(self.storage_offset()) // classes)
 
     @property
@@ -211,9 +207,12 @@ class StandIn(Deferred):
         return self
 
 
+def _steps(tensor: Tensor) -> list[int]:
+    """Its strides, with 0 where the stride does not matter."""
+    return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
 def is_in_order(tensor: Tensor) -> bool:
     """Whether its dimensions lie in memory as a contiguous tensor's do, with or without gaps."""
-    steps = [
-        step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and step
-    ]
+    steps = [each for each in _steps(tensor) if each]
     return steps == sorted(steps, reverse=True)
